@@ -1,0 +1,1 @@
+"""Command line, recipes, data, training loop and checkpoints."""

@@ -1,0 +1,1 @@
+"""Tensor- and context-parallel state-space models for megatron-core."""

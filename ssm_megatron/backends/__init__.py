@@ -1,0 +1,71 @@
+"""Kernels, chosen by name and imported on first use. No backend communicates with other ranks."""
+
+import functools
+import importlib
+import logging
+from typing import Literal, cast, get_args
+
+import torch
+
+from ssm_megatron.backends.interface import Backend, Request
+
+__all__ = ["BackendError", "BackendName"]
+
+BackendName = Literal["auto", "reference", "torch", "triton", "npu"]
+
+logger = logging.getLogger("ssm_megatron")
+
+# What `auto` tries first on each device type. The torch backend serves the rest.
+PREFERRED: dict[str, str] = {"cuda": "triton"}
+
+
+class BackendError(RuntimeError):
+    """The backend that was asked for cannot run this call."""
+
+
+def check_name(name: str) -> None:
+    if name not in get_args(BackendName):
+        raise ValueError(f"unknown backend {name!r}; choose from {', '.join(get_args(BackendName))}")
+
+
+def resolve(name: str, request: Request) -> str:
+    """The backend that will serve `request`. Raises if the one named cannot."""
+    check_name(name)
+    if name != "auto":
+        if reason := _declines(name, request):
+            raise BackendError(f"the {name} backend cannot run {request.operator}: {reason}")
+        return name
+    preferred = PREFERRED.get(request.device_type, "torch")
+    reason = _declines(preferred, request)
+    chosen = "torch" if reason else preferred
+    _log_choice(request.operator, request.device_type, chosen, reason and f"{preferred} declined: {reason}")
+    return chosen
+
+
+def select(name: str, operator: str, *tensors: torch.Tensor, state_size: int = 0) -> Backend:
+    request = Request(operator, tensors[0].device.type, frozenset(t.dtype for t in tensors), state_size)
+    return cast(Backend, _load(resolve(name, request)))
+
+
+def _declines(name: str, request: Request) -> str | None:
+    backend = _load(name)
+    return backend if isinstance(backend, str) else backend.declines(request)
+
+
+@functools.cache
+def _load(name: str) -> Backend | str:
+    """The backend's module, or why there is none."""
+    if name == "npu":
+        return "this release has no Ascend kernels; the torch backend is written for any device"
+    try:
+        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    except Exception as error:  # a broken installation can raise anything
+        return f"importing it failed with {type(error).__name__}: {error}"
+
+
+@functools.cache
+def _log_choice(operator: str, device_type: str, chosen: str, reason: str | None) -> None:
+    if reason:
+        logger.warning("%s on %s uses the %s backend (%s)", operator, device_type, chosen, reason)
+    else:
+        logger.info("%s on %s uses the %s backend", operator, device_type, chosen)

@@ -1,0 +1,113 @@
+"""What a backend provides. Arguments arrive checked; see `ssm_megatron.ops` for their shapes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ssm_megatron.backends.segments import Segments
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Request(NamedTuple):
+    """What a backend needs to know to accept or decline a call."""
+
+    operator: str
+    device_type: str
+    dtypes: frozenset[torch.dtype]
+    state_size: int = 0
+
+
+class Relay(Protocol):
+    """Supplies a scan's segments with the state that reaches them from outside.
+
+    Forward, that is each segment's entering state; backward, the gradient of its leaving state. A scan
+    sends its summaries as early as it can and receives as late as it can, so that an exchange between
+    ranks runs beside the work in between.
+    """
+
+    @property
+    def wants_summary(self) -> bool:
+        """If not, the scan need not call `send`."""
+
+    def send(self, summary: Tensor, elapsed: Tensor | None = None) -> None:
+        """`summary` [S,...,N] is what comes out of each segment if nothing goes in.
+
+        `elapsed`, given forward only, is each segment's sum of steps. It broadcasts to [S,...,1].
+        """
+
+    def receive(self) -> Tensor | None:
+        """[S,...,N], or None for zeros."""
+
+
+class Scan(Protocol):
+    """A recurrence `state = exp(rate * step) * state + input`, run outside autograd."""
+
+    def forward(self, inputs: Any, options: Any, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
+        """The outputs, and the tensors to keep for `backward`."""
+
+    def backward(
+        self,
+        inputs: Any,
+        options: Any,
+        segments: Segments,
+        relay: Relay,
+        entering: Tensor | None,
+        kept: Gradients,
+        dy: Tensor,
+    ) -> Gradients:
+        """One gradient for each of `inputs`, in any floating type."""
+
+
+class SsdInputs(NamedTuple):
+    x: Tensor
+    dt: Tensor
+    A: Tensor
+    B: Tensor
+    C: Tensor
+    D: Tensor | None
+    z: Tensor | None
+    dt_bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class SsdOptions:
+    dt_softplus: bool
+    dt_limit: tuple[float, float] | None
+    chunk_size: int | None
+
+
+@dataclass(frozen=True)
+class NormOptions:
+    eps: float
+    width: int  # channels of one group that this rank holds
+    group_size: int  # channels of one group on all ranks
+    norm_before_gate: bool
+    sum_over_ranks: Callable[[Tensor], Tensor] | None  # differentiable; None where no group spans ranks
+
+
+class Backend(Protocol):
+    """A backend is a module with these names."""
+
+    ssd: Scan
+
+    def declines(self, request: Request) -> str | None:
+        """Why it cannot serve the request, if it cannot."""
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, segments: Segments
+    ) -> Tensor:
+        """Differentiable. `weight` is [C,W] and `entering` [S,W-1,C]."""
+
+    def gated_rms_norm(
+        self, x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | None, options: NormOptions
+    ) -> Tensor:
+        """Differentiable. `x` and `z` are [tokens,C]."""
+
+
+def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
+    """The type of states and sums: float32, or float64 if any tensor is."""
+    return torch.float64 if any(t is not None and t.dtype == torch.float64 for t in tensors) else torch.float32

@@ -1,0 +1,15 @@
+"""The definitions, one token at a time. Slow, float64 capable, and differentiated by autograd alone."""
+
+from ssm_megatron.backends.interface import Request
+from ssm_megatron.backends.reference.conv import causal_conv
+from ssm_megatron.backends.reference.norm import gated_rms_norm
+from ssm_megatron.backends.reference.scan import LoopScan
+from ssm_megatron.backends.reference.ssd import ssd_loop
+
+__all__ = ["causal_conv", "declines", "gated_rms_norm", "ssd"]
+
+ssd = LoopScan(ssd_loop)
+
+
+def declines(request: Request) -> str | None:
+    return None

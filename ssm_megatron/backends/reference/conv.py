@@ -1,0 +1,27 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ssm_megatron.backends.interface import compute_dtype
+from ssm_megatron.backends.segments import Segments
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, segments: Segments
+) -> Tensor:
+    dtype = compute_dtype(x, weight, bias, entering)
+    channels, taps = weight.shape
+    if entering is None:
+        entering = x.new_zeros(len(segments), taps - 1, channels)
+    inputs, weight, entering = x.to(dtype), weight.to(dtype), entering.to(dtype)
+    bias = weight.new_zeros(channels) if bias is None else bias.to(dtype)
+
+    # These empty sums keep every argument in the graph when there is no token: other ranks wait on their backward.
+    y = torch.zeros_like(inputs) + sum(t[:0].sum() for t in (inputs, weight, bias, entering))
+    for window, (row, start, end) in zip(entering, segments.spans, strict=True):
+        for token in range(start, end):
+            window = torch.cat([window, inputs[row, token, None]])
+            output = (window * weight.T).sum(0) + bias
+            y[row, token] = F.silu(output) if silu else output
+            window = window[1:]
+    return y.to(x.dtype)

@@ -1,0 +1,72 @@
+"""Makes a `Scan` of a differentiable token loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssm_megatron.backends.interface import Gradients, Relay, compute_dtype
+from ssm_megatron.backends.segments import Segments, Span
+
+Loop = Callable[[Any, Any, Span, Tensor | None], tuple[Tensor, Tensor, Tensor]]
+
+
+class LoopScan:
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+
+    def forward(self, inputs: Any, options: Any, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
+        wide = _widen(inputs)
+        if relay.wants_summary:
+            _, summary, elapsed = self._run(wide, options, segments, None)
+            relay.send(summary, elapsed)
+        y, _, _ = self._run(wide, options, segments, relay.receive())
+        return y.to(inputs.x.dtype), ()
+
+    def backward(
+        self,
+        inputs: Any,
+        options: Any,
+        segments: Segments,
+        relay: Relay,
+        entering: Tensor | None,
+        kept: Gradients,
+        dy: Tensor,
+    ) -> Gradients:
+        with torch.enable_grad():
+            wide = inputs._make(t if t is None else t.detach().requires_grad_() for t in _widen(inputs))
+            if entering is not None:
+                entering = entering.detach().requires_grad_()
+            y, leaving, _ = self._run(wide, options, segments, entering)
+            objective = (y * dy).sum()
+            if relay.wants_summary:
+                assert entering is not None
+                relay.send(*_gradients(objective, [entering]))
+            if (d_leaving := relay.receive()) is not None:
+                objective = objective + (leaving * d_leaving).sum()
+            gradients = iter(_gradients(objective, [t for t in wide if t is not None]))
+        return tuple(None if t is None else next(gradients) for t in wide)
+
+    def _run(
+        self, inputs: Any, options: Any, segments: Segments, entering: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        y = torch.zeros_like(inputs.x)
+        leaving, elapsed = [], []
+        for index, span in enumerate(segments.spans):
+            outputs, state, steps = self.loop(inputs, options, span, None if entering is None else entering[index])
+            y[span.row, span.start : span.end] = outputs
+            leaving.append(state)
+            elapsed.append(steps)
+        return y, torch.stack(leaving), torch.stack(elapsed)
+
+
+def _widen(inputs: Any) -> Any:
+    dtype = compute_dtype(*inputs)
+    return inputs._make(None if t is None else t.to(dtype) for t in inputs)
+
+
+def _gradients(objective: Tensor, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    if not objective.requires_grad:  # no token at all
+        return tuple(torch.zeros_like(t) for t in tensors)
+    return torch.autograd.grad(objective, tensors, retain_graph=True, materialize_grads=True)

@@ -1,0 +1,12 @@
+"""Chunked matrix products in plain torch, for any device. Each backward recomputes from the inputs."""
+
+from ssm_megatron.backends.interface import Request
+from ssm_megatron.backends.torch import ssd
+from ssm_megatron.backends.torch.conv import causal_conv
+from ssm_megatron.backends.torch.norm import gated_rms_norm
+
+__all__ = ["causal_conv", "declines", "gated_rms_norm", "ssd"]
+
+
+def declines(request: Request) -> str | None:
+    return None

@@ -1,0 +1,135 @@
+"""The convolution as W shifted multiply-adds over a stream in which each segment follows its entering state."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ssm_megatron.backends.interface import Gradients, compute_dtype
+from ssm_megatron.backends.segments import Segments, device_table
+from ssm_megatron.backends.torch.gate import silu_backward
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, segments: Segments
+) -> Tensor:
+    return _CausalConv.apply(x, weight, bias, entering, silu, _stream(segments, weight.shape[1] - 1, x.device))
+
+
+class _RowStream:
+    """Segments that are whole rows: the stream is [B,W-1+L,C]."""
+
+    def __init__(self, halo: int) -> None:
+        self.halo = halo
+
+    def join(self, x: Tensor, entering: Tensor | None, dtype: torch.dtype) -> Tensor:
+        stream = x.new_empty(x.shape[0], self.halo + x.shape[1], x.shape[2], dtype=dtype)
+        stream[:, : self.halo] = 0 if entering is None else entering
+        stream[:, self.halo :] = x
+        return stream
+
+    def spread(self, outputs: Tensor, dtype: torch.dtype) -> Tensor:
+        """[B,L,C] to the stream's positions less its first W-1."""
+        return outputs.to(dtype)
+
+    def collect(self, outputs: Tensor) -> Tensor:
+        """The inverse of `spread`."""
+        return outputs
+
+    def states(self, stream: Tensor) -> Tensor:
+        return stream[:, : self.halo]
+
+
+class _PackedStream:
+    """Any segments: the stream is [1,S(W-1)+tokens,C]. The same methods as `_RowStream`."""
+
+    def __init__(self, segments: Segments, halo: int, device: torch.device) -> None:
+        rows, starts, ends = segments.columns()
+        sizes = ends - starts
+        before = np.cumsum(sizes) - sizes
+        segment = np.repeat(np.arange(len(segments)), sizes)
+        counted = np.arange(segments.tokens)
+        self.halo = halo
+        self.batch_shape = (segments.rows, segments.length)
+        self.size = segments.tokens + len(segments) * halo
+        self.tokens = (device_table(rows[segment], device), device_table(counted + (starts - before)[segment], device))
+        self.output_slots = device_table(counted + segment * halo, device)
+        self.state_slots = device_table((before + np.arange(len(segments)) * halo)[:, None] + np.arange(halo), device)
+
+    def join(self, x: Tensor, entering: Tensor | None, dtype: torch.dtype) -> Tensor:
+        stream = x.new_zeros(self.size, x.shape[2], dtype=dtype)
+        stream[self.halo :][self.output_slots] = x[self.tokens].to(dtype)
+        if entering is not None:
+            stream[self.state_slots] = entering.to(dtype)
+        return stream[None]
+
+    def spread(self, outputs: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.join(outputs, None, dtype)[:, self.halo :]
+
+    def collect(self, outputs: Tensor) -> Tensor:
+        batch = outputs.new_zeros(*self.batch_shape, outputs.shape[2])
+        batch[self.tokens] = outputs[0, self.output_slots]
+        return batch
+
+    def states(self, stream: Tensor) -> Tensor:
+        return stream[0, self.state_slots]
+
+
+@functools.lru_cache(maxsize=32)
+def _stream(segments: Segments, halo: int, device: torch.device) -> _RowStream | _PackedStream:
+    return _RowStream(halo) if segments.whole_rows else _PackedStream(segments, halo, device)
+
+
+def _shifts(stream: Tensor, taps: int) -> list[Tensor]:
+    """The view of the stream that each tap meets."""
+    length = stream.shape[1] - taps + 1
+    return [stream[:, tap : tap + length] for tap in range(taps)]
+
+
+def _convolve(stream: Tensor, taps: Tensor, bias: Tensor | None) -> Tensor:
+    oldest, *others = _shifts(stream, len(taps))
+    total = oldest * taps[0] if bias is None else torch.addcmul(bias.to(stream.dtype), oldest, taps[0])
+    for shifted, tap in zip(others, taps[1:], strict=True):
+        total.addcmul_(shifted, tap)
+    return total
+
+
+class _CausalConv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        entering: Tensor | None,
+        silu: bool,
+        layout: _RowStream | _PackedStream,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight, bias, entering)
+        ctx.silu, ctx.layout = silu, layout
+        dtype = compute_dtype(x, weight, bias, entering)
+        y = _convolve(layout.join(x, entering, dtype), weight.T.to(dtype).contiguous(), bias)
+        return layout.collect(F.silu(y, inplace=True) if silu else y).to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        x, weight, bias, entering = ctx.saved_tensors
+        layout, dtype = ctx.layout, compute_dtype(x, weight, bias, entering)
+        taps = weight.T.to(dtype).contiguous()
+        stream = layout.join(x, entering, dtype)
+        dy = layout.spread(dy, dtype)
+        if ctx.silu:
+            dy = silu_backward(dy, _convolve(stream, taps, bias))
+
+        d_weight = torch.stack([(shifted * dy).sum((0, 1)) for shifted in _shifts(stream, len(taps))], dim=1)
+        d_stream = stream.zero_()
+        for shifted, tap in zip(_shifts(d_stream, len(taps)), taps, strict=True):
+            shifted.addcmul_(dy, tap)
+        d_bias = None if bias is None else dy.sum((0, 1))
+        d_entering = None if entering is None else layout.states(d_stream)
+        return layout.collect(d_stream[:, layout.halo :]), d_weight, d_bias, d_entering, None, None

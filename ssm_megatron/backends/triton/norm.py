@@ -1,0 +1,70 @@
+"""Launches the gated RMS norm."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ssm_megatron.backends.interface import Gradients, NormOptions
+from ssm_megatron.backends.triton import tiles
+from ssm_megatron.backends.triton.norm_kernels import norm_backward, norm_forward
+from ssm_megatron.backends.triton.tables import contiguous
+
+_BACKWARD_PROGRAMS = 512
+
+
+def gated_rms_norm(x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | None, options: NormOptions) -> Tensor:
+    return _GatedRmsNorm.apply(_rows(x), weight.contiguous(), z if z is None else _rows(z), contiguous(bias), options)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(1) == 1 else tensor.contiguous()
+
+
+def _strided(*tensors: Tensor | None) -> list[Any]:
+    return [value for tensor in tensors for value in (tensor, 0 if tensor is None else tensor.stride(0))]
+
+
+def _launch(kernel: Callable[..., Any], inverse_rms: Tensor, options: NormOptions) -> None:
+    count, groups = inverse_rms.shape
+    kernel = partial(kernel, inverse_rms=inverse_rms, count=count, groups=groups, group_size=options.group_size)
+    kernel = partial(kernel, WIDTH=options.width, GATE_FIRST=not options.norm_before_gate)
+    if options.sum_over_ranks is None:
+        kernel(sums=None, SUMS_ONLY=False, SUMS_GIVEN=False)
+        return
+    sums = torch.empty_like(inverse_rms)
+    kernel(sums=sums, SUMS_ONLY=True, SUMS_GIVEN=False)
+    kernel(sums=options.sum_over_ranks(sums), SUMS_ONLY=False, SUMS_GIVEN=True)
+
+
+class _GatedRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | None, options: NormOptions
+    ) -> Tensor:
+        count, groups = len(x), x.shape[1] // options.width
+        y, inverse_rms = x.new_empty(x.shape), x.new_empty(count, groups, dtype=torch.float32)
+        constants = tiles.norm_tiles(options.width)
+        kernel = norm_forward[(triton.cdiv(count, constants["TILE"]) * groups,)]
+        _launch(partial(kernel, *_strided(x, z), y, weight, bias, eps=options.eps, **constants), inverse_rms, options)
+        ctx.save_for_backward(x, weight, z, bias, inverse_rms)
+        ctx.options = options
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        x, weight, z, bias, inverse_rms = ctx.saved_tensors
+        count, groups = inverse_rms.shape
+        constants = tiles.norm_tiles(ctx.options.width)
+        walkers = max(1, min(triton.cdiv(count, constants["TILE"]), _BACKWARD_PROGRAMS // groups))
+        dx, dz = (t if t is None else t.new_empty(t.shape) for t in (x, z))
+        d_weight, d_bias = (t if t is None else inverse_rms.new_empty(walkers, len(t)) for t in (weight, bias))
+        arguments = (*_strided(x, z, _rows(dy)), dx, dz, weight, bias, d_weight, d_bias)
+        kernel = partial(norm_backward[(walkers * groups,)], *arguments, walkers=walkers, **constants)
+        _launch(kernel, inverse_rms, ctx.options)
+        return dx, d_weight.sum(0), dz, None if bias is None else d_bias.sum(0), None

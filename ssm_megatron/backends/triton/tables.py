@@ -1,0 +1,56 @@
+"""What the host hands to a kernel: its table of chunks, and token tensors with their strides."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssm_megatron.backends.segments import Chunks, Segments, device_table
+
+
+class ChunkTable(NamedTuple):
+    """Kernels read lengths from here and never from arguments, so a new length compiles nothing."""
+
+    entries: Tensor  # [chunks,8]; shared_kernels reads it
+    first: Tensor  # [S+1]: each segment's first chunk
+    chunks: int
+    tiles: int
+
+
+@functools.lru_cache(maxsize=64)
+def chunk_table(segments: Segments, size: int, tile: int, device: torch.device, lead: int = 0) -> ChunkTable:
+    chunks = Chunks(segments, size, lead)
+    tiles = -(-(chunks.end - chunks.start) // tile)
+    columns = [chunks.row, chunks.start, chunks.end, chunks.segment, chunks.segment_start, chunks.segment_end]
+    entries = np.stack([*columns, np.cumsum(tiles) - tiles, np.zeros_like(tiles)], axis=1)
+    first = device_table(chunks.first, device, torch.int32)
+    return ChunkTable(device_table(entries, device, torch.int32), first, len(chunks), int(tiles.sum()))
+
+
+def with_adjacent_channels(tokens: Tensor) -> Tensor:
+    """[B,L,...] as [B,L,channels] with a last stride of 1. Slices and batch transposes are not copied."""
+    flat = tokens.flatten(2)
+    return flat if flat.stride(2) == 1 or flat.shape[2] == 1 else flat.contiguous()
+
+
+def like(tokens: Tensor, segments: Segments, dtype: torch.dtype | None = None) -> Tensor:
+    """An output for `tokens` [B,L,channels] in its order of batch and length, so that Megatron's stays uncopied."""
+    rows, length, channels = tokens.shape
+    new = tokens.new_zeros if segments.has_gaps else tokens.new_empty
+    if 0 < tokens.stride(0) < tokens.stride(1):
+        return new(length, rows, channels, dtype=dtype).transpose(0, 1)
+    return new(rows, length, channels, dtype=dtype)
+
+
+def strided(tokens: Tensor | None) -> tuple[Tensor | None, int, int]:
+    """The three kernel arguments of a token tensor: pointer, row stride, token stride."""
+    if tokens is None:
+        return None, 0, 0
+    # A single row's stride depends on the length and would cause recompiles.
+    return tokens, tokens.stride(0) if len(tokens) > 1 else 0, tokens.stride(1)
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

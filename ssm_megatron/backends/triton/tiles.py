@@ -1,0 +1,70 @@
+"""Tile sizes. They follow from shapes and types alone: nothing is tuned at run time, so results repeat."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ssm_megatron.backends.segments import Segments
+from ssm_megatron.backends.triton.shared_kernels import INTERPRETED
+
+MAX_STATE_SIZE = 256
+# Up to this width the backward kernel recomputes the activation at each of its W shifts, and so makes one pass.
+FUSED_CONV_TAPS = 4
+
+_DOT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of an H100
+
+
+class SsdTiles(NamedTuple):
+    tokens: int
+    head: int
+    state: int
+    dtype: torch.dtype
+
+    def constants(self) -> dict[str, Any]:
+        exact = "ieee" if torch.version.hip else "tf32x3"  # three TF32 products match float32 on tensor cores
+        relaxed = not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return {
+            "TILE": self.tokens,
+            "BLOCK_P": self.head,
+            "BLOCK_N": self.state,
+            "DTYPE": _DOT_TYPES[self.dtype],
+            "PRECISION": None if self.dtype != torch.float32 else "tf32" if relaxed else exact,
+        }
+
+    def launch(self, kernel: str) -> dict[str, int]:
+        import os
+        return {"num_warps": int(os.environ.get("NW",4)), "num_stages": int(os.environ.get("NS",2))}
+
+
+def ssd_tiles(head_dim: int, state_size: int, dtype: torch.dtype) -> SsdTiles:
+    """A program keeps a [head block, whole state] tile in registers; a wider head takes several programs."""
+    state = max(32, triton.next_power_of_2(state_size))
+    if dtype == torch.float32 or state > 128:
+        return SsdTiles(16 if state > 64 else 32, 32, state, dtype)
+    return SsdTiles(64, 64 if head_dim > 32 else 32, state, dtype)
+
+
+def chunk_size(segments: Segments, programs_per_chunk: int, shortest: int, longest: int) -> int:
+    """The tokens that one program walks: as many as still leave enough programs to fill a GPU."""
+    size = longest
+    while size > shortest and segments.tokens * programs_per_chunk < _ENOUGH_PROGRAMS * size:
+        size //= 2
+    return size
+
+
+def conv_tiles(taps: int, backward: bool) -> dict[str, int]:
+    """One warp to a program, so that the sums over tokens need no shared memory."""
+    narrow = taps <= FUSED_CONV_TAPS
+    constants = {"TILE": 8 if narrow else 16, "BLOCK_C": 64, "UNROLL": taps if narrow else 1}
+    constants |= {"num_warps": 1 if narrow else 4, "num_stages": 1}
+    if INTERPRETED:  # it pays for each operation, whatever its size
+        constants |= {"TILE": 32, "BLOCK_C": 256}
+    return constants | {"BLOCK_W": triton.next_power_of_2(taps)} if backward else constants
+
+
+def norm_tiles(width: int) -> dict[str, int]:
+    block = triton.next_power_of_2(width)
+    return {"TILE": max(1, 2048 // block), "BLOCK_C": block, "num_warps": min(16, max(4, block // 512))}

@@ -1,0 +1,67 @@
+"""Argument checks whose errors name the operator, the argument and the shape that was expected."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Shapes:
+    """Checks tensors against patterns such as "B L H P". A letter takes its size from the first tensor with it."""
+
+    def __init__(self, operator: str) -> None:
+        self.operator = operator
+        self.sizes: dict[str, int] = {}
+        self.device: torch.device | None = None
+
+    def __getitem__(self, letter: str) -> int:
+        return self.sizes[letter]
+
+    def error(self, message: str) -> ValueError:
+        return ValueError(f"{self.operator}: {message}")
+
+    def check(self, name: str, tensor: Tensor | None, *patterns: str) -> None:
+        if tensor is None:
+            return
+        if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
+            found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise self.error(f"{name} must be a floating-point tensor, not {found}")
+        self.device = self.device or tensor.device
+        if tensor.device != self.device:
+            raise self.error(f"{name} is on {tensor.device}, but x is on {self.device}")
+        self._match(name, tensor, patterns)
+
+    def check_mask(self, mask: Tensor | None) -> None:
+        if mask is None:
+            return
+        if mask.dtype != torch.bool:
+            raise self.error(f"mask must be bool, not {mask.dtype}")
+        self._match("mask", mask, ("B L",))
+
+    def check_divides(self, part: str, whole: str) -> None:
+        if self[whole] % self[part]:
+            raise self.error(f"{part}={self[part]} must divide {whole}={self[whole]}")
+
+    def _match(self, name: str, tensor: Tensor, patterns: tuple[str, ...]) -> None:
+        for letters in map(str.split, patterns):
+            found = dict(zip(letters, tensor.shape, strict=False))
+            if len(letters) == tensor.dim() and all(self.sizes.get(key, size) == size for key, size in found.items()):
+                if empty := [key for key, size in found.items() if size == 0 and key not in ("L", "W-1") and "dim" not in key]:
+                    raise self.error(f"{name} has {empty[0]}=0")
+                self.sizes |= found
+                return
+        expected = " or ".join(
+            "[" + ", ".join(f"{key}={self[key]}" if key in self.sizes else key for key in pattern.split()) + "]"
+            for pattern in patterns
+        )
+        raise self.error(f"{name} must be {expected}, not {list(tensor.shape)}")
+
+
+def checked_limit(shapes: Shapes, dt_limit: tuple[float, float] | None) -> tuple[float, float] | None:
+    if dt_limit is None:
+        return None
+    if len(dt_limit) != 2 or any(map(math.isnan, dt_limit)) or dt_limit[0] > dt_limit[1]:
+        raise shapes.error(f"dt_limit must be (lowest, highest), not {dt_limit}")
+    return float(dt_limit[0]), float(dt_limit[1])

@@ -1,0 +1,66 @@
+from torch import Tensor
+
+from ssm_megatron import backends
+from ssm_megatron.backends.interface import SsdInputs, SsdOptions, compute_dtype
+from ssm_megatron.ops.arguments import Shapes, checked_limit
+from ssm_megatron.ops.sequence import Result, run_placed, run_scan
+from ssm_megatron.parallel.boundaries import Boundaries
+from ssm_megatron.parallel.context import ContextParallel, Placement, place
+
+
+def ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] | None = None,
+    chunk_size: int | None = None,
+    state: Tensor | None = None,
+    return_state: bool = False,
+    cu_seqlens: Boundaries | None = None,
+    mask: Tensor | None = None,
+    cp: ContextParallel | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """Mamba-2's scan. Returns (y, leaving state or None).
+
+        d = clamp(softplus(dt + dt_bias), *dt_limit)    each part only if asked for
+        h = exp(d A) h + d x B
+        y = (h . C + D x) * silu(z)
+
+    x, z [B,L,H,P]. dt [B,L,H]. A [H], negative. B, C [B,L,G,N]; neighbouring heads share a group.
+    D [H] or [H,P]. dt_bias [H]. state [S,H,P,N], returned in at least float32.
+    `chunk_size` is the number of tokens between stored states. It changes speed and memory, not results.
+    """
+    shapes = Shapes("ssd")
+    shapes.check("x", x, "B L H P")
+    shapes.check("dt", dt, "B L H")
+    shapes.check("A", A, "H")
+    shapes.check("B", B, "B L G N")
+    shapes.check("C", C, "B L G N")
+    shapes.check_divides("G", "H")
+    shapes.check("D", D, "H", "H P")
+    shapes.check("z", z, "B L H P")
+    shapes.check("dt_bias", dt_bias, "H")
+    shapes.check_mask(mask)
+    if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
+        raise shapes.error(f"chunk_size must be a positive integer, not {chunk_size!r}")
+    placement = place(x, cu_seqlens, cp)
+    shapes.sizes["S"] = placement.sequences
+    shapes.check("state", state, "S H P N")
+    inputs = SsdInputs(x, dt, A, B, C, D, z, dt_bias)
+    options = SsdOptions(bool(dt_softplus), checked_limit(shapes, dt_limit), chunk_size)
+    kernels = backends.select(backend, "ssd", *(t for t in (*inputs, state) if t is not None), state_size=shapes["N"])
+
+    def scan(placement: Placement, **tokens: Tensor) -> Result:
+        rate = A[:, None, None]
+        return run_scan(kernels.ssd, inputs._replace(**tokens), options, rate, state, return_state, placement)
+
+    state_bytes = shapes["H"] * shapes["P"] * shapes["N"] * compute_dtype(*inputs, state).itemsize
+    return run_placed(scan, {"x": x, "dt": dt, "B": B, "C": C, "z": z}, mask, placement, cp, 2 * state_bytes)

@@ -1,0 +1,88 @@
+"""What every sequence operator does around its kernel: place the tokens, and supply the states."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ssm_megatron.backends.interface import Gradients, Scan, compute_dtype
+from ssm_megatron.parallel.context import ContextParallel, Placement, without_padding
+from ssm_megatron.parallel.regroup import regrouping
+from ssm_megatron.parallel.state_scan import LocalRelay, StateScan
+
+Result = tuple[Tensor, Tensor | None]
+
+
+def run_placed(
+    operator: Callable[..., Result],
+    tokens: dict[str, Tensor | None],
+    mask: Tensor | None,
+    placement: Placement,
+    cp: ContextParallel | None,
+    bytes_per_cut: int,
+) -> Result:
+    """Calls `operator(placement, **tokens)` on the cheaper layout, with masked tokens out of the table."""
+    present = [tensor for tensor in tokens.values() if tensor is not None]
+    device = present[0].device
+    moved = regrouping(placement, cp, present, bytes_per_cut)
+    if moved is not None:
+        tokens = {name: None if tensor is None else moved.there(tensor) for name, tensor in tokens.items()}
+        mask = None if mask is None else moved.there(mask.to(torch.uint8)).bool()
+        placement = moved.placement
+    with on_device(device):
+        y, leaving = operator(without_padding(placement, mask, device), **tokens)
+    return y if moved is None else moved.back(y), leaving
+
+
+@contextlib.contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """Kernels launch on the current device, and choose their own precision whatever autocast says."""
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        yield
+
+
+def run_scan(
+    scan: Scan, inputs: Any, options: Any, rate: Tensor, state: Tensor | None, return_state: bool, placement: Placement
+) -> Result:
+    """`inputs` is the scan's named tuple. `rate` is the log decay for a unit step, broadcastable to one state."""
+    dtype = compute_dtype(*inputs, state)
+    if dtype != compute_dtype(*inputs):  # only the state is float64
+        inputs = inputs._replace(dt=inputs.dt.to(dtype))
+    call = (scan, type(inputs), options, rate.detach().to(dtype), return_state, placement)
+    return _Scan.apply(call, None if state is None else state.to(dtype), *inputs)
+
+
+def _relay(placement: Placement, *arguments: Any) -> LocalRelay | StateScan:
+    return LocalRelay(*arguments) if placement.group is None else StateScan(placement, *arguments)
+
+
+class _Scan(torch.autograd.Function):
+    """One node for the kernel and its exchange, so every rank that runs backward joins the exchange."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], state: Tensor | None, *tensors: Tensor | None) -> Result:
+        scan, inputs_type, options, rate, return_state, placement = ctx.call = call
+        relay = _relay(placement, rate, state, return_state)
+        y, kept = scan.forward(inputs_type(*tensors), options, placement.segments, relay)
+        ctx.save_for_backward(relay.received, relay.elapsed, *tensors, *kept)
+        ctx.has_state = state is not None
+        return y, relay.result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, d_leaving: Tensor | None) -> Gradients:
+        scan, inputs_type, options, rate, _, placement = ctx.call
+        entering, elapsed, *saved = ctx.saved_tensors
+        count = len(inputs_type._fields)
+        inputs, kept = inputs_type(*saved[:count]), tuple(saved[count:])
+        relay = _relay(placement, rate, d_leaving, ctx.has_state, elapsed)
+        with on_device(dy.device):
+            gradients = scan.backward(inputs, options, placement.segments, relay, entering, kept, dy)
+        return None, relay.result, *gradients

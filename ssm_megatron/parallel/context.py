@@ -1,0 +1,92 @@
+"""Context parallelism as callers name it, and as one call of an operator sees it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ssm_megatron.backends.segments import Segments, Span
+from ssm_megatron.parallel.boundaries import Boundaries, read_boundaries, unmasked_runs
+from ssm_megatron.parallel.collectives import Transfer
+from ssm_megatron.parallel.layouts import Layout, LayoutName, build_layout, check_name, length_multiple
+
+
+@dataclass(frozen=True)
+class ContextParallel:
+    """The ranks that share a sequence, and how its tokens are dealt to them.
+
+    For R ranks: `contiguous` gives each one stretch. `zigzag` cuts the sequence into 2R equal pieces and
+    gives rank r pieces r and 2R-1-r. `zigzag_per_document` cuts each document that way.
+    """
+
+    group: ProcessGroup
+    layout: LayoutName = "zigzag"
+
+    def __post_init__(self) -> None:
+        check_name(self.layout)
+        if not isinstance(self.group, ProcessGroup):
+            raise TypeError(f"group must be a process group that this rank is in, not {self.group!r}")
+
+    def shard(self, whole: Tensor, cu_seqlens: Boundaries | None = None) -> Tensor:
+        """This rank's tokens of `whole` [B,L,...]."""
+        ranks, length = self.group.size(), whole.shape[1]
+        if length % (multiple := length_multiple(self.layout, ranks)):
+            raise ValueError(
+                f"the {self.layout} layout on {ranks} ranks needs a length divisible by {multiple}, not {length}"
+            )
+        layout = build_layout(self.layout, ranks, 1, length // ranks, read_boundaries(cu_seqlens, 1, length))
+        pieces = [whole.narrow(1, segment.position, segment.span.size) for segment in layout.held[self.group.rank()]]
+        return torch.cat(pieces, dim=1)
+
+
+class Placement(NamedTuple):
+    """Where the tokens of one call are. A single rank is the case with no group."""
+
+    layout: Layout
+    group: ProcessGroup | None
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+    @property
+    def segments(self) -> Segments:
+        return self.layout.segments[self.rank]
+
+    @property
+    def sequences(self) -> int:
+        return len(self.layout.documents)
+
+
+def place(x: Tensor, cu_seqlens: Boundaries | None, cp: ContextParallel | None) -> Placement:
+    """The placement of `x` [B,L,...]."""
+    rows, length = x.shape[:2]
+    if cp is None or cp.group.size() == 1:
+        return Placement(build_layout("contiguous", 1, rows, length, read_boundaries(cu_seqlens, rows, length)), None)
+    if length == 0:
+        raise ValueError("under context parallelism every rank needs at least one token; mask it if it is padding")
+    ranks = cp.group.size()
+    boundaries = read_boundaries(cu_seqlens, rows, length * ranks)
+    return Placement(build_layout(cp.layout, ranks, rows, length, boundaries), cp.group)
+
+
+def without_padding(placement: Placement, mask: Tensor | None, device: torch.device) -> Placement:
+    """Drops masked tokens from the table, so that no kernel or exchange needs to know of masks."""
+    if mask is None:
+        return placement
+    layout, group = placement
+    runs = unmasked_runs(mask, placement.segments.spans)
+    counts = [len(held) for held in layout.held]
+    if group is not None:
+        to_all = runs.to(device).repeat(layout.ranks, 1)
+        runs = Transfer(to_all, [len(runs)] * layout.ranks, counts, group).wait().cpu()
+
+    spans: list[list[Span]] = [[] for _ in layout.held]
+    for held, of_rank in zip(layout.held, runs.split(counts), strict=True):
+        for segment, (start, end, count) in zip(held, of_rank.tolist(), strict=True):
+            if count != end - start:
+                raise ValueError(f"mask has padding inside sequence {segment.document}; it may only be at either end")
+            spans[segment.rank].append(Span(segment.span.row, start, end))
+    return Placement(layout.narrowed(spans), group)

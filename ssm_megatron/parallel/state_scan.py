@@ -1,0 +1,174 @@
+"""The state scan: turns each segment's summary into each segment's entering state.
+
+The decay is diagonal, so every row of the state folds independently, and rank r folds slice r of the rows
+for all segments. Backward is the same fold in reverse order. Given its true entering state and the true
+gradient of its leaving state, a segment computes all its gradients alone, so autograd never sees this.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ssm_megatron.backends.segments import device_table
+from ssm_megatron.parallel.collectives import Transfer
+from ssm_megatron.parallel.context import Placement
+from ssm_megatron.parallel.layouts import Layout, Segment
+
+
+class LocalRelay:
+    """The `Relay` of one rank, where segments are whole sequences.
+
+    Forward, `given` is the entering state and `result` the leaving one. Backward, they are the gradients
+    of the leaving and of the entering state.
+    """
+
+    def __init__(self, rate: Tensor, given: Tensor | None, wants_result: bool, elapsed: Tensor | None = None) -> None:
+        self.rate, self.given, self.wants_summary, self.elapsed = rate, given, wants_result, elapsed
+        self.received = given
+        self.result: Tensor | None = None
+
+    def send(self, summary: Tensor, elapsed: Tensor | None = None) -> None:
+        self.elapsed = self.elapsed if elapsed is None else elapsed
+        self.result = summary
+        if self.given is not None:
+            assert self.elapsed is not None
+            self.result = torch.addcmul(summary, torch.exp(self.rate * self.elapsed), self.given)
+
+    def receive(self) -> Tensor | None:
+        return self.given
+
+
+class _Side(NamedTuple):
+    """The segments that take part in one of the two rounds."""
+
+    local: Tensor  # which of this rank's segments
+    counts: list[int]  # how many on each rank
+    slots: tuple[Tensor, Tensor]  # their (depth, document) in the fold, in rank order
+
+
+class _Plan(NamedTuple):
+    exits: _Side  # segments whose leaving state is needed
+    entries: _Side  # segments that have an entering state
+    depth: int
+    documents: int
+
+
+@functools.lru_cache(maxsize=32)
+def _plan(layout: Layout, rank: int, has_state: bool, return_state: bool, device: torch.device) -> _Plan:
+    """Without states to honour, a document's ends stay out, and so does a document that one segment holds."""
+    folded = [document for document in layout.documents if len(document) > 1 or has_state or return_state]
+    exits, entries = {}, {}
+    for column, document in enumerate(folded):
+        for depth, segment in enumerate(document):
+            if depth + 1 < len(document) or return_state:
+                exits[segment] = (depth, column)
+            if depth > 0 or has_state:
+                entries[segment] = (depth, column)
+
+    def side(slots: dict[Segment, tuple[int, int]]) -> _Side:
+        local = [index for index, segment in enumerate(layout.held[rank]) if segment in slots]
+        by_rank = [[slots[segment] for segment in held if segment in slots] for held in layout.held]
+        depths, columns = np.array([slot for of_rank in by_rank for slot in of_rank], dtype=np.int64).reshape(-1, 2).T
+        tables = (device_table(depths, device), device_table(columns, device))
+        return _Side(device_table(local, device), [len(of_rank) for of_rank in by_rank], tables)
+
+    return _Plan(side(exits), side(entries), max(map(len, folded), default=0), len(folded))
+
+
+class StateScan:
+    """The `Relay` of a context-parallel group, with the attributes of `LocalRelay`. Backward passes `elapsed`.
+
+    Forward, `given` and `result` are the same on all ranks. Backward, each is this rank's share of a sum.
+    """
+
+    def __init__(
+        self, placement: Placement, rate: Tensor, given: Tensor | None, wants_result: bool, elapsed: Tensor | None = None
+    ) -> None:
+        assert placement.group is not None
+        self.group, self.ranks, self.rank = placement.group, placement.layout.ranks, placement.rank
+        self.rate, self.given, self.wants_result, self.elapsed = rate, given, wants_result, elapsed
+        self.received: Tensor | None = None
+        self.result: Tensor | None = None
+        self.reverse = elapsed is not None
+        has_given = given is not None
+        has_state, return_state = (wants_result, has_given) if self.reverse else (has_given, wants_result)
+        self.plan = plan = _plan(placement.layout, self.rank, has_state, return_state, rate.device)
+        self.senders, self.receivers = (plan.entries, plan.exits) if self.reverse else (plan.exits, plan.entries)
+        self.wants_summary = plan.documents > 0
+
+    def send(self, summary: Tensor, elapsed: Tensor | None = None) -> None:
+        """Round one: slice r of each summary goes to rank r."""
+        self.shape = summary.shape
+        outgoing = self._slices(summary[self.senders.local])
+        if elapsed is not None:  # it rides along as one more column
+            by_row = elapsed[self.senders.local].expand(-1, *self.shape[1:-1], 1)
+            outgoing = torch.cat([outgoing, self._slices(by_row)], dim=-1)
+        extra = 0
+        if self.reverse and self.given is not None:
+            outgoing, extra = torch.cat([outgoing, self._slices(self.given)], dim=1), self.plan.documents
+        self.counts = [count + extra for count in self.senders.counts]
+        self.transfer = Transfer(outgoing.flatten(0, 1), [outgoing.shape[1]] * self.ranks, self.counts, self.group)
+
+    def receive(self) -> Tensor | None:
+        """The fold, then round two: each segment collects its slices."""
+        if not self.wants_summary:
+            return None
+        arrived, start = self._arrivals()
+        reaching, final = self._fold(arrived, start)
+
+        outgoing, counts, extra = reaching[self.receivers.slots], self.receivers.counts, 0
+        if self.wants_result and not self.reverse:
+            outgoing = torch.cat([part for states in outgoing.split(counts) for part in (states, final)])
+            extra = len(final)
+        local = len(self.receivers.local)
+        transfer = Transfer(outgoing, [count + extra for count in counts], [local + extra] * self.ranks, self.group)
+        returned = self._joined(transfer.wait().view(self.ranks, local + extra, *outgoing.shape[1:]))
+
+        if self.wants_result and self.reverse:
+            share = final.new_zeros(self.ranks, *final.shape)
+            share[self.rank] = final
+            self.result = self._joined(share)
+        elif self.wants_result:
+            self.result = returned[local:].clone()
+        self.received = returned.new_zeros(self.shape).index_copy_(0, self.receivers.local, returned[:local])
+        return self.received
+
+    def _arrivals(self) -> tuple[Tensor, Tensor | None]:
+        """This rank's slice of every summary, and of what each document's fold starts from."""
+        arrived = self.transfer.wait()
+        if not self.reverse:
+            self.elapsed = arrived.new_zeros(self.plan.depth, self.plan.documents, arrived.shape[1], 1)
+            self.elapsed[self.senders.slots] = arrived[..., -1:]
+            return arrived[..., :-1], None if self.given is None else self._slices(self.given)[self.rank]
+        if self.given is None:
+            return arrived, None
+        parts = arrived.split([size for count in self.senders.counts for size in (count, self.plan.documents)])
+        return torch.cat(parts[::2]), torch.stack(parts[1::2]).sum(0)
+
+    def _fold(self, summaries: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
+        """What reaches each (depth, document), and what comes out at the end. Empty slots pass states through."""
+        assert self.elapsed is not None
+        decay = torch.exp(self._slices(self.rate.expand(1, *self.shape[1:-1], -1))[self.rank] * self.elapsed)
+        states = summaries.new_zeros(self.plan.depth + 1, self.plan.documents, *summaries.shape[1:])
+        before, after = (states[1:], states[:-1]) if self.reverse else (states[:-1], states[1:])
+        order = range(self.plan.depth)[::-1] if self.reverse else range(self.plan.depth)
+        after[self.senders.slots] = summaries
+        if start is not None:
+            before[order[0]] = start
+        for depth in order:
+            after[depth].addcmul_(decay[depth], before[depth])
+        return before, after[order[-1]]
+
+    def _slices(self, states: Tensor) -> Tensor:
+        """[S,...,N] to [ranks,S,rows of a slice,N], padded where the ranks do not divide the rows."""
+        rows = states.flatten(1, -2)
+        return F.pad(rows, (0, 0, 0, -rows.shape[1] % self.ranks)).unflatten(1, (self.ranks, -1)).transpose(0, 1)
+
+    def _joined(self, slices: Tensor) -> Tensor:
+        """The inverse of `_slices`."""
+        rows = slices.transpose(0, 1).flatten(1, 2)[:, : self.shape[1:-1].numel()]
+        return rows.unflatten(1, self.shape[1:-1])

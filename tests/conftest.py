@@ -1,0 +1,31 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+torch.backends.cuda.matmul.fp32_precision = "ieee"
+
+pytest.register_assert_rewrite("support")
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_ignore_collect(collection_path, config):
+    # The operators' GPU tests also run where only torch and Triton are installed.
+    if config.option.markexpr == "gpu" and collection_path.name == "training":
+        return importlib.util.find_spec("megatron") is None or None
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")

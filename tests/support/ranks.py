@@ -1,0 +1,57 @@
+"""Runs a function on several real ranks. They fork from a server that has done the slow imports."""
+
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "pytest", "hypothesis", "ssm_megatron.backends.triton", "ssm_megatron_launch.training"]
+)
+
+
+def run_ranks(count, function, *arguments, timeout=240):
+    """Each rank's result of `function(*arguments)`. The first failure, or the timeout, ends them all."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        running = {}
+        for rank in range(count):
+            process = _context.Process(target=_rank, args=(rank, count, folder, dict(os.environ), function, arguments))
+            process.start()
+            running[process.sentinel] = (rank, process)
+        deadline = time.monotonic() + timeout
+        try:
+            while running:
+                ended = multiprocessing.connection.wait(list(running), max(0, deadline - time.monotonic()))
+                assert ended, f"ranks {[rank for rank, _ in running.values()]} hung"
+                rank, process = running.pop(ended[0])
+                process.join()
+                errors = "\n".join(path.read_text() for path in sorted(folder.glob("*.error")))
+                assert process.exitcode == 0, f"rank {rank} exited with {process.exitcode}\n{errors}"
+        finally:
+            for _, process in running.values():
+                process.kill()
+                process.join()
+        return [torch.load(folder / f"{rank}.result", weights_only=False) for rank in range(count)]
+
+
+def _rank(rank, count, folder, environment, function, arguments):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    try:
+        store = dist.FileStore(str(folder / "store"), count)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=datetime.timedelta(minutes=4))
+        torch.save(function(*arguments), folder / f"{rank}.result")
+        dist.barrier()
+    except BaseException:
+        (folder / f"{rank}.error").write_text(f"rank {rank}:\n{traceback.format_exc()}")
+        os._exit(1)
+    os._exit(0)
