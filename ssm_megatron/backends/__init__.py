@@ -15,6 +15,8 @@ BackendName = Literal["auto", "reference", "torch", "triton", "npu"]
 
 logger = logging.getLogger("ssm_megatron")
 
+# What `auto` stands for. `ssm_megatron_patches.apply(backend=...)` sets it.
+DEFAULT = "auto"
 # What `auto` tries first on each device type. The torch backend serves the rest.
 PREFERRED: dict[str, str] = {"cuda": "triton"}
 
@@ -31,6 +33,7 @@ def check_name(name: str) -> None:
 def resolve(name: str, request: Request) -> str:
     """The backend that will serve `request`. Raises if the one named cannot."""
     check_name(name)
+    name = DEFAULT if name == "auto" else name
     if name != "auto":
         if reason := _declines(name, request):
             raise BackendError(f"the {name} backend cannot run {request.operator}: {reason}")

@@ -48,7 +48,9 @@ class Shapes:
         for letters in map(str.split, patterns):
             found = dict(zip(letters, tensor.shape, strict=False))
             if len(letters) == tensor.dim() and all(self.sizes.get(key, size) == size for key, size in found.items()):
-                if empty := [key for key, size in found.items() if size == 0 and key not in ("L", "W-1") and "dim" not in key]:
+                if empty := [
+                    key for key, size in found.items() if size == 0 and key not in ("L", "W-1") and "dim" not in key
+                ]:
                     raise self.error(f"{name} has {empty[0]}=0")
                 self.sizes |= found
                 return

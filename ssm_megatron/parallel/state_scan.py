@@ -86,7 +86,12 @@ class StateScan:
     """
 
     def __init__(
-        self, placement: Placement, rate: Tensor, given: Tensor | None, wants_result: bool, elapsed: Tensor | None = None
+        self,
+        placement: Placement,
+        rate: Tensor,
+        given: Tensor | None,
+        wants_result: bool,
+        elapsed: Tensor | None = None,
     ) -> None:
         assert placement.group is not None
         self.group, self.ranks, self.rank = placement.group, placement.layout.ranks, placement.rank

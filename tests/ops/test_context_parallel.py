@@ -7,6 +7,9 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+
+from ssm_megatron.mixers import Mamba2, Mamba2Config
+from ssm_megatron.parallel import ContextParallel
 from support.problems import (
     SEQUENCE_PROBLEMS,
     TOLERANCE,
@@ -19,8 +22,6 @@ from support.problems import (
 )
 from support.ranks import run_ranks
 from support.targets import cpu_backends
-
-from ssm_megatron.parallel import ContextParallel
 
 LAYOUTS = ["contiguous", "zigzag", "zigzag_per_document"]
 
@@ -197,13 +198,11 @@ def counted_bytes():
 
 
 def _mixer_traffic():
-    from ssm_megatron.mixers import Mamba2, Mamba2Config
-
     mixer = Mamba2(128, Mamba2Config(state_size=32, head_dim=32), cp=ContextParallel(dist.group.WORLD, "zigzag"))
     traffic = {}
     for length in (256, 4096):
         with counted_bytes() as forward:
-            y, _ = mixer(torch.randn(length, 1, 128))
+            y = mixer(torch.randn(length, 1, 128))
         with counted_bytes() as backward:
             y.sum().backward()
         traffic[length] = (sum(forward), sum(backward))

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.problems import assert_values, conv_problem, unit_conv
-from support.targets import every_target, fast_targets
 
 from ssm_megatron import ops
+from support.problems import assert_values, conv_problem, unit_conv
+from support.targets import every_target, fast_targets
 
 
 @every_target

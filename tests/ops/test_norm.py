@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+
+from ssm_megatron import ops
 from support.problems import Problem, assert_agree, norm_problem
 from support.ranks import run_ranks
 from support.targets import cpu_backends, every_dtype, every_target, fast_targets
-
-from ssm_megatron import ops
 
 VALUES = [1.0, 7, 10, 70]
 NORMED = {2: [0.2, 1.4, 0.2, 1.4], 4: [0.028, 0.197, 0.281, 1.970]}

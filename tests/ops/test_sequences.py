@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+
 from support.problems import (
     SEQUENCE_PROBLEMS,
     TOLERANCE,
@@ -137,7 +138,9 @@ STRIDES = {
 @pytest.mark.parametrize("restride", STRIDES.values(), ids=STRIDES)
 def test_any_strides(target, make, restride):
     problem = make(seed=1).rounded(torch.float32)
-    tokens, shared = ({k: restride(t.to(target.device)) for k, t in d.items()} for d in (problem.tokens, problem.shared))
+    tokens, shared = (
+        {k: restride(t.to(target.device)) for k, t in d.items()} for d in (problem.tokens, problem.shared)
+    )
     compact = replace(problem, tokens={k: t.cpu() for k, t in tokens.items()})
     compact.shared = {k: t.cpu() for k, t in shared.items()}
     assert_agree(replace(problem, tokens=tokens, shared=shared).solve(*target), compact.truth(), 1e-4)

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from support.problems import assert_values, relative_error, ssd_problem, unit_scan
-from support.targets import every_target, fast_targets
 
 from ssm_megatron import ops
+from support.problems import assert_values, relative_error, ssd_problem, unit_scan
+from support.targets import every_target, fast_targets
 
 
 @every_target

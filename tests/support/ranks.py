@@ -1,9 +1,11 @@
 """Runs a function on several real ranks. They fork from a server that has done the slow imports."""
 
+import contextlib
 import datetime
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -22,10 +24,11 @@ def run_ranks(count, function, *arguments, timeout=240):
     """Each rank's result of `function(*arguments)`. The first failure, or the timeout, ends them all."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        running = {}
+        running, started = {}, []
         for rank in range(count):
             process = _context.Process(target=_rank, args=(rank, count, folder, dict(os.environ), function, arguments))
             process.start()
+            started.append(process)
             running[process.sentinel] = (rank, process)
         deadline = time.monotonic() + timeout
         try:
@@ -37,13 +40,16 @@ def run_ranks(count, function, *arguments, timeout=240):
                 errors = "\n".join(path.read_text() for path in sorted(folder.glob("*.error")))
                 assert process.exitcode == 0, f"rank {rank} exited with {process.exitcode}\n{errors}"
         finally:
-            for _, process in running.values():
+            for process in started:
                 process.kill()
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.join()
         return [torch.load(folder / f"{rank}.result", weights_only=False) for rank in range(count)]
 
 
 def _rank(rank, count, folder, environment, function, arguments):
+    os.setpgrp()  # Megatron starts helper processes, which must end with the rank
     os.environ.update(environment)
     torch.set_num_threads(1)
     try:

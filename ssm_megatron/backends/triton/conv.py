@@ -46,7 +46,7 @@ class _CausalConv(torch.autograd.Function):
         ctx.silu, ctx.segments = silu, segments
         y = like(x, segments)
         grid, _, arguments = _plan(weight, segments, backward=False)
-        conv_forward[grid](*strided(x), *strided(y), *strided(None), weight, bias, entering, SILU=silu, **arguments)
+        conv_forward[grid](*strided(x, y, None), weight, bias, entering, SILU=silu, **arguments)
         return y
 
     @staticmethod
@@ -58,15 +58,13 @@ class _CausalConv(torch.autograd.Function):
         if silu and taps > tiles.FUSED_CONV_TAPS:
             before_activation = like(dy, ctx.segments)
             grid, _, arguments = _plan(weight, ctx.segments, backward=False)
-            tokens = (*strided(x), *strided(before_activation), *strided(dy))
-            conv_forward[grid](*tokens, weight, bias, entering, SILU=True, **arguments)
+            conv_forward[grid](*strided(x, before_activation, dy), weight, bias, entering, SILU=True, **arguments)
             dy, silu = before_activation, False
 
         grid, chunks, arguments = _plan(weight, ctx.segments, backward=True, lead=0 if entering is None else taps - 1)
         dx = like(x, ctx.segments)
         d_entering = None if entering is None else torch.empty_like(entering)
         sums = x.new_empty(chunks, taps + 1, channels, dtype=torch.float32)
-        tokens = (*strided(x), *strided(dy), *strided(dx))
-        conv_backward[grid](*tokens, weight, bias, entering, d_entering, sums, SILU=silu, **arguments)
+        conv_backward[grid](*strided(x, dy, dx), weight, bias, entering, d_entering, sums, SILU=silu, **arguments)
         sums = sums.sum(0)
         return dx, sums[:taps].T, None if bias is None else sums[taps], d_entering, None, None

@@ -4,47 +4,55 @@ import triton
 import triton.language as tl
 
 from ssm_megatron.backends.triton.shared_kernels import (
+    bound,
     chunk_bounds,
+    helper,
     load_tile,
     segment_bounds,
     silu_and_slope,
     store_tile,
+    tile_mask,
 )
 
 
-@triton.jit
+@helper
 def _program_position(C, BLOCK_C: tl.constexpr):
     blocks = tl.cdiv(C, BLOCK_C)
     return (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK_C + tl.arange(0, BLOCK_C)
 
 
-@triton.jit
-def _inputs(x, x_token, entering, segment, start, end, tokens, c, C, W: tl.constexpr):
-    """The inputs at `tokens`. Those before the segment's start come from its entering state."""
-    values = load_tile(x, tokens, x_token, (tokens >= start) & (tokens < end), c, c < C).to(tl.float32)
+@helper
+def _within(tokens, start, end, c, C: tl.constexpr):
+    return tile_mask((tokens >= start) & (tokens < end), c, C)
+
+
+@helper
+def _inputs(x, x_token, entering, segment, start, end, first, place, c, C: tl.constexpr, W: tl.constexpr):
+    """The inputs from token `first` on. Those before the segment's start come from its entering state."""
+    values = load_tile(x, first, x_token, place, c, _within(first + place, start, end, c, C)).to(tl.float32)
     if entering is not None:
-        slots = tokens - start + (W - 1)
-        state = load_tile(entering + segment * (W - 1) * C, slots, C, (slots >= 0) & (tokens < start), c, c < C)
-        values += state.to(tl.float32)
+        in_state = _within(first + place, start - (W - 1), start, c, C)
+        values += load_tile(entering, (segment + 1) * (W - 1) + first - start, C, place, c, in_state).to(tl.float32)
     return values
 
 
-@triton.jit
+@helper
 def _tap(weight, tap, c, C, W: tl.constexpr):
     return tl.load(weight + c * W + tap, mask=c < C, other=0.0).to(tl.float32)[None, :]
 
 
 # fmt: off
-@triton.jit
+@helper
 def _convolve(
-    x, x_token, weight, bias, entering, segment, start, end, tokens, c, C, W: tl.constexpr, UNROLL: tl.constexpr
+    x, x_token, weight, bias, entering, segment, start, end, first, place, c,
+    C: tl.constexpr, W: tl.constexpr, UNROLL: tl.constexpr,
 ):
     # fmt: on
-    total = tl.zeros([tokens.shape[0], c.shape[0]], tl.float32)
+    total = tl.zeros([place.shape[0], c.shape[0]], tl.float32)
     if bias is not None:
         total += tl.load(bias + c, mask=c < C, other=0.0).to(tl.float32)[None, :]
     for tap in tl.range(W, loop_unroll_factor=UNROLL):
-        shifted = _inputs(x, x_token, entering, segment, start, end, tokens + (tap - (W - 1)), c, C, W)
+        shifted = _inputs(x, x_token, entering, segment, start, end, first + (tap - (W - 1)), place, c, C, W)
         total += shifted * _tap(weight, tap, c, C, W)
     return total
 
@@ -52,61 +60,66 @@ def _convolve(
 # fmt: off
 @triton.jit
 def conv_forward(
-    x, x_row, x_token, y, y_row, y_token, dy, dy_row, dy_token, weight, bias, entering, table, C,
-    W: tl.constexpr, SILU: tl.constexpr, UNROLL: tl.constexpr, TILE: tl.constexpr, BLOCK_C: tl.constexpr,
+    x, x_row, x_token, y, y_row, y_token, dy, dy_row, dy_token, weight, bias, entering, table,
+    C: tl.constexpr, W: tl.constexpr, SILU: tl.constexpr, UNROLL: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_C: tl.constexpr,
 ):
     # fmt: on
     """Given `dy`, stores the gradient before the activation in place of the output."""
     chunk, c = _program_position(C, BLOCK_C)
-    row, first, last, segment = chunk_bounds(table, chunk)
+    row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
     start, end = segment_bounds(table, chunk)
     x += row * x_row
-    for tile_start in range(first, last, TILE):
-        tokens = tile_start + tl.arange(0, TILE)
-        out = _convolve(x, x_token, weight, bias, entering, segment, start, end, tokens, c, C, W, UNROLL)
+    place = tl.arange(0, TILE)
+    for first in tl.range(bound(chunk_start), bound(chunk_end), TILE, disable_licm=True):
+        tokens = first + place
+        in_chunk = _within(tokens, start, chunk_end, c, C)
+        out = _convolve(x, x_token, weight, bias, entering, segment, start, end, first, place, c, C, W, UNROLL)
         if SILU:
             out, slope = silu_and_slope(out)
             if dy is not None:
-                out = slope * load_tile(dy + row * dy_row, tokens, dy_token, tokens < last, c, c < C).to(tl.float32)
-        store_tile(y + row * y_row, tokens, y_token, tokens < last, c, c < C, out)
+                out = slope * load_tile(dy + row * dy_row, first, dy_token, place, c, in_chunk).to(tl.float32)
+        store_tile(y + row * y_row, first, y_token, place, c, in_chunk, out)
 
 
 # fmt: off
 @triton.jit
 def conv_backward(
-    x, x_row, x_token, dy, dy_row, dy_token, dx, dx_row, dx_token, weight, bias, entering, d_entering, sums, table, C,
-    W: tl.constexpr, SILU: tl.constexpr, UNROLL: tl.constexpr, TILE: tl.constexpr, BLOCK_C: tl.constexpr,
-    BLOCK_W: tl.constexpr,
+    x, x_row, x_token, dy, dy_row, dy_token, dx, dx_row, dx_token, weight, bias, entering, d_entering, sums, table,
+    C: tl.constexpr, W: tl.constexpr, SILU: tl.constexpr, UNROLL: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_C: tl.constexpr, BLOCK_W: tl.constexpr,
 ):
     # fmt: on
     """Walks input positions, the entering state's included. `sums` [chunks,W+1,C] takes d_weight, then d_bias."""
     chunk, c = _program_position(C, BLOCK_C)
-    row, first, last, segment = chunk_bounds(table, chunk)
+    row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
     start, end = segment_bounds(table, chunk)
     x += row * x_row
     taps = tl.arange(0, BLOCK_W)
     d_weight = tl.zeros([BLOCK_W, BLOCK_C], tl.float32)
     d_bias = tl.zeros([BLOCK_C], tl.float32)
-    for tile_start in range(first, last, TILE):
-        tokens = tile_start + tl.arange(0, TILE)
-        inputs = _inputs(x, x_token, entering, segment, start, end, tokens, c, C, W)
+    place = tl.arange(0, TILE)
+    for first in tl.range(bound(chunk_start), bound(chunk_end), TILE, disable_licm=True):
+        tokens = first + place
+        in_chunk = _within(tokens, start, chunk_end, c, C)
+        inputs = _inputs(x, x_token, entering, segment, start, end, first, place, c, C, W)
         d_inputs = tl.zeros([TILE, BLOCK_C], tl.float32)
         for tap in tl.range(W, loop_unroll_factor=UNROLL):
-            readers = tokens + (W - 1 - tap)
-            reading = (readers >= start) & (readers < end) & (tokens < last)
-            d_out = load_tile(dy + row * dy_row, readers, dy_token, reading, c, c < C).to(tl.float32)
+            reader = first + (W - 1 - tap)
+            reading = _within(reader + place, start, end, c, C) & (tokens < chunk_end)[:, None]
+            d_out = load_tile(dy + row * dy_row, reader, dy_token, place, c, reading).to(tl.float32)
             if SILU:
-                out = _convolve(x, x_token, weight, bias, entering, segment, start, end, readers, c, C, W, UNROLL)
+                out = _convolve(x, x_token, weight, bias, entering, segment, start, end, reader, place, c, C, W, UNROLL)
                 d_out *= silu_and_slope(out)[1]
             d_inputs += d_out * _tap(weight, tap, c, C, W)
             d_weight += tl.where(taps[:, None] == tap, tl.sum(d_out * inputs, 0)[None, :], 0.0)
             if tap == W - 1:
                 d_bias += tl.sum(d_out, 0)
-        store_tile(dx + row * dx_row, tokens, dx_token, (tokens >= start) & (tokens < last), c, c < C, d_inputs)
+        store_tile(dx + row * dx_row, first, dx_token, place, c, in_chunk, d_inputs)
         if entering is not None:
-            slots, in_state = tokens - start + (W - 1), (tokens < start) & (tokens < last)
-            store_tile(d_entering + segment * (W - 1) * C, slots, C, in_state, c, c < C, d_inputs)
+            in_state = tile_mask((tokens < start) & (tokens < chunk_end), c, C)
+            store_tile(d_entering, (segment + 1) * (W - 1) + first - start, C, place, c, in_state, d_inputs)
 
     sums += chunk * (W + 1) * C
-    store_tile(sums, taps, C, taps < W, c, c < C, d_weight)
+    store_tile(sums, 0, C, taps, c, tile_mask(taps < W, c, C), d_weight)
     tl.store(sums + W * C + c, d_bias, mask=c < C)

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from ssm_megatron.backends.interface import Gradients, NormOptions
 from ssm_megatron.backends.triton import tiles
 from ssm_megatron.backends.triton.norm_kernels import norm_backward, norm_forward
-from ssm_megatron.backends.triton.tables import contiguous
+from ssm_megatron.backends.triton.tables import contiguous, with_adjacent_channels
 
 _BACKWARD_PROGRAMS = 512
 
@@ -22,7 +22,7 @@ def gated_rms_norm(x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | N
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(1) == 1 else tensor.contiguous()
+    return with_adjacent_channels(tensor[None])[0]
 
 
 def _strided(*tensors: Tensor | None) -> list[Any]:

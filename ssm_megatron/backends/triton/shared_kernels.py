@@ -1,7 +1,7 @@
 """Pieces that all kernels use.
 
 Values are float32 between a load and a store, apart from the operands of `matmul`. Token tensors are
-[B,L,channels] with adjacent channels, and every offset into one is 64-bit.
+[B,L,channels] with adjacent channels, and may hold more than 2**31 elements.
 """
 
 import triton
@@ -10,7 +10,21 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-@triton.jit
+def helper(function):
+    """A function that kernels call. The interpreter runs plain Python twice as fast as its own wrapper."""
+    return function if INTERPRETED else triton.jit(function)
+
+
+@helper
+def bound(scalar):
+    """A loop bound. Triton 3.6's interpreter cannot make an index of a scalar under numpy 2.4."""
+    if INTERPRETED:
+        return scalar.handle.data.item()
+    else:
+        return scalar
+
+
+@helper
 def rounded(values, dtype: tl.constexpr):
     """A cast. The interpreter's own cast to bfloat16 truncates, so round to nearest even for it."""
     if INTERPRETED and dtype == tl.bfloat16 and values.dtype != tl.bfloat16:
@@ -21,7 +35,7 @@ def rounded(values, dtype: tl.constexpr):
         return values.to(dtype)
 
 
-@triton.jit
+@helper
 def matmul(a, b, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
     """A float32 product of operands rounded to DTYPE."""
     a, b = rounded(a, DTYPE), rounded(b, DTYPE)
@@ -31,43 +45,56 @@ def matmul(a, b, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
         return tl.dot(a, b, input_precision=PRECISION)
 
 
-@triton.jit
-def load_tile(pointer, tokens, token_stride, token_mask, channels, channel_mask):
-    offsets = tokens.to(tl.int64)[:, None] * token_stride + channels[None, :]
-    return tl.load(pointer + offsets, mask=token_mask[:, None] & channel_mask[None, :], other=0.0)
+@helper
+def tile_pointers(pointer, first, token_stride, places, channels):
+    """Tokens `first + places`. Only the tile's origin needs 64 bits, which saves many registers."""
+    return pointer + tl.cast(first, tl.int64) * token_stride + (places[:, None] * token_stride + channels[None, :])
 
 
-@triton.jit
-def store_tile(pointer, tokens, token_stride, token_mask, channels, channel_mask, values):
-    offsets = tokens.to(tl.int64)[:, None] * token_stride + channels[None, :]
+@helper
+def load_tile(pointer, first, token_stride, places, channels, mask):
+    return tl.load(tile_pointers(pointer, first, token_stride, places, channels), mask=mask, other=0.0)
+
+
+@helper
+def store_tile(pointer, first, token_stride, places, channels, mask, values):
     values = rounded(values, pointer.dtype.element_ty)
-    tl.store(pointer + offsets, values, mask=token_mask[:, None] & channel_mask[None, :])
+    tl.store(tile_pointers(pointer, first, token_stride, places, channels), values, mask=mask)
 
 
-@triton.jit
+@helper
+def tile_mask(valid, channels, SIZE: tl.constexpr):
+    """Valid tokens by the channels below SIZE, which cost nothing to check if the blocks fit exactly."""
+    if tl.constexpr(SIZE) % channels.shape[0] == 0:
+        return valid[:, None]
+    else:
+        return valid[:, None] & (channels < SIZE)[None, :]
+
+
+@helper
 def sigmoid(z):
     # The bound keeps exp finite; it changes no float32 result by more than 1e-37.
     return 1 / (1 + tl.exp(tl.minimum(-z, 87.0)))
 
 
-@triton.jit
+@helper
 def silu_and_slope(z):
     opening = sigmoid(z)
     return z * opening, opening * (1 + z * (1 - opening))
 
 
-@triton.jit
+@helper
 def chunk_bounds(table, chunk):
     """One row of `tables.chunk_table`: batch row, start, end, segment."""
     entry = table + chunk * 8
     return tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3).to(tl.int64)
 
 
-@triton.jit
+@helper
 def segment_bounds(table, chunk):
     return tl.load(table + chunk * 8 + 4), tl.load(table + chunk * 8 + 5)
 
 
-@triton.jit
+@helper
 def tiles_before(table, chunk):
     return tl.load(table + chunk * 8 + 6).to(tl.int64)

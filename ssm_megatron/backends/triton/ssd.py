@@ -1,7 +1,7 @@
-"""Launches Mamba-2's scan: three kernels forward and four backward, fewer if each segment is one chunk."""
+"""Launches Mamba-2's scan: at most three kernels forward, and four backward (five with a gate)."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -10,126 +10,98 @@ from torch import Tensor
 from ssm_megatron.backends.interface import Gradients, Relay, SsdInputs, SsdOptions
 from ssm_megatron.backends.segments import Segments
 from ssm_megatron.backends.triton import tiles
-from ssm_megatron.backends.triton.ssd_gradient_kernels import walk_gradients
-from ssm_megatron.backends.triton.ssd_kernels import pass_states, walk_outputs, walk_states
+from ssm_megatron.backends.triton.decay_kernels import ROWS
+from ssm_megatron.backends.triton.ssd_gradient_kernels import walk_reader_gradients, walk_writer_gradients
+from ssm_megatron.backends.triton.ssd_kernels import pass_states, summarize_chunks, walk_outputs
 from ssm_megatron.backends.triton.tables import chunk_table, contiguous, like, strided, with_adjacent_channels
 
 _PASS_BLOCK = 512
 
 
-class _ChunkStates(NamedTuple):
-    states: Tensor | None = None  # [chunks,H,P,N]: what reaches each chunk from the rest of its segment
-    gaps: Tensor | None = None  # [chunks,H]: the steps between the segment's edge and the chunk
-
-
 class _Launcher:
-    """The arguments that the kernels have in common."""
+    """The buffers and arguments that the kernels have in common."""
 
-    def __init__(self, inputs: SsdInputs, options: SsdOptions, segments: Segments) -> None:
-        self.segments = segments
+    def __init__(self, inputs: SsdInputs, options: SsdOptions, segments: Segments, kept: Gradients = ()) -> None:
+        self.segments, self.options = segments, options
         self.heads, self.head_dim = inputs.x.shape[2:]
         self.groups, self.state_size = inputs.B.shape[2:]
         self.x, self.B, self.C, self.dt = map(with_adjacent_channels, (inputs.x, inputs.B, inputs.C, inputs.dt))
         self.z = None if inputs.z is None else with_adjacent_channels(inputs.z)
-        self.A = inputs.A.contiguous()
-        self.tokens = [value for tensor in (self.x, self.B, self.C, self.z, self.dt) for value in strided(tensor)]
-        D = inputs.D
+        self.A, self.dt_bias, D = inputs.A.contiguous(), contiguous(inputs.dt_bias), inputs.D
+        self.tokens = strided(self.x, self.B, self.C, self.z)
         self.skip = (None, 0, 0) if D is None else (D, D.stride(0), D.stride(1) if D.dim() == 2 else 0)
 
         dtype = torch.promote_types(self.x.dtype, torch.promote_types(self.B.dtype, self.C.dtype))
-        self.tiles = tiles.ssd_tiles(self.head_dim, self.state_size, dtype)
+        self.tiles = tiles.ssd_tiles(self.state_size, dtype)
         self.blocks = triton.cdiv(self.head_dim, self.tiles.head)
         size = options.chunk_size or tiles.chunk_size(segments, self.heads * self.blocks, 256, 1024)
         self.table = chunk_table(segments, size, self.tiles.tokens, self.x.device)
-        self.grid = (self.table.chunks * self.heads * self.blocks,)
-
-        dt_min, dt_max = options.dt_limit or (-math.inf, math.inf)
-        self.common: dict[str, Any] = {
-            "A": self.A,
-            "dt_bias": contiguous(inputs.dt_bias),
-            "dt_min": dt_min,
-            "dt_max": dt_max,
-            "table": self.table.entries,
-            "H": self.heads,
-            "heads_per_group": self.heads // self.groups,
-            "P": self.head_dim,
-            "N": self.state_size,
-            "SOFTPLUS": options.dt_softplus,
-            **self.tiles.constants(),
-        }
+        self.decays, self.elapsed = kept[:2] or (
+            self.floats(self.table.tiles, self.heads, ROWS.value, self.tiles.tokens),
+            self.floats(self.table.chunks, self.heads),
+        )
 
     def floats(self, *shape: int) -> Tensor:
         return self.x.new_empty(shape, dtype=torch.float32)
 
-    def summarize(self, relay: Relay, dy: Tensor | None = None) -> _ChunkStates:
-        """Summarizes chunks, then segments, and sends the latter. Given `dy`, does so for the state's gradient."""
-        if self.table.chunks == len(self.segments) and not relay.wants_summary:
-            return _ChunkStates()
-        reverse = dy is not None
-        states = self.floats(self.table.chunks, self.heads, self.head_dim, self.state_size)
-        elapsed, gaps = self.floats(self.table.chunks, self.heads), self.floats(self.table.chunks, self.heads)
-        self._walk_states((dy, self.C, self.z) if reverse else (self.x, self.B, None), reverse, states, elapsed)
+    def launch(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        kernel[(self.table.chunks * self.heads * self.blocks,)](
+            *(*arguments, self.A, self.decays, self.table.entries, self.heads, self.heads // self.groups),
+            P=self.head_dim,
+            N=self.state_size,
+            **constants,
+            **self.tiles.constants(),
+            **self.tiles.launch(kernel.__name__),
+        )
 
-        summary = segment_elapsed = None
+    def summarize(self, relay: Relay, dy: Tensor | None = None) -> tuple[Tensor | None, Tensor | None]:
+        """Summarizes chunks, then segments, and sends the latter. Given `dy`, does so for the state's gradient.
+
+        Returns what reaches each chunk from the rest of its segment, and the steps between the chunk and the
+        segment's edge. Both are None if every segment is one chunk.
+        """
+        chunks, reverse = self.table.chunks, dy is not None
+        needed = chunks > len(self.segments) or relay.wants_summary
+        states = self.floats(chunks, self.heads, self.head_dim, self.state_size) if needed else None
+        if not reverse:
+            limits = self.options.dt_limit or (-math.inf, math.inf)
+            arguments = (*strided(self.x, self.B, None, self.dt), self.dt_bias, *limits, states, self.elapsed)
+            self.launch(summarize_chunks, *arguments, SOFTPLUS=self.options.dt_softplus)
+        elif needed:
+            self.launch(summarize_chunks, *strided(dy, self.C, self.z, None), None, 0, 0, states, None, SOFTPLUS=False)
+        if states is None:
+            return None, None
+
+        gaps, summary, elapsed = self.floats(chunks, self.heads), None, None
         if relay.wants_summary:
             summary = self.floats(len(self.segments), *states.shape[1:])
-            segment_elapsed = self.floats(len(self.segments), self.heads, 1, 1)
+            elapsed = self.floats(len(self.segments), self.heads, 1, 1)
         size = self.head_dim * self.state_size
-        grid = (len(self.segments) * self.heads * triton.cdiv(size, _PASS_BLOCK),)
-        pass_states[grid](
-            *(states, elapsed, gaps, self.A, self.table.first, summary, segment_elapsed, self.heads),
-            SIZE=size,
-            REVERSE=reverse,
-            BLOCK=_PASS_BLOCK,
+        pass_states[(len(self.segments) * self.heads * triton.cdiv(size, _PASS_BLOCK),)](
+            states,
+            self.elapsed,
+            gaps,
+            self.A,
+            self.table.first,
+            summary,
+            elapsed,
+            self.heads,
+            size,
+            reverse,
+            _PASS_BLOCK,
         )
         if summary is not None:
-            relay.send(summary, None if reverse else segment_elapsed)
-        return _ChunkStates(states, gaps)
-
-    def tile_states(self, reaching: _ChunkStates, entering: Tensor | None) -> Tensor:
-        """Recomputes the state that enters each tile. It only feeds products, so it is kept in their type."""
-        shape = (self.table.tiles, self.heads, self.head_dim, self.state_size)
-        tile_states = self.x.new_empty(shape, dtype=self.tiles.dtype)
-        self._walk_states((self.x, self.B, None), False, None, None, tile_states, reaching, entering)
-        return tile_states
-
-    def _walk_states(
-        self,
-        tokens: tuple[Tensor | None, ...],
-        reverse: bool,
-        summaries: Tensor | None,
-        elapsed: Tensor | None,
-        tile_states: Tensor | None = None,
-        reaching: _ChunkStates | None = None,
-        incoming: Tensor | None = None,
-    ) -> None:
-        walk_states[self.grid](
-            *(value for tensor in (*tokens, self.dt) for value in strided(tensor)),
-            **(reaching or _ChunkStates())._asdict(),
-            incoming=contiguous(incoming),
-            summaries=summaries,
-            elapsed=elapsed,
-            tile_states=tile_states,
-            REVERSE=reverse,
-            **self.common,
-            **self.tiles.launch("walk_states"),
-        )
+            relay.send(summary, None if reverse else elapsed)
+        return (states, gaps) if chunks > len(self.segments) else (None, None)
 
 
 def forward(inputs: SsdInputs, options: SsdOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
     launcher = _Launcher(inputs, options, segments)
     reaching = launcher.summarize(relay)
     y = like(launcher.x, segments)
-    walk_outputs[launcher.grid](
-        *launcher.tokens,
-        *strided(y),
-        *launcher.skip,
-        **reaching._asdict(),
-        incoming=contiguous(relay.receive()),
-        **launcher.common,
-        **launcher.tiles.launch("walk_outputs"),
-    )
-    return y.view(inputs.x.shape), reaching
+    entering = contiguous(relay.receive())
+    launcher.launch(walk_outputs, *launcher.tokens, *strided(y, None), *launcher.skip, *reaching, entering)
+    return y.view(inputs.x.shape), (launcher.decays, launcher.elapsed, *reaching)
 
 
 def backward(
@@ -141,42 +113,47 @@ def backward(
     kept: Gradients,
     dy: Tensor,
 ) -> Gradients:
-    launcher = _Launcher(inputs, options, segments)
+    launcher = _Launcher(inputs, options, segments, kept)
     rows, length, heads, head_dim = inputs.x.shape
+    table, blocks = launcher.table, launcher.blocks
     dy = with_adjacent_channels(dy)
+    reaching = (*kept[2:], contiguous(entering))
     d_reaching = launcher.summarize(relay, dy)
-    tile_states = launcher.tile_states(_ChunkStates(*kept), entering)
+
+    dz = None
+    if inputs.z is not None:
+        dz = like(launcher.x, segments, inputs.z.dtype)
+        launcher.launch(walk_outputs, *launcher.tokens, *strided(dz, dy), *launcher.skip, *reaching)
+        dz = dz.view(inputs.z.shape)
 
     # Atomic adds arrive in any order. The deterministic form spends memory on a dB and dC for each program.
-    writers = heads // launcher.groups * launcher.blocks
+    writers = heads // launcher.groups * blocks
     shared = writers > 1 and not torch.are_deterministic_algorithms_enabled()
-    copies = 1 if shared else writers
-    dB, dC = (launcher.floats(rows, length, launcher.groups, copies, launcher.state_size) for _ in range(2))
-    d_dt = launcher.floats(rows, length, heads, launcher.blocks)
+    dB, dC = (
+        launcher.floats(rows, length, launcher.groups, 1 if shared else writers, launcher.state_size) for _ in "BC"
+    )
+    d_dt = launcher.floats(rows, length, heads, blocks)
     for buffer in (dB, dC, d_dt) if segments.has_gaps else (dB, dC) if shared else ():
         buffer.zero_()
-    dx = like(launcher.x, segments)
-    dz = None if inputs.z is None else like(launcher.x, segments, inputs.z.dtype)
-    dD = None if inputs.D is None else launcher.floats(launcher.table.chunks, heads, head_dim)
-    parameter_sums = launcher.floats(launcher.table.chunks, heads, launcher.blocks, 2)
+    # The tiles' states only meet rounded gradients, so they are kept in the type of the products.
+    tile_states = dy.new_empty(table.tiles, heads, launcher.state_size, head_dim, dtype=launcher.tiles.dtype)
+    handed_over = (tile_states, launcher.floats(table.tiles, heads, blocks, 2, launcher.tiles.tokens))
+    dD = None if inputs.D is None else launcher.floats(table.chunks, heads, head_dim)
+    launcher.launch(
+        walk_reader_gradients, *launcher.tokens, *strided(dy, dC), *handed_over, dD, *reaching, SHARED=shared
+    )
 
-    walk_gradients[launcher.grid](
-        *launcher.tokens,
-        *strided(dy),
-        *(dx, dz, *strided(dx)[1:]),
-        *(dB, dC, *strided(dB)[1:]),
-        *strided(d_dt),
-        *(*launcher.skip, dD, parameter_sums, tile_states),
-        **d_reaching._asdict(),
-        incoming=contiguous(relay.receive()),
+    dx = like(launcher.x, segments)
+    parameter_sums = launcher.floats(table.chunks, heads, blocks, 2)
+    launcher.launch(
+        walk_writer_gradients,
+        *(*launcher.tokens, *strided(dy, dB), *handed_over, *strided(dx, d_dt), *launcher.skip, parameter_sums),
+        *(*d_reaching, contiguous(relay.receive())),
         SHARED=shared,
-        **launcher.common,
-        **launcher.tiles.launch("walk_gradients"),
     )
 
     dA, d_dt_bias = parameter_sums.sum((0, 2)).unbind(-1)
     if dD is not None and inputs.D is not None:
         dD = dD.sum(0 if inputs.D.dim() == 2 else (0, 2))
     d_dt, dB, dC = (t.squeeze(3) if t.shape[3] == 1 else t.sum(3) for t in (d_dt, dB, dC))
-    dz = None if dz is None else dz.view(inputs.x.shape)
     return dx.view(inputs.x.shape), d_dt, dA, dB, dC, dD, dz, None if inputs.dt_bias is None else d_dt_bias

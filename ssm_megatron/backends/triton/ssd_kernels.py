@@ -1,24 +1,32 @@
-"""Mamba-2's scan, forward, and the state walks that backward reuses.
+"""Mamba-2's scan, forward, and the summaries that backward shares.
 
 A program takes one chunk of one head and walks it tile by tile with the state in registers, so only one
 state for each chunk goes through memory. Token j writes and token i reads.
+
+States are [P,N] in memory and [N,P] in registers. That way a product only ever transposes a tile fresh from
+memory: Triton 3.4 to 3.7.0 miscompile some transposes of computed tiles on Hopper. The long loops turn off
+the hoisting of invariants, which would keep addresses in registers that the tiles need.
 """
 
 import triton
 import triton.language as tl
 
+from ssm_megatron.backends.triton.decay_kernels import ROWS, between, from_start, step_sizes, steps_at, store_decays
 from ssm_megatron.backends.triton.shared_kernels import (
+    bound,
     chunk_bounds,
+    helper,
     load_tile,
     matmul,
-    rounded,
     sigmoid,
+    silu_and_slope,
     store_tile,
+    tile_mask,
     tiles_before,
 )
 
 
-@triton.jit
+@helper
 def program_position(H, P: tl.constexpr, BLOCK_P: tl.constexpr):
     """Chunk, head and block of the head's channels. Heads vary fastest: they share B, C and dt in cache."""
     blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
@@ -26,37 +34,7 @@ def program_position(H, P: tl.constexpr, BLOCK_P: tl.constexpr):
     return (program // (blocks * H)).to(tl.int64), program // blocks % H, program % blocks
 
 
-@triton.jit
-def step_sizes(dt, tokens, dt_token, valid, dt_bias, head, dt_min, dt_max, SOFTPLUS: tl.constexpr):
-    """The steps, zero past the chunk's end, and their derivative with respect to dt."""
-    raw = tl.load(dt + tokens.to(tl.int64) * dt_token, mask=valid, other=0.0).to(tl.float32)
-    if dt_bias is not None:
-        raw += tl.load(dt_bias + head).to(tl.float32)
-    if SOFTPLUS:
-        small = tl.exp(-tl.abs(raw))
-        series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))  # log(1 + small) would round it away
-        steps = tl.maximum(raw, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
-        slope = sigmoid(raw)
-    else:
-        steps = raw
-        slope = tl.full(raw.shape, 1.0, tl.float32)
-    limited = tl.where(steps < dt_min, dt_min, tl.where(steps > dt_max, dt_max, steps))
-    return tl.where(valid, limited, 0.0), tl.where(valid & (limited == steps), slope, 0.0)
-
-
-@triton.jit
-def running_decay(log_decay):
-    """Running sums in two parts, as in the torch backend's `Decays`; then from_start, to_end and total."""
-    log_decay = tl.where(log_decay < -1024, -1024.0, log_decay)
-    coarse_terms = tl.floor(log_decay * 16 + 0.5) / 16
-    fine_terms = log_decay - coarse_terms
-    coarse, fine = tl.cumsum(coarse_terms, 0), tl.cumsum(fine_terms, 0)
-    coarse_total, fine_total = tl.sum(coarse_terms, 0), tl.sum(fine_terms, 0)
-    to_end = tl.exp((coarse_total - coarse) + (fine_total - fine))
-    return coarse, fine, tl.exp(coarse + fine), to_end, tl.exp(coarse_total + fine_total)
-
-
-@triton.jit
+@helper
 def state_reaching_chunk(states, gaps, incoming, chunk, segment, head, H, rate, offsets, mask, SIZE: tl.constexpr):
     """What the segment's other chunks left, plus what came from outside, decayed over the gap."""
     state = tl.zeros(offsets.shape, tl.float32)
@@ -72,49 +50,57 @@ def state_reaching_chunk(states, gaps, incoming, chunk, segment, head, H, rate, 
 
 # fmt: off
 @triton.jit
-def walk_states(
+def summarize_chunks(
     values, values_row, values_token, keys, keys_row, keys_token, z, z_row, z_token, dt, dt_row, dt_token,
-    A, dt_bias, dt_min, dt_max, table, states, gaps, incoming, summaries, elapsed, tile_states, H, heads_per_group,
-    P: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr, REVERSE: tl.constexpr, TILE: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
+    dt_bias, dt_min, dt_max, summaries, elapsed, A, decays, table, H, heads_per_group, SOFTPLUS: tl.constexpr,
+    P: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
+    DTYPE: tl.constexpr, PRECISION: tl.constexpr,
 ):
     # fmt: on
-    """The recurrence without outputs: on (x, B), or in REVERSE on (dy, C) for the state's gradient.
+    """The recurrence from a zero state, without outputs.
 
-    It stores either each chunk's summary and sum of steps, or the state that enters each tile.
+    Forward it takes x, B and dt, and fills `decays`; with no `summaries`, that is all it does. Without dt
+    it takes dy and C, and runs in reverse for the state's gradient.
     """
     chunk, head, block = program_position(H, P, BLOCK_P)
-    row, start, end, segment = chunk_bounds(table, chunk)
-    p, n = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N)
-    offsets, mask = p[:, None] * N + n[None, :], (p < P)[:, None] & (n < N)[None, :]
+    row, start, end, _ = chunk_bounds(table, chunk)
+    p, n, place = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, TILE)
     values += row * values_row + head * P
     keys += row * keys_row + head // heads_per_group * N
-    dt += row * dt_row + head
+    decays += (tiles_before(table, chunk) * H + head) * (ROWS * TILE)
     rate = tl.load(A + head).to(tl.float32)
 
-    state = state_reaching_chunk(states, gaps, incoming, chunk, segment, head, H, rate, offsets, mask, P * N)
+    state = tl.zeros([BLOCK_N, BLOCK_P], tl.float32)
     step_sums = tl.zeros([TILE], tl.float32)
     tiles = tl.cdiv(end - start, TILE)
-    for count in range(tiles):
-        tile = tiles - 1 - count if REVERSE else count
-        tokens = start + tile * TILE + tl.arange(0, TILE)
-        valid = tokens < end
-        if tile_states is not None:
-            slot = tile_states + ((tiles_before(table, chunk) + tile) * H + head) * (P * N)
-            tl.store(slot + offsets, rounded(state, DTYPE), mask=mask)
-        steps, _ = step_sizes(dt, tokens, dt_token, valid, dt_bias, head, dt_min, dt_max, SOFTPLUS)
-        _, _, from_start, to_end, total = running_decay(steps * rate)
-        weighted = load_tile(values, tokens, values_token, valid, p, p < P).to(tl.float32)
-        weighted *= (from_start if REVERSE else steps * to_end)[:, None]
-        if z is not None:
-            gate = load_tile(z + row * z_row + head * P, tokens, z_token, valid, p, p < P).to(tl.float32)
-            weighted *= gate * sigmoid(gate)
-        key = load_tile(keys, tokens, keys_token, valid, n, n < N)
-        state = state * total + matmul(tl.trans(weighted), key, DTYPE, PRECISION)
-        step_sums += steps
+    for count in range(bound(tiles)):
+        tile = tiles - 1 - count if dt is None else count
+        first, entry = start + tile * TILE, decays + tl.cast(tile, tl.int64) * H * (ROWS * TILE)
+        valid = place < end - first
+        if dt is None:
+            weights, total = from_start(entry, place, TILE), from_start(entry, TILE - 1, TILE)
+        else:
+            raw = tl.load(dt + row * dt_row + (first + place).to(tl.int64) * dt_token + head, mask=valid, other=0.0)
+            raw = raw.to(tl.float32)
+            if dt_bias is not None:
+                raw += tl.load(dt_bias + head).to(tl.float32)
+            steps, slope = step_sizes(raw, valid, dt_min, dt_max, SOFTPLUS)
+            to_end, total = store_decays(entry, steps, slope, rate, TILE)  # each block of a head stores the same
+            weights = steps * to_end
+            step_sums += steps
+        if summaries is not None:
+            in_head = tile_mask(valid, p, P)
+            weighted = load_tile(values, first, values_token, place, p, in_head).to(tl.float32) * weights[:, None]
+            if z is not None:
+                gate = load_tile(z + row * z_row + head * P, first, z_token, place, p, in_head).to(tl.float32)
+                weighted *= gate * sigmoid(gate)
+            key = load_tile(keys, first, keys_token, place, n, tile_mask(valid, n, N))
+            state = state * total + matmul(tl.trans(key), weighted, DTYPE, PRECISION)
 
     if summaries is not None:
-        tl.store(summaries + (chunk * H + head) * (P * N) + offsets, state, mask=mask)
+        offsets = n[:, None] + p[None, :] * N
+        tl.store(summaries + (chunk * H + head) * (P * N) + offsets, state, mask=tile_mask(n < N, p, P))
+    if dt is not None:
         tl.store(elapsed + chunk * H + head, tl.sum(step_sums, 0), mask=block == 0)
 
 
@@ -126,20 +112,18 @@ def pass_states(
 ):
     # fmt: on
     """Replaces each chunk's summary with the state that reaches it from the rest of its segment."""
-    blocks: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
-    program = tl.program_id(0)
-    segment, head, block = (program // (blocks * H)).to(tl.int64), program // blocks % H, program % blocks
+    segment, head, block = program_position(H, SIZE, BLOCK)
     offsets = block * BLOCK + tl.arange(0, BLOCK)
     rate = tl.load(A + head).to(tl.float32)
     start, end = tl.load(first + segment), tl.load(first + segment + 1)
 
     state = tl.zeros([BLOCK], tl.float32)
     gap = tl.zeros([], tl.float32)
-    for count in range(end - start):
+    for count in range(bound(end - start)):
         slot = (end - 1 - count if REVERSE else start + count).to(tl.int64) * H + head
-        summary = tl.load(states + slot * SIZE + offsets, mask=offsets < SIZE)
+        summary = tl.load(states + slot * SIZE + offsets, mask=offsets < SIZE, other=0.0)
         steps = tl.load(elapsed + slot)
-        tl.debug_barrier()  # several threads may hold one element, and all must read it before any writes it
+        tl.debug_barrier()  # threads may load and store different elements, and all loads must come first
         tl.store(states + slot * SIZE + offsets, state, mask=offsets < SIZE)
         tl.store(gaps + slot, gap, mask=block == 0)
         state = state * tl.exp(rate * steps) + summary
@@ -153,13 +137,13 @@ def pass_states(
 # fmt: off
 @triton.jit
 def walk_outputs(
-    x, x_row, x_token, B, B_row, B_token, C, C_row, C_token, z, z_row, z_token, dt, dt_row, dt_token,
-    y, y_row, y_token, D, D_head, D_channel,
-    A, dt_bias, dt_min, dt_max, table, states, gaps, incoming, H, heads_per_group,
-    P: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr, TILE: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
+    x, x_row, x_token, B, B_row, B_token, C, C_row, C_token, z, z_row, z_token, y, y_row, y_token,
+    dy, dy_row, dy_token, D, D_head, D_channel, states, gaps, incoming, A, decays, table, H, heads_per_group,
+    P: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
+    DTYPE: tl.constexpr, PRECISION: tl.constexpr,
 ):
     # fmt: on
+    """Given `dy`, stores the gate's gradient in place of the output."""
     chunk, head, block = program_position(H, P, BLOCK_P)
     row, start, end, segment = chunk_bounds(table, chunk)
     p, n, place = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, TILE)
@@ -167,33 +151,36 @@ def walk_outputs(
     y += row * y_row + head * P
     B += row * B_row + head // heads_per_group * N
     C += row * C_row + head // heads_per_group * N
-    dt += row * dt_row + head
+    entry = decays + (tiles_before(table, chunk) * H + head) * (ROWS * TILE)
     rate = tl.load(A + head).to(tl.float32)
 
-    # [N,P], so that no product's result is transposed into another: Triton miscompiles that on Hopper.
-    offsets, mask = n[:, None] + p[None, :] * N, (n < N)[:, None] & (p < P)[None, :]
+    offsets, mask = n[:, None] + p[None, :] * N, tile_mask(n < N, p, P)
     state = state_reaching_chunk(states, gaps, incoming, chunk, segment, head, H, rate, offsets, mask, P * N)
-    for tile_start in range(start, end, TILE):
-        tokens = tile_start + place
-        valid = tokens < end
-        steps, _ = step_sizes(dt, tokens, dt_token, valid, dt_bias, head, dt_min, dt_max, SOFTPLUS)
-        coarse, fine, from_start, to_end, total = running_decay(steps * rate)
-        x_tile = load_tile(x, tokens, x_token, valid, p, p < P)
-        B_tile = load_tile(B, tokens, B_token, valid, n, n < N)
-        C_tile = load_tile(C, tokens, C_token, valid, n, n < N)
+    for first in tl.range(bound(start), bound(end), TILE, disable_licm=True):
+        valid = place < end - first
+        in_head, in_state = tile_mask(valid, p, P), tile_mask(valid, n, N)
+        x_tile = load_tile(x, first, x_token, place, p, in_head)
+        B_tile = load_tile(B, first, B_token, place, n, in_state)
+        C_tile = load_tile(C, first, C_token, place, n, in_state)
 
-        exponent = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
-        between = tl.exp(tl.where(place[:, None] >= place[None, :], exponent, float("-inf")))
-        mixing = matmul(C_tile, tl.trans(B_tile), DTYPE, PRECISION) * between * steps[None, :]
-        out = matmul(C_tile, state, DTYPE, PRECISION) * from_start[:, None]
+        mixing = matmul(C_tile, tl.trans(B_tile), DTYPE, PRECISION)
+        mixing *= between(entry, place[None, :], place[:, None], TILE)
+        mixing *= steps_at(entry, place[None, :])
+        out = matmul(C_tile, state, DTYPE, PRECISION) * from_start(entry, place[:, None], TILE)
         out += matmul(mixing, x_tile, DTYPE, PRECISION)
         if D is not None:
             skip = tl.load(D + head * D_head + p * D_channel, mask=p < P, other=0.0).to(tl.float32)
             out += skip[None, :] * x_tile.to(tl.float32)
         if z is not None:
-            gate = load_tile(z + row * z_row + head * P, tokens, z_token, valid, p, p < P).to(tl.float32)
-            out *= gate * sigmoid(gate)
-        store_tile(y, tokens, y_token, valid, p, p < P, out)
+            z_tile = load_tile(z + row * z_row + head * P, first, z_token, place, p, in_head)
+            gate, slope = silu_and_slope(z_tile.to(tl.float32))
+            if dy is not None:
+                dy_tile = load_tile(dy + row * dy_row + head * P, first, dy_token, place, p, in_head)
+                gate = slope * dy_tile.to(tl.float32)
+            out *= gate
+        store_tile(y, first, y_token, place, p, in_head, out)
 
-        written = x_tile.to(tl.float32) * (steps * to_end)[:, None]
-        state = state * total + matmul(tl.trans(B_tile), written, DTYPE, PRECISION)
+        kept = steps_at(entry, place[:, None]) * between(entry, place[:, None], TILE - 1, TILE)
+        state *= from_start(entry, TILE - 1, TILE)
+        state += matmul(tl.trans(B_tile), x_tile.to(tl.float32) * kept, DTYPE, PRECISION)
+        entry += H * (ROWS * TILE)

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from ssm_megatron.backends.segments import Chunks, Segments, device_table
 
+# Offsets inside a tile, of at most 64 tokens, are 32-bit.
+_TOKEN_STRIDE_LIMIT = 2**24
+
 
 class ChunkTable(NamedTuple):
     """Kernels read lengths from here and never from arguments, so a new length compiles nothing."""
@@ -32,24 +35,29 @@ def chunk_table(segments: Segments, size: int, tile: int, device: torch.device, 
 def with_adjacent_channels(tokens: Tensor) -> Tensor:
     """[B,L,...] as [B,L,channels] with a last stride of 1. Slices and batch transposes are not copied."""
     flat = tokens.flatten(2)
-    return flat if flat.stride(2) == 1 or flat.shape[2] == 1 else flat.contiguous()
+    if (flat.stride(2) == 1 or flat.shape[2] == 1) and flat.stride(1) < _TOKEN_STRIDE_LIMIT:
+        return flat
+    return flat.clone(memory_format=torch.contiguous_format)
 
 
 def like(tokens: Tensor, segments: Segments, dtype: torch.dtype | None = None) -> Tensor:
     """An output for `tokens` [B,L,channels] in its order of batch and length, so that Megatron's stays uncopied."""
     rows, length, channels = tokens.shape
     new = tokens.new_zeros if segments.has_gaps else tokens.new_empty
-    if 0 < tokens.stride(0) < tokens.stride(1):
+    if 0 < tokens.stride(0) < tokens.stride(1) and rows * channels < _TOKEN_STRIDE_LIMIT:
         return new(length, rows, channels, dtype=dtype).transpose(0, 1)
     return new(rows, length, channels, dtype=dtype)
 
 
-def strided(tokens: Tensor | None) -> tuple[Tensor | None, int, int]:
-    """The three kernel arguments of a token tensor: pointer, row stride, token stride."""
-    if tokens is None:
-        return None, 0, 0
-    # A single row's stride depends on the length and would cause recompiles.
-    return tokens, tokens.stride(0) if len(tokens) > 1 else 0, tokens.stride(1)
+def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
+    """Three kernel arguments for each token tensor: pointer, row stride, token stride."""
+    arguments: list[Tensor | int | None] = []
+    for tokens in tensors:
+        if tokens is None:
+            arguments += [None, 0, 0]
+        else:  # a single row's stride depends on the length, and would cause recompiles
+            arguments += [tokens, tokens.stride(0) if len(tokens) > 1 else 0, tokens.stride(1)]
+    return arguments
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -35,16 +35,28 @@ class SsdTiles(NamedTuple):
         }
 
     def launch(self, kernel: str) -> dict[str, int]:
-        import os
-        return {"num_warps": int(os.environ.get("NW",4)), "num_stages": int(os.environ.get("NS",2))}
+        """The options with the fewest spills on sm_90."""
+        warps = (
+            8
+            if kernel.endswith("gradients")
+            and self.state >= 128
+            and self.dtype != torch.float32
+            and not torch.version.hip
+            else 4
+        )
+        return {"num_warps": warps, "num_stages": 2 if kernel == "summarize_chunks" else 1}
 
 
-def ssd_tiles(head_dim: int, state_size: int, dtype: torch.dtype) -> SsdTiles:
+def ssd_tiles(state_size: int, dtype: torch.dtype) -> SsdTiles:
     """A program keeps a [head block, whole state] tile in registers; a wider head takes several programs."""
-    state = max(32, triton.next_power_of_2(state_size))
-    if dtype == torch.float32 or state > 128:
-        return SsdTiles(16 if state > 64 else 32, 32, state, dtype)
-    return SsdTiles(64, 64 if head_dim > 32 else 32, state, dtype)
+    state = max(64, triton.next_power_of_2(state_size))  # a Hopper product has at least 64 rows
+    if dtype == torch.float32:
+        return SsdTiles(32 if state == 64 else 16, 16 if state > 128 else 32, state, dtype)
+    return SsdTiles(16, 32, state, dtype) if state > 128 else SsdTiles(64, 64, state, dtype)
+
+
+def every_ssd_tile() -> list[SsdTiles]:
+    return [ssd_tiles(state_size, dtype) for state_size in (64, 128, MAX_STATE_SIZE) for dtype in _DOT_TYPES]
 
 
 def chunk_size(segments: Segments, programs_per_chunk: int, shortest: int, longest: int) -> int:
@@ -67,4 +79,4 @@ def conv_tiles(taps: int, backward: bool) -> dict[str, int]:
 
 def norm_tiles(width: int) -> dict[str, int]:
     block = triton.next_power_of_2(width)
-    return {"TILE": max(1, 2048 // block), "BLOCK_C": block, "num_warps": min(16, max(4, block // 512))}
+    return {"TILE": min(64, max(1, 2048 // block)), "BLOCK_C": block, "num_warps": min(16, max(4, block // 512))}

@@ -1,0 +1,48 @@
+"""The `ssm-megatron` command."""
+
+import os
+import sys
+import time
+import warnings
+from typing import Annotated
+
+import typer
+
+from ssm_megatron_launch.errors import UserError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings over the recipe's; the later wins.")
+]
+
+
+@app.callback()
+def _commands() -> None:
+    """Pretrain state-space models on megatron-core."""
+
+
+@app.command()
+def train(recipe: RecipeArgument, overrides: Overrides = None) -> None:
+    """Train a model, or resume its run.
+
+    Under torchrun this joins the job. Otherwise it starts the local ranks that the recipe's layout needs.
+    """
+    from ssm_megatron_launch.launcher import launch_training  # --help should not wait for torch
+
+    raise typer.Exit(launch_training(recipe, overrides or []))
+
+
+def main() -> None:
+    # Megatron announces each optional package that it lacks, and its own deprecations, on every rank.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")
+    try:
+        app(prog_name="ssm-megatron")
+    except UserError as error:
+        # Ranks mostly fail alike. The first speaks, and the launcher then ends the others before they do.
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(20)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

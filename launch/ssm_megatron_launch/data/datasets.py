@@ -1,0 +1,63 @@
+"""Megatron's datasets over a recipe's corpora. Their order does not depend on the layout."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from megatron.core.datasets.blended_dataset import BlendedDataset
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.datasets.utils import Split
+from torch.utils.data import ConcatDataset, Subset
+
+from ssm_megatron_launch.data.corpus import Corpus, Part
+from ssm_megatron_launch.data.tokenizers import load_tokenizer
+from ssm_megatron_launch.recipes import Recipe
+
+
+def build_datasets(recipe: Recipe, corpora: Sequence[Corpus], index_folder: Path) -> tuple[Any, Any]:
+    """The training samples of the whole run, and the validation samples or None. All ranks call this together."""
+    config = GPTDatasetConfig(
+        random_seed=recipe.training.seed,
+        sequence_length=recipe.data.sequence_length,
+        blend_per_split=[([corpus.train.prefix for corpus in corpora], None), None, None],
+        path_to_cache=str(index_folder),
+        tokenizer=load_tokenizer(recipe.data.tokenizer),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+        create_attention_mask=False,
+        drop_last_partial_validation_sequence=False,
+    )
+
+    def samples(part: Part, count: int | None, split: Split) -> GPTDataset:
+        indices = np.arange(part.sequences.start, part.sequences.stop, dtype=np.int32)
+        dataset = _build(GPTDataset, IndexedDataset(part.prefix), part.prefix, indices, count, split, config)
+        # Megatron would reuse the first sample's loss mask for all, even if that sample is the padded one.
+        dataset.masks_and_position_ids_are_cacheable = False
+        return dataset
+
+    total = recipe.training.steps * recipe.training.global_batch_size
+    weights = [float(corpus.weight or corpus.train.tokens) for corpus in corpora]
+    if len(corpora) == 1:
+        train = samples(corpora[0].train, total, Split.train)
+    else:
+        # A blend may draw a few samples more from a corpus than its exact share.
+        counts = [math.ceil(total * weight / sum(weights)) + len(corpora) for weight in weights]
+        parts = [samples(corpus.train, count, Split.train) for corpus, count in zip(corpora, counts, strict=True)]
+        train = _build(BlendedDataset, parts, weights, total, config)
+
+    held_out = [samples(corpus.validation, None, Split.valid) for corpus in corpora if corpus.validation]
+    if not held_out:
+        return train, None
+    validation: ConcatDataset[Any] = ConcatDataset(held_out)
+    count = min(len(validation), recipe.training.validation_samples or len(validation))
+    return train, Subset(validation, [index * len(validation) // count for index in range(count)])
+
+
+def _build(kind: type, *arguments: Any) -> Any:
+    """Rank 0 writes the sample index, and the others then read it."""
+    return BlendedMegatronDatasetBuilder.build_generic_dataset(kind, lambda: True, True, *arguments)

@@ -1,0 +1,52 @@
+"""From a recipe to Megatron's configuration and model."""
+
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+
+from ssm_megatron.mcore import build_model
+from ssm_megatron_launch.data.batches import pads_documents
+from ssm_megatron_launch.recipes import Recipe
+from ssm_megatron_launch.recipes.layout import vocab_size
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def transformer_config(recipe: Recipe) -> TransformerConfig:
+    model, parallel, training = recipe.model, recipe.parallel, recipe.training
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(
+        num_layers=len(model.layers),
+        hidden_size=model.hidden_size,
+        num_attention_heads=parallel.tensor,  # unused, but Megatron checks that TP divides it
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_eps,
+        init_method_std=model.init_std,
+        hidden_dropout=model.dropout,
+        tensor_model_parallel_size=parallel.tensor,
+        context_parallel_size=parallel.context,
+        pipeline_model_parallel_size=parallel.pipeline,
+        sequence_parallel=parallel.sequence and parallel.tensor > 1,
+        params_dtype=_DTYPES[training.precision],
+        pipeline_dtype=_DTYPES[training.precision],
+        bf16=training.precision == "bf16",
+        fp16=training.precision == "fp16",
+        deterministic_mode=recipe.kernels.deterministic,
+        variable_seq_lengths=pads_documents(recipe),
+        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even with no experts
+        **(recompute if training.recompute else {}),
+    )
+
+
+def model_of(recipe: Recipe, config: TransformerConfig) -> Any:
+    return build_model(
+        config,
+        mamba2=recipe.model.mamba2,
+        vocab_size=vocab_size(recipe),
+        sequence_length=recipe.data.sequence_length,
+        tie_embeddings=recipe.model.tie_embeddings,
+        backend=recipe.kernels.backend,
+        context_layout=recipe.parallel.context_layout,
+        seed=recipe.training.seed,
+    )

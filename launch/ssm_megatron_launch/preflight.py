@@ -1,0 +1,40 @@
+"""Everything that can be checked, or prepared, before a rank starts."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from ssm_megatron import backends
+from ssm_megatron.backends.interface import Request
+from ssm_megatron_launch.data.corpus import Corpus, find_corpora
+from ssm_megatron_launch.device import device_type
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes import Recipe
+from ssm_megatron_launch.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    backend: str
+    corpora: list[Corpus]
+    folder: RunFolder
+    start: int  # steps already done
+
+
+def plan_job(recipe: Recipe) -> Job:
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", recipe.parallel.ranks))
+    if device_type() == "cuda" and local_ranks > torch.cuda.device_count():
+        raise UserError(
+            f"{local_ranks} ranks need as many GPUs, and this machine has {torch.cuda.device_count()}; "
+            "use smaller parallel sizes, or set CUDA_VISIBLE_DEVICES= to train on the CPU"
+        )
+    request = Request("ssd", device_type(), frozenset([torch.float32]), recipe.model.mamba2.state_size)
+    try:
+        backend = backends.resolve(recipe.kernels.backend, request)
+    except backends.BackendError as error:
+        raise UserError(f"kernels.backend: {error}") from None
+    corpora = find_corpora(recipe.data)
+    folder = RunFolder(recipe, corpora)
+    return Job(recipe, backend, corpora, folder, folder.resume_step())

@@ -1,0 +1,81 @@
+"""Which parallel sizes a recipe allows."""
+
+from collections.abc import Callable
+
+from ssm_megatron.parallel.layouts import length_multiple
+from ssm_megatron_launch.data.tokenizers import load_tokenizer
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes.schema import Recipe
+
+_LARGEST_LISTED = 128
+
+
+def vocab_size(recipe: Recipe) -> int:
+    """The rows of the embedding. It is never padded to suit a layout: that would change the loss."""
+    return recipe.model.vocab_size or load_tokenizer(recipe.data.tokenizer).vocab_size
+
+
+def with_world_size(recipe: Recipe, world_size: int, data_is_fixed: bool) -> Recipe:
+    parallel = recipe.parallel
+    replica = parallel.ranks // parallel.data
+    sizes = f"tensor {parallel.tensor} x context {parallel.context} x pipeline {parallel.pipeline}"
+    if data_is_fixed and parallel.ranks != world_size:
+        raise UserError(f"{sizes} x data {parallel.data} needs {parallel.ranks} ranks, but the job has {world_size}")
+    if world_size % replica:
+        raise UserError(f"{sizes} needs a multiple of {replica} ranks, but the job has {world_size}")
+    return recipe.model_copy(update={"parallel": parallel.model_copy(update={"data": world_size // replica})})
+
+
+def check_layout(recipe: Recipe) -> None:
+    needed = load_tokenizer(recipe.data.tokenizer).vocab_size
+    if vocab_size(recipe) < needed:
+        raise UserError(f"model.vocab_size={vocab_size(recipe)} is below the tokenizer's {needed}")
+    training = recipe.training
+    if training.global_batch_size % training.micro_batch_size:
+        raise UserError(
+            f"training.micro_batch_size={training.micro_batch_size} must divide "
+            f"training.global_batch_size={training.global_batch_size}"
+        )
+    for name, obstacle in _OBSTACLES.items():
+        size = getattr(recipe.parallel, name)
+        if reason := obstacle(recipe, size):
+            legal = ", ".join(str(n) for n in range(1, _LARGEST_LISTED + 1) if not obstacle(recipe, n))
+            raise UserError(f"parallel.{name}={size} is impossible: {reason}. Legal sizes: {legal}")
+
+
+def _context(recipe: Recipe, size: int) -> str | None:
+    layout, length = recipe.parallel.context_layout, recipe.data.sequence_length
+    if length % (pieces := length_multiple(layout, size)):
+        return f"the {layout} layout cuts data.sequence_length={length} into {pieces} equal pieces"
+    return None
+
+
+def _tensor(recipe: Recipe, size: int) -> str | None:
+    local_length = recipe.data.sequence_length // recipe.parallel.context
+    if reason := recipe.model.mamba2.tensor_parallel_obstacle(recipe.model.hidden_size, size):
+        return reason
+    if vocab_size(recipe) % size:
+        return f"it must divide the vocabulary of {vocab_size(recipe)}, which model.vocab_size can pad"
+    if recipe.parallel.sequence and local_length % size:
+        return f"with parallel.sequence it must divide the {local_length} tokens of a context rank"
+    return None
+
+
+def _pipeline(recipe: Recipe, size: int) -> str | None:
+    layers = len(recipe.model.layers)
+    return f"it must divide the {layers} layers" if layers % size else None
+
+
+def _data(recipe: Recipe, size: int) -> str | None:
+    batches = recipe.training.global_batch_size // recipe.training.micro_batch_size
+    if batches % size:
+        return f"it must divide the {batches} micro-batches of a step (global_batch_size / micro_batch_size)"
+    return None
+
+
+_OBSTACLES: dict[str, Callable[[Recipe, int], str | None]] = {
+    "context": _context,
+    "tensor": _tensor,
+    "pipeline": _pipeline,
+    "data": _data,
+}

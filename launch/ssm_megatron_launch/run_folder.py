@@ -1,0 +1,100 @@
+"""A run's folder: which checkpoints it has, and whether a recipe may resume from them."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ssm_megatron_launch.data.corpus import Corpus
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes import Recipe, dump_recipe, load_recipe
+
+CHECKPOINT_VERSION = 1
+
+# What a resumed run must share with its checkpoint: the model, and the order of the data.
+_FIXED = ("model.", "data.", "training.seed", "training.global_batch_size")
+_FREE = ("model.dropout", "model.mamba2.chunk_size", "data.path", "data.tokenizer")
+
+
+class RunFolder:
+    def __init__(self, recipe: Recipe, corpora: Sequence[Corpus]) -> None:
+        self.recipe = recipe
+        self.path = Path(recipe.output).expanduser()
+        self.metrics = self.path / "metrics.jsonl"
+        self.sample_index = self.path / ".sample-index"
+        self.corpora = [{"fingerprint": corpus.fingerprint, "weight": corpus.weight} for corpus in corpora]
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08d}"
+
+    def partial_checkpoint(self, step: int) -> Path:
+        return self.checkpoint(step).with_suffix(".partial")
+
+    def saved_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("checkpoints/*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def resume_step(self) -> int:
+        """The last saved step, or 0. Raises if this recipe cannot continue from it."""
+        existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise UserError(f"output: {existing} is not a folder that can be written to")
+        step = max(self.saved_steps(), default=0)
+        if step:
+            self._check_resumable(self.checkpoint(step))
+        if step > self.recipe.training.steps:
+            raise UserError(f"{self.path} is at step {step}, past training.steps={self.recipe.training.steps}")
+        return step
+
+    def begin(self) -> None:
+        """Clears what a stopped run left half done, and records the recipe."""
+        for leftover in (*self.path.glob("checkpoints/step-*.partial"), self.sample_index):
+            shutil.rmtree(leftover, ignore_errors=True)
+        (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
+        write_atomically(self.path / "recipe.yaml", dump_recipe(self.recipe))
+
+    def publish(self, step: int) -> None:
+        """Renames a checkpoint that all ranks have written, and only then drops old ones."""
+        partial = self.partial_checkpoint(step)
+        description = {"version": CHECKPOINT_VERSION, "step": step, "corpora": self.corpora}
+        write_atomically(partial / "recipe.yaml", dump_recipe(self.recipe))
+        write_atomically(partial / "checkpoint.json", json.dumps(description, indent=2))
+        partial.rename(self.checkpoint(step))
+        if keep := self.recipe.checkpoint.keep:
+            for old in self.saved_steps()[:-keep]:
+                shutil.rmtree(self.checkpoint(old).rename(self.partial_checkpoint(old)))
+
+    def _check_resumable(self, checkpoint: Path) -> None:
+        try:
+            description = json.loads((checkpoint / "checkpoint.json").read_text())
+        except (OSError, ValueError) as error:
+            raise UserError(f"{checkpoint} is damaged; remove it to resume from the one before: {error}") from None
+        if description["version"] > CHECKPOINT_VERSION:
+            raise UserError(f"{checkpoint} has format {description['version']}, which needs a newer ssm-megatron")
+        saved, asked = (dict(_flat(r.model_dump())) for r in (load_recipe(checkpoint / "recipe.yaml"), self.recipe))
+        keys = [key for key in asked if key.startswith(_FIXED) and key not in _FREE and asked[key] != saved[key]]
+        changes = [f"{key} was {saved[key]} and is {asked[key]}" for key in keys]
+        if description["corpora"] != self.corpora and not any(key.startswith("data.") for key in keys):
+            changes.append("data.path and data.tokenizer give other tokens or weights")
+        if changes:
+            raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Choose another output to start anew")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.partial")
+    with temporary.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(path)
+
+
+def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -1,0 +1,83 @@
+"""Repairs to the checkpoints of Megatron's distributed optimizer, on any device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ssm_megatron_patches.registry import Patch
+
+
+def _uses_torch_adam(distributed: Any) -> bool:
+    return type(distributed.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+
+
+def _index_mixed_types(distributed: Any) -> None:
+    """Megatron indexes a group's parameters, then moves the float32 ones to its front."""
+    by_group = zip(distributed.model_fp32_groups, distributed.model_float16_groups, strict=True)
+    for group, (wide, narrow) in enumerate(by_group):
+        for order, parameter in enumerate([*wide, *narrow]):
+            distributed.model_param_group_index_map[parameter] = (group, order)
+
+
+def _create_adam_state(adam: torch.optim.Optimizer) -> None:
+    """Megatron cannot save or load until torch's Adam has a state, which it would get at its first step."""
+    for group in adam.param_groups:
+        for shard in group["params"]:
+            moments = {name: torch.zeros_like(shard, requires_grad=False) for name in ("exp_avg", "exp_avg_sq")}
+            adam.state[shard] = {"step": torch.tensor(0.0), **moments}
+
+
+def _ready_to_checkpoint(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def wrapper(self: Any, *arguments: Any, **options: Any) -> None:
+        init(self, *arguments, **options)
+        if hasattr(self, "model_param_group_index_map"):  # a stub or an FSDP optimizer has no shards
+            _index_mixed_types(self)
+            if _uses_torch_adam(self):
+                _create_adam_state(self.optimizer)
+
+    return wrapper
+
+
+def _separate_steps(load: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(load)
+    def wrapper(self: Any, state_dict: dict[str, Any]) -> None:
+        load(self, state_dict)
+        if _uses_torch_adam(self):
+            for state in self.optimizer.state.values():
+                state["step"] = state["step"].clone()
+
+    return wrapper
+
+
+def _keep_step(assign: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(assign)
+    def wrapper(self: Any, model_param: torch.Tensor, tensors: dict[str, torch.Tensor]) -> None:
+        if _uses_torch_adam(self):
+            tensors = {"step": self._get_main_param_and_optimizer_states(model_param)["step"], **tensors}
+        assign(self, model_param, tensors)
+
+    return wrapper
+
+
+_TARGET = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+
+PATCHES = [
+    Patch(
+        f"{_TARGET}.__init__",
+        _ready_to_checkpoint,
+        "it confuses the moments of float32 and 16-bit parameters, and cannot save torch's Adam before a step",
+    ),
+    Patch(
+        f"{_TARGET}.load_state_dict",
+        _separate_steps,
+        "it gives all parameters of torch's Adam one step counter, which each of them then advances",
+    ),
+    Patch(
+        f"{_TARGET}._set_main_param_and_optimizer_states",
+        _keep_step,
+        "it looks for the step of torch's Adam among the moments, where checkpoints do not keep it",
+    ),
+]

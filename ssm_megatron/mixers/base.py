@@ -1,0 +1,146 @@
+"""What all mixers share: their place among the ranks, their projections and their parameter table."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from ssm_megatron import backends
+from ssm_megatron.mixers.parameters import Fill, ParameterSpec, draw, normal
+from ssm_megatron.parallel.boundaries import Boundaries
+from ssm_megatron.parallel.context import ContextParallel
+
+
+class MixerConfig(Protocol):
+    def check(self, hidden_size: int) -> None:
+        """Raises ValueError if the settings do not fit this hidden size."""
+
+    def tensor_parallel_obstacle(self, hidden_size: int, ranks: int) -> str | None:
+        """Why the mixer cannot be split over this many ranks, if it cannot."""
+
+
+@dataclass(frozen=True)
+class Projections:
+    """Builds a mixer's linear layers from (whole input size, whole output size, bias).
+
+    Under tensor parallelism `column` splits its outputs over `group`, and `row` its inputs. The layers take
+    [L,B,features] and return the result, or Megatron's pair (result, bias still to add or None).
+    """
+
+    column: Callable[[int, int, bool], nn.Module] = nn.Linear
+    row: Callable[[int, int, bool], nn.Module] = nn.Linear
+    group: ProcessGroup | None = None
+    column_fill: Fill = normal(0.02)  # noqa: RUF009
+    row_fill: Fill = normal(0.02)  # noqa: RUF009
+
+
+class Mixer(nn.Module, ABC):
+    """A subclass builds its modules in `build`, describes them in `parameter_specs`, and computes in `mix`.
+
+    Initial values follow from `seed` and `name`. Without a seed, one is drawn from torch's generator, which
+    tensor-parallel ranks must then have seeded alike.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        settings: MixerConfig,
+        *,
+        cp: ContextParallel | None = None,
+        backend: str = "auto",
+        projections: Projections | None = None,
+        seed: int | None = None,
+        name: str = "mixer",
+    ) -> None:
+        super().__init__()
+        projections = projections or Projections()
+        self.hidden_size, self.settings, self.cp, self.backend = hidden_size, settings, cp, backend
+        self.tp_group = group = projections.group
+        self.tp_rank, self.tp_size = (0, 1) if group is None else (group.rank(), group.size())
+        backends.check_name(backend)
+        settings.check(hidden_size)
+        if obstacle := settings.tensor_parallel_obstacle(hidden_size, self.tp_size):
+            legal = [n for n in range(1, 129) if not settings.tensor_parallel_obstacle(hidden_size, n)]
+            raise ValueError(f"tensor parallelism of {self.tp_size} is impossible: {obstacle}. Legal sizes: {legal}")
+
+        self.build(projections)
+        present = dict(self.named_parameters())
+        self.specs = {key: spec for key, spec in self.parameter_specs(projections).items() if key in present}
+        self.mark_parameters()
+        self.initialize(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed, name)
+
+    @abstractmethod
+    def build(self, projections: Projections) -> None:
+        """Creates this rank's share of the modules and parameters, with any values."""
+
+    @abstractmethod
+    def parameter_specs(self, projections: Projections) -> dict[str, ParameterSpec]:
+        """By parameter name. Entries for parameters that these settings leave out are ignored."""
+
+    @abstractmethod
+    def mix(self, hidden: Tensor, **sequence: Any) -> Tensor:
+        """[L,B,hidden] to the same. `sequence` holds the arguments that all sequence operators share."""
+
+    def forward(self, hidden: Tensor, cu_seqlens: Boundaries | None = None) -> Tensor:
+        """`hidden` is [L,B,hidden], or flat tokens [L,hidden]. `cu_seqlens` cuts a single row into documents."""
+        return self.run(hidden, cu_seqlens, self.cp)
+
+    def run(self, hidden: Tensor, cu_seqlens: Boundaries | None, cp: ContextParallel | None) -> Tensor:
+        if hidden.dim() not in (2, 3) or hidden.shape[-1] != self.hidden_size:
+            size = self.hidden_size
+            raise ValueError(f"a mixer takes [length, batch, {size}] or [tokens, {size}], not {list(hidden.shape)}")
+        flat = hidden.dim() == 2
+        output = self.mix(hidden[:, None] if flat else hidden, cu_seqlens=cu_seqlens, cp=cp, backend=self.backend)
+        return output[:, 0] if flat else output
+
+    def mark_parameters(self) -> None:
+        """Sets the attributes that optimizers read."""
+        for key, spec in self.specs.items():
+            attributes = vars(self.get_parameter(key))
+            if spec.split is not None:
+                attributes.update(tensor_model_parallel=True, partition_dim=spec.split.dim, partition_stride=1)
+            if spec.dynamics:
+                attributes["_no_weight_decay"] = True
+
+    @torch.no_grad()
+    def initialize(self, seed: int, name: str) -> None:
+        for key, spec in self.specs.items():
+            parameter = self.get_parameter(key)
+            if parameter.is_meta:
+                continue
+            shape = list(parameter.shape)
+            if spec.split is not None:
+                shape[spec.split.dim] = spec.split.size
+            whole = draw(spec.fill, shape, seed, f"{name}.{key}")
+            parameter.copy_(whole if spec.split is None else spec.split.take(whole, self.tp_rank, self.tp_size))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`half()` and `bfloat16()`, which Megatron calls on a whole model, leave the dynamics in float32."""
+        dynamics = [self.get_parameter(key) for key, spec in self.specs.items() if spec.dynamics]
+        kept = {id(tensor) for parameter in dynamics for tensor in (parameter, parameter.grad)}
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            return tensor.to(converted.device) if id(tensor) in kept and converted.itemsize < 4 else converted
+
+        return super()._apply(convert, recurse)
+
+
+def project(layer: nn.Module, inputs: Tensor) -> Tensor:
+    """Calls a projection as a module, so that hooks and adapters on it take effect."""
+    result = layer(inputs)
+    output, bias = result if isinstance(result, tuple) else (result, None)
+    return output if bias is None else output + bias
+
+
+class Weights(nn.Module):
+    """Holds the `weight` and `bias` of an operator under the names that checkpoints use."""
+
+    def __init__(self, *shape: int, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape))
+        self.bias = nn.Parameter(torch.empty(shape[0])) if bias else None

@@ -1,0 +1,124 @@
+"""The Mamba-2 mixer. Parameter names and row order are stock Megatron's."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from ssm_megatron import ops
+from ssm_megatron.mixers.base import Mixer, Projections, Weights, project
+from ssm_megatron.mixers.mamba2_config import Mamba2Config
+from ssm_megatron.mixers.parameters import Fill, ParameterSpec, Split, constant, uniform
+from ssm_megatron.parallel.tensor import gather_from_neighbours
+
+
+class Mamba2(Mixer):
+    """`Mamba2(hidden_size, Mamba2Config(...), cp=None, backend="auto")`."""
+
+    settings: Mamba2Config
+
+    def build(self, projections: Projections) -> None:
+        settings, ranks = self.settings, self.tp_size
+        scanned, mlp, heads = settings.sizes(self.hidden_size)
+        keys = settings.groups * settings.state_size
+        self.convolved = Split({"x": scanned, "B": keys, "C": keys})
+        mlp_rows = {"mlp_gate": mlp, "mlp_value": mlp} if mlp else {}
+        self.rows = Split(mlp_rows | {"z": scanned} | self.convolved.parts | {"dt": heads})
+        self.columns = Split({"mlp": mlp, "ssm": scanned} if mlp else {"": scanned}, dim=1)
+        self.ranks_per_group = max(1, ranks // settings.groups)
+
+        self.in_proj = projections.column(self.hidden_size, self.rows.size, settings.projection_bias)
+        self.conv1d = Weights(self.convolved.size // ranks, 1, settings.conv_width, bias=settings.conv_bias)
+        self.dt_bias = _float32(heads // ranks)
+        self.A_log = _float32(heads // ranks)
+        self.D = _float32((scanned if settings.D_per_channel else heads) // ranks)
+        self.norm = None if settings.norm == "off" else Weights(scanned // ranks)
+        self.out_proj = projections.row(self.columns.size, self.hidden_size, settings.projection_bias)
+
+    def parameter_specs(self, projections: Projections) -> dict[str, ParameterSpec]:
+        settings = self.settings
+        by_channel, by_head = Split.evenly(self.rows.parts["z"]), Split.evenly(self.rows.parts["dt"])
+        conv_fill = uniform(settings.conv_width**-0.5)
+        return {
+            "in_proj.weight": ParameterSpec(self.rows, projections.column_fill),
+            "in_proj.bias": ParameterSpec(self.rows, constant(0)),
+            "conv1d.weight": ParameterSpec(self.convolved, conv_fill),
+            "conv1d.bias": ParameterSpec(self.convolved, conv_fill),
+            "dt_bias": ParameterSpec(by_head, _log_uniform_steps(*settings.dt_init_range), dynamics=True),
+            "A_log": ParameterSpec(by_head, _log_of_uniform(*settings.A_init_range), dynamics=True),
+            "D": ParameterSpec(by_channel if settings.D_per_channel else by_head, constant(1), dynamics=True),
+            "norm.weight": ParameterSpec(by_channel, constant(1)),
+            "out_proj.weight": ParameterSpec(self.columns, projections.row_fill),
+            "out_proj.bias": ParameterSpec(None, constant(0)),
+        }
+
+    def mix(self, hidden: Tensor, **sequence: Any) -> Tensor:
+        settings = self.settings
+        *mlp_sizes, z_size, x_size, B_size, C_size, heads = self.rows.shares(self.tp_size)
+        *mlp, z, xBC, dt = project(self.in_proj, hidden).split(
+            [*mlp_sizes, z_size, x_size + B_size + C_size, heads], -1
+        )
+
+        # The operators take the batch first. These transposes are views.
+        weight, bias = self.conv1d.weight[:, 0], self.conv1d.bias
+        xBC, _ = ops.causal_conv(xBC.transpose(0, 1), weight, bias, activation="silu", **sequence)
+        x, BC = xBC.split([x_size, B_size + C_size], -1)
+        y, _ = ops.ssd(
+            x.unflatten(-1, (heads, -1)),
+            dt.transpose(0, 1),
+            -self.A_log.exp(),
+            *self._whole_groups(BC),
+            D=self.D.view(heads, -1) if settings.D_per_channel else self.D,
+            z=z.transpose(0, 1).unflatten(-1, (heads, -1)) if self.norm is None else None,
+            dt_bias=self.dt_bias,
+            dt_softplus=True,
+            dt_limit=settings.dt_limit,
+            chunk_size=settings.chunk_size,
+            **sequence,
+        )
+        y = y.flatten(2).transpose(0, 1)
+
+        if self.norm is not None:
+            y = ops.gated_rms_norm(
+                y,
+                self.norm.weight,
+                z,
+                eps=settings.norm_eps,
+                group_size=self.rows.parts["z"] // settings.groups,
+                norm_before_gate=settings.norm == "before_gate",
+                tp_group=self.tp_group if self.ranks_per_group > 1 else None,
+                backend=self.backend,
+            )
+        if mlp:
+            y = torch.cat([F.silu(mlp[0]) * mlp[1], y], dim=-1)
+        return project(self.out_proj, y.contiguous())
+
+    def _whole_groups(self, BC: Tensor) -> tuple[Tensor, ...]:
+        """B and C [B,L,G,N] for this rank's heads.
+
+        Ranks that share a group each hold some of its rows. Replicating the rows would spare this exchange,
+        but would count their gradient several times in Megatron's clipping norm.
+        """
+        if self.tp_group is not None and self.ranks_per_group > 1:
+            shares = gather_from_neighbours(BC, self.tp_group, self.ranks_per_group)
+            BC = rearrange(shares, "rank b l (part n) -> b l (part rank n)", part=2)
+        return BC.unflatten(-1, (2, -1, self.settings.state_size)).unbind(2)
+
+
+def _float32(size: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(size, dtype=torch.float32))
+
+
+def _log_of_uniform(low: float, high: float) -> Fill:
+    return lambda tensor, generator: tensor.uniform_(low, high, generator=generator).log_()
+
+
+def _log_uniform_steps(low: float, high: float) -> Fill:
+    def fill(bias: Tensor, generator: torch.Generator) -> None:
+        steps = bias.uniform_(math.log(low), math.log(high), generator=generator).exp()
+        bias.copy_(steps + torch.log(-torch.expm1(-steps)))  # the inverse of softplus
+
+    return fill

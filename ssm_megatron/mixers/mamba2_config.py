@@ -1,0 +1,67 @@
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+NormPlacement = Literal["after_gate", "before_gate", "off"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2Config:
+    """The settings of a Mamba-2 mixer, which are also the recipe keys under `model.mamba2`."""
+
+    state_size: int = 128
+    head_dim: int = 64
+    groups: int = 1  # of heads that share B and C, and of the norm
+    expand: float = 2  # inner size over hidden size
+    ssm_size: int | None = None  # the inner channels that are scanned; the rest are a gated MLP
+    conv_width: int = 4
+    chunk_size: int | None = None  # None lets the backend choose
+    conv_bias: bool = True
+    projection_bias: bool = False
+    D_per_channel: bool = False
+    norm: NormPlacement = "after_gate"
+    norm_eps: float = 1e-5
+    dt_init_range: tuple[float, float] = (0.001, 0.1)  # only where steps start; `dt_limit` clamps them
+    dt_limit: tuple[float, float] | None = None
+    A_init_range: tuple[float, float] = (1, 16)
+
+    def __post_init__(self) -> None:
+        for name in ("state_size", "head_dim", "groups", "expand", "ssm_size", "conv_width", "chunk_size", "norm_eps"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive, not {value}")
+        for name in ("dt_init_range", "A_init_range"):
+            low, high = getattr(self, name)
+            if not 0 < low <= high < math.inf:
+                raise ValueError(f"{name} must be positive and in order, not [{low}, {high}]")
+        if self.dt_limit is not None and not 0 <= self.dt_limit[0] <= self.dt_limit[1]:
+            raise ValueError(f"dt_limit must be in order and not negative, not {list(self.dt_limit)}")
+        if self.norm not in get_args(NormPlacement):
+            raise ValueError(f"norm must be one of {', '.join(get_args(NormPlacement))}, not {self.norm!r}")
+
+    def sizes(self, hidden_size: int) -> tuple[int, int, int]:
+        """Scanned channels, MLP channels and heads."""
+        inner = round(self.expand * hidden_size)
+        scanned = self.ssm_size or inner
+        return scanned, inner - scanned, scanned // self.head_dim
+
+    def check(self, hidden_size: int) -> None:
+        scanned, mlp, heads = self.sizes(hidden_size)
+        if not math.isclose(scanned + mlp, self.expand * hidden_size):
+            raise ValueError(f"expand={self.expand} times the hidden size {hidden_size} is not a whole number")
+        if mlp < 0:
+            raise ValueError(f"ssm_size={scanned} exceeds the inner size {scanned + mlp}")
+        if scanned % self.head_dim:
+            raise ValueError(f"head_dim={self.head_dim} must divide the {scanned} scanned channels")
+        if heads % self.groups:
+            raise ValueError(f"groups={self.groups} must divide the {heads} heads")
+
+    def tensor_parallel_obstacle(self, hidden_size: int, ranks: int) -> str | None:
+        _, mlp, heads = self.sizes(hidden_size)
+        split = {"heads": heads, "rows of B": self.groups * self.state_size, "MLP channels": mlp}
+        for what, count in split.items():
+            if count % ranks:
+                return f"it must divide Mamba-2's {count} {what}"
+        if self.groups % ranks and ranks % self.groups:
+            return f"it must divide Mamba-2's {self.groups} groups, or be a multiple of them"
+        return None

@@ -1,0 +1,129 @@
+"""Compiles, with no GPU, exactly the kernels that the operators would launch.
+
+Run as `python -m support.ahead_of_time TARGET SCENARIO` with TRITON_INTERPRET unset. It prints one JSON line
+for each compilation. Only the driver is replaced: arguments go through Triton's own specialisation.
+"""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ssm_megatron.backends import triton as backend
+from ssm_megatron.backends.triton import tiles
+from support.problems import conv_problem, norm_problem, ssd_problem
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class OfflineDriver:
+    def __init__(self, target):
+        self.target = target
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def resources(kernel):
+    if "cubin" not in kernel.asm:
+        assembly = kernel.asm["amdgcn"]
+        registers, spills = (re.search(rf"\.{key}:\s+(\d+)", assembly)[1] for key in ("vgpr_count", "vgpr_spill_count"))
+        return int(registers), 4 * int(spills), ["mfma"] * ("v_mfma" in assembly)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return registers, stack, [name for name in ("wgmma", "mma.sync") if name in kernel.asm["ptx"]]
+
+
+def compile_instead_of_launching(target):
+    triton.runtime.driver.set_active(OfflineDriver(target))
+    run, seen = triton.runtime.JITFunction.run, set()
+
+    def compile_only(self, *arguments, grid, warmup, **options):
+        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            report = dict(zip(("registers", "spilled", "matmul"), resources(kernel), strict=True))
+            constants = {
+                key: str(value) for key, value in options.items() if key.isupper() and not torch.is_tensor(value)
+            }
+            print(json.dumps({"kernel": kernel.name, "shared": kernel.metadata.shared, **report, **constants}))
+
+    triton.runtime.JITFunction.run = compile_only
+    backend.declines = lambda request: None
+    if target.backend == "hip":
+        torch.version.hip = "offline"
+
+
+def launch(problem, dtype):
+    problem = problem.rounded(dtype)
+    leaves = {name: t.requires_grad_() for name, t in (problem.tokens | problem.shared).items()}
+    result = problem.operator(**leaves, **problem.options, backend="triton")
+    y = result[0] if isinstance(result, tuple) else result
+    y.backward(torch.empty_like(y))
+
+
+def training_layer(length=512, dtype=torch.bfloat16, states=False):
+    """A layer of a published model, as the mixer calls it."""
+    scan = ssd_problem(1, length, H=16, P=64, G=1, N=128, states=states)
+    del scan.tokens["z"]
+    launch(scan, dtype)
+    launch(conv_problem(1, length, C=1280, states=states), dtype)
+    launch(norm_problem((length, 1024), bias=False), dtype)
+
+
+def shipped():
+    training_layer()
+    training_layer(states=True)
+
+
+def many_lengths():
+    for length in range(300, 1300, 20):
+        training_layer(length + length // 20)
+
+
+def every_tile():
+    for tile in tiles.every_ssd_tile():
+        if tile.dtype != torch.float16:  # it differs from bfloat16 only in the instruction's name
+            launch(ssd_problem(1, 64, H=2, P=tile.head, G=1, N=tile.state, chunk_size=32), tile.dtype)
+    training_layer(dtype=torch.float16)
+    with deterministic():
+        launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False, extras=False), torch.bfloat16)
+    for taps in (1, 7, 128):
+        launch(conv_problem(C=64, W=taps), torch.float32)
+    launch(norm_problem((4, 8192), gate=False, bias=False), torch.bfloat16)
+    launch(norm_problem((4, 24), norm_before_gate=True), torch.float32)
+    spanning = backend.norm.NormOptions(1e-5, 64, 128, False, torch.clone)
+    x = torch.ones(4, 64, requires_grad=True)
+    backend.gated_rms_norm(x, torch.ones(64), x, None, spanning).backward(x)
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+if __name__ == "__main__":
+    compile_instead_of_launching(TARGETS[sys.argv[1]])
+    {"shipped": shipped, "many_lengths": many_lengths, "every_tile": every_tile}[sys.argv[2]]()
