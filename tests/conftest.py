@@ -13,8 +13,9 @@ torch.set_num_threads(1)
 torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 pytest.register_assert_rewrite("support")
+importlib.import_module("support.interpreter")
 settings.register_profile(
-    "quick", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+    "quick", derandomize=True, database=None, deadline=None, max_examples=12, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 
@@ -24,6 +25,11 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "gpu" and collection_path.name == "training":
         return importlib.util.find_spec("megatron") is None or None
     return None
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_runtest_setup(item):

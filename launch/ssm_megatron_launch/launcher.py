@@ -11,10 +11,12 @@ import torch.distributed as dist
 from ssm_megatron_launch.device import join_job
 from ssm_megatron_launch.preflight import Job, plan_job
 from ssm_megatron_launch.recipes import load_recipe
+from ssm_megatron_patches.optional import hide_broken_packages
 
 
 def launch_training(name: str, overrides: Sequence[str]) -> int:
     """Returns the exit status."""
+    hide_broken_packages()
     world_size = int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ else None
     job = plan_job(load_recipe(name, overrides, world_size))
     if job.start == job.recipe.training.steps:

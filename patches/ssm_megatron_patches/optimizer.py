@@ -1,6 +1,7 @@
 """Repairs to the checkpoints of Megatron's distributed optimizer, on any device."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,25 @@ def _keep_step(assign: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def _unpadded_offsets(describe: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(describe)
+    def wrapper(self: Any, *arguments: Any, **options: Any) -> Any:
+        padded = [buffer.param_index_map for buffer in self.buffers]
+        for buffer in self.buffers:
+            padding = [0, *itertools.accumulate(b.grad_data.numel() - b.numel_unpadded for b in buffer.buckets)]
+            buffer.param_index_map = {
+                parameter: (start - padding[bucket], end - padding[bucket], bucket)
+                for parameter, (start, end, bucket) in buffer.param_index_map.items()
+            }
+        try:
+            return describe(self, *arguments, **options)
+        finally:
+            for buffer, offsets in zip(self.buffers, padded, strict=True):
+                buffer.param_index_map = offsets
+
+    return wrapper
+
+
 _TARGET = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 
 PATCHES = [
@@ -69,6 +89,11 @@ PATCHES = [
         f"{_TARGET}.__init__",
         _ready_to_checkpoint,
         "it confuses the moments of float32 and 16-bit parameters, and cannot save torch's Adam before a step",
+    ),
+    Patch(
+        f"{_TARGET}.sharded_param_state_fully_reshardable",
+        _unpadded_offsets,
+        "it drops the padding between buckets but not from their offsets, and so saves later buckets shifted",
     ),
     Patch(
         f"{_TARGET}.load_state_dict",

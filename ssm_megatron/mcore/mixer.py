@@ -83,7 +83,7 @@ class MegatronMixer(Mixer):
         return sharded
 
 
-class MegatronMamba2(MegatronMixer, Mamba2):  # type: ignore[misc]
+class MegatronMamba2(MegatronMixer, Mamba2):
     pass
 
 

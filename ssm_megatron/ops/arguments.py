@@ -22,9 +22,11 @@ class Shapes:
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.operator}: {message}")
 
-    def check(self, name: str, tensor: Tensor | None, *patterns: str) -> None:
-        if tensor is None:
-            return
+    def check_optional(self, name: str, tensor: Tensor | None, *patterns: str) -> None:
+        if tensor is not None:
+            self.check(name, tensor, *patterns)
+
+    def check(self, name: str, tensor: Tensor, *patterns: str) -> None:
         if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
             found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
             raise self.error(f"{name} must be a floating-point tensor, not {found}")

@@ -30,13 +30,13 @@ def causal_conv(
     shapes.check("x", x, "B L C")
     shapes.check("weight", weight, "G W")
     shapes.check_divides("G", "C")
-    shapes.check("bias", bias, "C")
+    shapes.check_optional("bias", bias, "C")
     shapes.check_mask(mask)
     if activation not in (None, "silu", "swish"):
         raise shapes.error(f"activation must be None, 'silu' or 'swish', not {activation!r}")
     placement, halo = place(x, cu_seqlens, cp), shapes["W"] - 1
     shapes.sizes |= {"S": placement.sequences, "W-1": halo}
-    shapes.check("state", state, "S W-1 C")
+    shapes.check_optional("state", state, "S W-1 C")
     kernels = backends.select(backend, "causal_conv", *(t for t in (x, weight, bias, state) if t is not None))
     if shapes["G"] != shapes["C"]:
         weight = weight[:, None].expand(-1, shapes["C"] // shapes["G"], -1).flatten(0, 1)

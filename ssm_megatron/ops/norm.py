@@ -34,8 +34,8 @@ def gated_rms_norm(
     pattern = " ".join([*(f"dim{index}" for index in range(x.dim() - 1)), "C"])
     shapes.check("x", x, pattern)
     shapes.check("weight", weight, "C")
-    shapes.check("z", z, pattern)
-    shapes.check("bias", bias, "C")
+    shapes.check_optional("z", z, pattern)
+    shapes.check_optional("bias", bias, "C")
     if not eps >= 0:
         raise shapes.error(f"eps must not be negative, but is {eps}")
 

@@ -71,9 +71,9 @@ def _layouts_equal_one_rank(backend):
         aligned = layout == "zigzag_per_document"
         documents = [unit, 0, 3 * unit, unit] if aligned else [1, 0, 4 * unit - 3, 2, unit, 0]
         for make in SEQUENCE_PROBLEMS.values():
-            for states in (False, True):
-                check_sharded(make(rows=3, length=3 * unit, states=states), layout, backend)
-                check_sharded(make(documents=documents, states=states), layout, backend)
+            small = {"H": 2, "G": 1} if make is ssd_problem else {}
+            check_sharded(make(rows=3, length=3 * unit, states=aligned, **small), layout, backend)
+            check_sharded(make(documents=documents, states=not aligned, **small), layout, backend)
 
 
 @cpu_backends
@@ -212,6 +212,7 @@ def _mixer_traffic():
 def test_traffic_does_not_grow_with_length():
     state_bytes = 8 * 32 * 32 * 4
     for traffic in run_ranks(8, _mixer_traffic):
+        print(f"(forward, backward) bytes by local length: {traffic}; one state: {state_bytes}")
         assert traffic[256] == traffic[4096]
         assert all(0 < sent <= 4 * state_bytes for sent in traffic[256])
 

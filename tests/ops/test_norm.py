@@ -48,7 +48,9 @@ def test_matches_float64(target, dtype, group_size, variant):
 
 
 @fast_targets
-@pytest.mark.parametrize(("shape", "group_size"), [((0, 8), 4), ((5, 5120), None), ((70, 16 * 520), 520), ((7,), None)])
+@pytest.mark.parametrize(
+    ("shape", "group_size"), [((0, 8), 4), ((5, 5120), None), ((18, 32 * 1030), 1030), ((7,), None)]
+)
 def test_ordinary_shapes(target, shape, group_size):
     norm_problem(shape, group_size=group_size).check(target)
 

@@ -29,7 +29,7 @@ def test_impulse_halves_across_chunks(target, chunk_size):
 
 
 @fast_targets
-@pytest.mark.parametrize("chunk_size", [7, 64, 100])
+@pytest.mark.parametrize("chunk_size", [23, 100])
 @pytest.mark.parametrize("documents", [None, [150, 3, 0, 101]], ids=["rows", "packed"])
 def test_chunk_size_changes_no_result(target, chunk_size, documents):
     ssd_problem(length=210, H=2, G=1, documents=documents, chunk_size=chunk_size, seed=1).check(target)

@@ -104,7 +104,8 @@ def many_lengths():
 def every_tile():
     for tile in tiles.every_ssd_tile():
         if tile.dtype != torch.float16:  # it differs from bfloat16 only in the instruction's name
-            launch(ssd_problem(1, 64, H=2, P=tile.head, G=1, N=tile.state, chunk_size=32), tile.dtype)
+            gated = tile.state == 64
+            launch(ssd_problem(1, 64, 2, tile.head, 1, tile.state, chunk_size=32, extras=gated), tile.dtype)
     training_layer(dtype=torch.float16)
     with deterministic():
         launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False, extras=False), torch.bfloat16)

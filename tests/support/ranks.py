@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -51,6 +52,7 @@ def run_ranks(count, function, *arguments, timeout=240):
 def _rank(rank, count, folder, environment, function, arguments):
     os.setpgrp()  # Megatron starts helper processes, which must end with the rank
     os.environ.update(environment)
+    importlib.import_module("support.interpreter")
     torch.set_num_threads(1)
     try:
         store = dist.FileStore(str(folder / "store"), count)

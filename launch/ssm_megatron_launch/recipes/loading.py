@@ -1,11 +1,11 @@
 """Reads a recipe: its bases first, then its own keys, then the command line's, each over the last."""
 
+import importlib.resources
 import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import ssm_megatron_recipes
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
@@ -15,7 +15,7 @@ from ssm_megatron_launch.recipes.keys import checked_keys, describe
 from ssm_megatron_launch.recipes.layout import check_layout, with_world_size
 from ssm_megatron_launch.recipes.schema import Recipe
 
-_SHIPPED = Path(ssm_megatron_recipes.__file__).parent
+_SHIPPED = Path(str(importlib.resources.files("ssm_megatron_recipes")))
 
 
 def shipped_recipes() -> list[str]:
@@ -42,7 +42,7 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = (), world_size: int
 def dump_recipe(recipe: Recipe) -> str:
     """Every key, so that the text keeps its meaning if a default changes."""
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style = None
+    yaml.default_flow_style, yaml.width = None, 120
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda data: True
     yaml.dump(recipe.model_dump(), text)
@@ -94,7 +94,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     literal = key in ("output", "data.path", "data.tokenizer", "model.layers") and not text.startswith(
         ("[", "{", '"', "'")
     )
-    value = text if literal else _parse(text, override)
+    value: Any = text if literal else _parse(text, override)
     for name in reversed(key.split(".")):
         value = {name: value}
     return checked_keys(value, "command line")

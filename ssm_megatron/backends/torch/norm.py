@@ -45,14 +45,14 @@ class _GatedRmsNorm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        *inputs, inverse_rms = ctx.saved_tensors
-        x, weight, z, bias, dy = (t if t is None else t.to(inverse_rms.dtype) for t in (*inputs, dy))
-        gate_first = z is not None and not ctx.options.norm_before_gate
-        gate = F.silu(z) if gate_first else None
-        normed = _scale_groups(x * gate if gate_first else x, inverse_rms)
+        x, weight, z, bias, inverse_rms = ctx.saved_tensors
+        x, weight, dy = (t.to(inverse_rms.dtype) for t in (x, weight, dy))
+        z = None if z is None else z.to(inverse_rms.dtype)
+        gate = None if z is None or ctx.options.norm_before_gate else F.silu(z)
+        normed = _scale_groups(x if gate is None else x * gate, inverse_rms)
 
         dz = None
-        if z is not None and not gate_first:
+        if z is not None and gate is None:
             ungated = normed * weight if bias is None else torch.addcmul(bias, normed, weight)
             dz = silu_backward(ungated.mul_(dy), z)
             dy = dy * F.silu(z)
@@ -60,7 +60,7 @@ class _GatedRmsNorm(torch.autograd.Function):
         d_weight = aligned.sum(0)
         along_normed = _scale_groups(normed, -_group_mean(aligned.mul_(weight), ctx.options))
         dx = _scale_groups(along_normed.addcmul_(dy, weight), inverse_rms)
-        if gate is not None:
+        if z is not None and gate is not None:
             dz = silu_backward(dx * x, z)
             dx *= gate
         return dx, d_weight, dz, None if bias is None else dy.sum(0), None

@@ -63,8 +63,9 @@ class _GatedRmsNorm(torch.autograd.Function):
         constants = tiles.norm_tiles(ctx.options.width)
         walkers = max(1, min(triton.cdiv(count, constants["TILE"]), _BACKWARD_PROGRAMS // groups))
         dx, dz = (t if t is None else t.new_empty(t.shape) for t in (x, z))
-        d_weight, d_bias = (t if t is None else inverse_rms.new_empty(walkers, len(t)) for t in (weight, bias))
+        d_weight = inverse_rms.new_empty(walkers, len(weight))
+        d_bias = None if bias is None else torch.empty_like(d_weight)
         arguments = (*_strided(x, z, _rows(dy)), dx, dz, weight, bias, d_weight, d_bias)
         kernel = partial(norm_backward[(walkers * groups,)], *arguments, walkers=walkers, **constants)
         _launch(kernel, inverse_rms, ctx.options)
-        return dx, d_weight.sum(0), dz, None if bias is None else d_bias.sum(0), None
+        return dx, d_weight.sum(0), dz, None if d_bias is None else d_bias.sum(0), None

@@ -1,0 +1,145 @@
+"""What is particular to the Triton kernels: tiles, offsets, bounds, determinism and compilation."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from ssm_megatron import ops
+from ssm_megatron.backends.triton import tiles
+from support.problems import SEQUENCE_PROBLEMS, assert_agree, conv_problem, norm_problem, ssd_problem
+from support.ranks import run_ranks
+from support.targets import fast_targets, triton_targets
+
+TESTS = Path(__file__).parent.parent
+
+
+@triton_targets
+@pytest.mark.parametrize("tile", tiles.every_ssd_tile(), ids=lambda t: f"{t.tokens}x{t.head}x{t.state}-{t.dtype}")
+@pytest.mark.parametrize("ragged", [False, True], ids=["full", "ragged"])
+def test_every_ssd_tile(target, tile, ragged):
+    P, N, length = (
+        (tile.head + 8, tile.state - 8, tile.tokens + 3) if ragged else (tile.head, tile.state, 3 * tile.tokens)
+    )
+    assert tiles.ssd_tiles(N, tile.dtype) == tile
+    ssd_problem(1, length, 2, P, 1, N, chunk_size=2 * tile.tokens, extras=ragged, seed=1).check(target, tile.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_many_programs_at_once(dtype):
+    """The interpreter runs programs one by one, so only a GPU can show a race."""
+    documents = [3000, 1, 4191, 1000]
+    for problem in (
+        ssd_problem(H=16, P=64, G=2, N=128, documents=documents),
+        conv_problem(C=1280, documents=documents),
+    ):
+        problem = problem.rounded(dtype)
+        truth = problem.rounded(torch.float64).solve("torch", "cuda")
+        assert_agree(problem.solve("triton", "cuda"), truth, 1e-4 if dtype == torch.float32 else 2e-2)
+
+
+@fast_targets
+@pytest.mark.parametrize("order", ["rows", "length-first"])
+def test_offsets_beyond_32_bits(target, order):
+    """Only the last tokens of a [1,65600,32768] buffer count, so most of its pages are never touched."""
+    buffer = torch.empty(65600 * 32768, dtype=torch.bfloat16, device=target.device)
+    kept = 40
+    if order == "rows":
+        buffer, mask = buffer.view(1, 65600, 32768), (torch.arange(65600) >= 65600 - kept)[None]
+    else:
+        buffer, mask = buffer.view(32800, 2, 32768).transpose(0, 1), (torch.arange(32800) >= 32800 - kept).expand(2, -1)
+    buffer[:, -kept:, :64] = torch.randn(len(buffer), kept, 64, generator=torch.Generator().manual_seed(0)) / 4
+
+    def run(tokens, mask):
+        x, B, C, dt = (t.requires_grad_() for t in tokens[..., :26].split([8, 8, 8, 2], -1))
+        A, weight = tokens.new_tensor([-0.1, -0.3]), tokens.new_tensor([[0.5, -1, 2]])
+        common = {"mask": mask, "backend": target.backend}
+        y, _ = ops.ssd(x.unflatten(-1, (2, 4)), dt, A, B[:, :, None], C[:, :, None], dt_softplus=True, **common)
+        y = y.flatten(2) + ops.causal_conv(x, weight, activation="silu", **common)[0]
+        gradients = torch.autograd.grad(y[:, -kept:].float().square().sum(), [x, B, C, dt])
+        return {index: t[:, -kept:].detach().cpu() for index, t in enumerate([y, *gradients])}
+
+    assert_agree(
+        run(buffer, mask), run(buffer[:, -kept:, :64].contiguous(), None), 1e-6 if target.device == "cpu" else 2e-2
+    )
+
+
+@triton_targets
+def test_norm_offsets_beyond_32_bits(target):
+    x = torch.empty(300, 2**23, dtype=torch.bfloat16, device=target.device)[:, :8]
+    x.copy_(torch.randn(300, 8, generator=torch.Generator().manual_seed(0)))
+    found = []
+    for rows in (x, x.contiguous()):
+        y = ops.gated_rms_norm(rows.requires_grad_(), rows.new_ones(8), rows, backend="triton")
+        found.append(torch.cat([y, *torch.autograd.grad(y, rows, rows)]))
+    assert torch.equal(*found)
+
+
+@triton_targets
+def test_bytes_around_the_buffers_are_untouched(target, monkeypatch):
+    margin, guarded = 4096, []
+
+    def guarded_empty(tensor, *shape, dtype=None):
+        shape = torch.Size(shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape)
+        whole = torch.full((shape.numel() + 2 * margin,), torch.nan, dtype=dtype or tensor.dtype, device=tensor.device)
+        guarded.append(whole)
+        return whole[margin:-margin].view(shape).detach()
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", guarded_empty)
+    for problem in (ssd_problem(1, 65, 3, 24, 1, 20, chunk_size=40), conv_problem(1, 65, 10, 5), norm_problem((3, 20))):
+        problem.check(target)
+    assert len(guarded) > 15
+    assert all(whole[:margin].isnan().all() and whole[-margin:].isnan().all() for whole in guarded)
+
+
+def _repeated_backward(target):
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    length = 2000 if target.device == "cuda" else 12
+    problems = [make(1, length).rounded(torch.float32) for make in SEQUENCE_PROBLEMS.values()]
+    problems[1].check(target)
+    return [[problem.solve(*target) for problem in problems] for _ in range(10)]
+
+
+@fast_targets
+def test_deterministic_mode_repeats_bit_for_bit(target, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    first, second = run_ranks(2, _repeated_backward, target)
+    for passes in (*first, *second):
+        torch.testing.assert_close(passes, first[0], rtol=0, atol=0)
+
+
+def compiled(target, scenario):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS.parent), environment.get("PYTHONPATH", "")])
+    command = [sys.executable, "-m", "support.ahead_of_time", target, scenario]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def kernels_in_source():
+    sources = (TESTS.parent / "ssm_megatron/backends/triton").glob("*_kernels.py")
+    parts = (part for path in sources for part in path.read_text().split("\n@triton.jit")[1:])
+    return {part.split("def ")[1].split("(")[0] for part in parts}
+
+
+@pytest.mark.parametrize(
+    ("target", "shared_memory"), [("sm_80", 163 * 1024), ("sm_90", 227 * 1024), ("gfx942", 64 * 1024)]
+)
+def test_every_kernel_compiles_ahead_of_time(target, shared_memory):
+    reports = compiled(target, "every_tile")
+    assert {report["kernel"] for report in reports} == kernels_in_source()
+    assert [report for report in reports if report["shared"] > shared_memory] == []
+    assert [report for report in reports if report["kernel"].startswith("walk_") and not report["matmul"]] == []
+
+
+def test_new_lengths_compile_nothing_and_hopper_gets_wgmma():
+    reports = compiled("sm_90", "many_lengths")
+    assert len(reports) <= 12
+    assert all(report["matmul"] == ["wgmma"] for report in reports if "BLOCK_N" in report)

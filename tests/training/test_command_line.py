@@ -1,0 +1,91 @@
+"""The real command, in real processes."""
+
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.runs import QUICK, assert_same_run, command, metrics, run
+
+
+def test_main_job_under_torchrun_on_triton(tmp_path):
+    short = [*QUICK, "training.steps=2", "training.global_batch_size=1", "training.micro_batch_size=1"]
+    job = ["parallel.tensor=2", "parallel.context=2", "kernels.backend=triton", f"output={tmp_path / 'job'}"]
+    result = command("train", "tiny-mamba2", *short, *job, torchrun=4)
+    assert result.returncode == 0, result.stderr
+    assert "TP2 x CP2 x PP1 x DP1 on cpu, triton backend" in result.stdout
+    assert_same_run(metrics(tmp_path / "job"), run(tmp_path / "alone", *short))
+
+
+def test_bare_command_starts_its_ranks_and_resumes(tmp_path):
+    arguments = ["train", "tiny-mamba2", *QUICK, "parallel.context=2"]
+    result = command(*arguments, "training.steps=2", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [line.split()[:2] for line in result.stdout.splitlines()[1:]] == [["step", "1/2"], ["step", "2/2"]]
+    folder = tmp_path / "runs/tiny-mamba2"
+    assert set(metrics(folder)[0]) == {"step", "loss", "grad_norm", "lr", "tokens_per_second"}
+    assert len(list(folder.glob("events.out.tfevents.*"))) == 1
+
+    assert "has finished its 2 steps" in command("train", folder / "recipe.yaml", cwd=tmp_path).stdout
+    assert "Resuming from step 2" in command(*arguments, "parallel.context=1", "training.steps=3", cwd=tmp_path).stdout
+    assert [line["step"] for line in metrics(folder)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("parallel.tensr=2", "did you mean parallel.tensor?"),
+        ("data.path=missing.txt", "there is no file missing.txt"),
+        ("kernels.backend=triton", "TRITON_INTERPRET=1"),
+    ],
+)
+def test_mistake_exits_with_2_and_one_line(tmp_path, setting, message):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = command("train", "tiny-mamba2", "parallel.context=2", setting, cwd=tmp_path, env=environment)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_ranks_report_a_mistake_once(tmp_path):
+    result = command("train", "tiny-mamba2", "parallel.tensor=4", torchrun=2, cwd=tmp_path)
+    assert result.stderr.count("needs a multiple of 4 ranks, but the job has 2") == 1
+
+
+def test_broken_optional_packages_and_a_terminal(tmp_path):
+    for name in ("apex", "transformer_engine", "torch_npu"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("raise RuntimeError('built for another machine')")
+    script = Path(__file__).parents[2] / "launch/pretrain.py"
+    screen, terminal = pty.openpty()
+    result = subprocess.run(
+        [sys.executable, script, "tiny-mamba2", *QUICK, "training.steps=2"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path), "TERM": "xterm"},
+        stdout=terminal,
+        stderr=subprocess.PIPE,
+        text=True,
+        timeout=200,
+    )
+    shown = os.read(screen, 1 << 16).decode(errors="replace")
+    os.close(screen)
+    os.close(terminal)
+    assert result.returncode == 0, result.stderr
+    assert "running without apex" in result.stderr
+    assert "torch backend" in shown and "━" in shown and "step 1/2" not in shown
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 1e-1)])
+def test_triton_equals_torch_on_gpus(tmp_path, precision, tolerance):
+    sizes = ["parallel.tensor=2", "parallel.context=2"] if torch.cuda.device_count() >= 4 else []
+    for backend, settings in (("torch", []), ("triton", [*sizes, f"training.precision={precision}"])):
+        result = command(
+            "train", "tiny-mamba2", *QUICK, *settings, f"kernels.backend={backend}", f"output={tmp_path / backend}"
+        )
+        assert result.returncode == 0, result.stderr
+    assert_same_run(metrics(tmp_path / "triton"), metrics(tmp_path / "torch"), tolerance)

@@ -1,0 +1,92 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes import dump_recipe, load_recipe, shipped_recipes
+from ssm_megatron_launch.recipes.keys import all_keys
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_shipped_recipe_loads_and_survives_a_round_trip(name, tmp_path):
+    recipe = load_recipe(name, ["data.path=corpus.txt"])
+    assert recipe.output == f"runs/{name}"
+    (tmp_path / "resolved.yaml").write_text(dump_recipe(recipe))
+    assert load_recipe(tmp_path / "resolved.yaml") == recipe
+
+
+def test_bases_then_file_then_command_line(tmp_path):
+    (tmp_path / "middle.yaml").write_text("base: tiny-mamba2\ntraining: {lr: 1e-4, steps: 5}\nparallel:\n")
+    (tmp_path / "top.yaml").write_text(
+        "base: middle.yaml\nmodel: {layers: MMM, mamba2: {norm: off}}\ntraining: {steps: 6}"
+    )
+    recipe = load_recipe(tmp_path / "top.yaml", ["training.seed=1", "training={seed: 2}", "output=a: #1"])
+    assert (recipe.training.lr, recipe.training.steps, recipe.training.seed, recipe.output) == (1e-4, 6, 2, "a: #1")
+    assert (len(recipe.model.layers), recipe.model.mamba2.norm, recipe.model.mamba2.state_size) == (3, "off", 32)
+
+
+@pytest.mark.parametrize("paths", ["[0.3, a, 0.7, b]", "[{path: a, weight: 0.3}, {path: b, weight: 0.7}]"])
+def test_weighted_paths(paths):
+    sources = load_recipe("tiny-mamba2", [f"data.path={paths}"]).data.path
+    assert [(source.path, source.weight) for source in sources] == [("a", 0.3), ("b", 0.7)]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("paralel.tensor=2", "unknown key paralel.tensor; did you mean parallel.tensor?"),
+        ("model.mamba2.state_szie=2", "did you mean model.mamba2.state_size?"),
+        ("model.state_size=2", "did you mean model.mamba2.state_size?"),
+        ("lr=1", "did you mean training.lr?"),
+        ("training.steps", "not of the form key=value"),
+        ("training.steps=many", "training.steps: should be a valid integer"),
+        ("training.steps=true", "training.steps cannot be true"),
+        ("training.lr=.nan", "training.lr"),
+        ("training=3", "training is a section"),
+        ("training.precision=fp8", "'fp32', 'bf16' or 'fp16', not 'fp8'"),
+        ("training.warmup_steps=200", "must be below steps=200"),
+        ("training.global_batch_size=6", "micro_batch_size=4 must divide"),
+        ("model.layers=MX", "'X' is not one of those"),
+        ("model.mamba2.head_dim=48", "head_dim=48 must divide"),
+        ("model.vocab_size=100", "below the tokenizer's 256"),
+        ("parallel.tensor=3", "must divide Mamba-2's 8 heads. Legal sizes: 1, 2, 4, 8"),
+        ("parallel.pipeline=3", "must divide the 2 layers. Legal sizes: 1, 2"),
+        ("parallel.data=4", "Legal sizes: 1, 2"),
+        ("parallel.context=2 data.sequence_length=10", "into 4 equal pieces. Legal sizes: 1, 5"),
+        ("parallel={tensor: 4,context: 4,sequence: true} data.sequence_length=24", "6 tokens of a context rank"),
+    ],
+)
+def test_mistake_is_explained(overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_recipe("tiny-mamba2", re.split(r"(?<!:) ", overrides))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("base: bad.yaml", "its own base"),
+        ("base: tiny-mamba3", "no shipped recipe 'tiny-mamba3'"),
+        ("output: a\noutput: b", "line 2: found duplicate key"),
+        ("- 1", "a recipe is a mapping"),
+        ("output: !!python/name:os.getcwd", "line 1"),
+        ("base: shakespeare", "data.path is required"),
+    ],
+)
+def test_bad_file_is_explained(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_recipe(tmp_path / "bad.yaml")
+
+
+def test_data_parallel_size_follows_the_job():
+    assert load_recipe("tiny-mamba2", ["parallel.tensor=2"], world_size=4).parallel.data == 2
+    with pytest.raises(UserError, match="needs a multiple of 2 ranks, but the job has 3"):
+        load_recipe("tiny-mamba2", ["parallel.tensor=2"], world_size=3)
+    with pytest.raises(UserError, match="needs 2 ranks, but the job has 4"):
+        load_recipe("tiny-mamba2", ["parallel.data=2"], world_size=4)
+
+
+def test_every_key_is_documented():
+    documented = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[2] / "docs/recipes.md").read_text()))
+    assert [key for key in all_keys() if not {key, key.rpartition(".")[2]} & documented] == []
