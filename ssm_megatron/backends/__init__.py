@@ -45,8 +45,8 @@ def resolve(name: str, request: Request) -> str:
     return chosen
 
 
-def select(name: str, operator: str, *tensors: torch.Tensor, state_size: int = 0) -> Backend:
-    request = Request(operator, tensors[0].device.type, frozenset(t.dtype for t in tensors), state_size)
+def select(name: str, operator: str, x: torch.Tensor, *others: torch.Tensor | None, state_size: int = 0) -> Backend:
+    request = Request(operator, x.device.type, frozenset(t.dtype for t in (x, *others) if t is not None), state_size)
     return cast(Backend, _load(resolve(name, request)))
 
 

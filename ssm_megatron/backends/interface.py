@@ -62,7 +62,9 @@ class Scan(Protocol):
         """One gradient for each of `inputs`, in any floating type."""
 
 
-class SsdInputs(NamedTuple):
+class ScanInputs(NamedTuple):
+    """Of `ssd` and `selective_scan`. B and C always have their dimension of groups."""
+
     x: Tensor
     dt: Tensor
     A: Tensor
@@ -74,10 +76,19 @@ class SsdInputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SsdOptions:
+class ScanOptions:
     dt_softplus: bool
     dt_limit: tuple[float, float] | None
     chunk_size: int | None
+
+
+class ModalInputs(NamedTuple):
+    """Poles and residues are [G,N,1] if real and [G,N,2] if complex. A state is [S,C,N] or [S,C,2N] to match."""
+
+    x: Tensor
+    log_poles: Tensor
+    residues: Tensor
+    D: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,8 @@ class Backend(Protocol):
     """A backend is a module with these names."""
 
     ssd: Scan
+    selective_scan: Scan
+    modal_conv: Scan
 
     def declines(self, request: Request) -> str | None:
         """Why it cannot serve the request, if it cannot."""
@@ -100,7 +113,7 @@ class Backend(Protocol):
     def causal_conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, segments: Segments
     ) -> Tensor:
-        """Differentiable. `weight` is [C,W] and `entering` [S,W-1,C]."""
+        """Differentiable. `weight` is [G,W] and `entering` [S,W-1,C]."""
 
     def gated_rms_norm(
         self, x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | None, options: NormOptions
@@ -111,3 +124,8 @@ class Backend(Protocol):
 def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
     """The type of states and sums: float32, or float64 if any tensor is."""
     return torch.float64 if any(t is not None and t.dtype == torch.float64 for t in tensors) else torch.float32
+
+
+def by_channel(weight: Tensor, channels: int) -> Tensor:
+    """[G,W] to [C,W]. Differentiable."""
+    return weight[:, None].expand(-1, channels // len(weight), -1).flatten(0, 1)

@@ -15,7 +15,10 @@ Arguments that the sequence operators share:
 
 from ssm_megatron.backends import BackendError
 from ssm_megatron.ops.conv import causal_conv
+from ssm_megatron.ops.long_conv import long_conv
+from ssm_megatron.ops.mamba1 import selective_scan
 from ssm_megatron.ops.mamba2 import ssd
+from ssm_megatron.ops.modal import modal_conv
 from ssm_megatron.ops.norm import gated_rms_norm
 
-__all__ = ["BackendError", "causal_conv", "gated_rms_norm", "ssd"]
+__all__ = ["BackendError", "causal_conv", "gated_rms_norm", "long_conv", "modal_conv", "selective_scan", "ssd"]

@@ -37,9 +37,7 @@ def causal_conv(
     placement, halo = place(x, cu_seqlens, cp), shapes["W"] - 1
     shapes.sizes |= {"S": placement.sequences, "W-1": halo}
     shapes.check_optional("state", state, "S W-1 C")
-    kernels = backends.select(backend, "causal_conv", *(t for t in (x, weight, bias, state) if t is not None))
-    if shapes["G"] != shapes["C"]:
-        weight = weight[:, None].expand(-1, shapes["C"] // shapes["G"], -1).flatten(0, 1)
+    kernels = backends.select(backend, "causal_conv", x, weight, bias, state)
 
     def convolve(placement: Placement, x: Tensor) -> Result:
         entering, leaving = exchange_halos(x, state, halo, placement, return_state)

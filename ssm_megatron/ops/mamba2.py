@@ -1,7 +1,8 @@
 from torch import Tensor
 
 from ssm_megatron import backends
-from ssm_megatron.backends.interface import SsdInputs, SsdOptions, compute_dtype
+from ssm_megatron.backends.decay import Rate
+from ssm_megatron.backends.interface import ScanInputs, ScanOptions, compute_dtype
 from ssm_megatron.ops.arguments import Shapes, checked_limit
 from ssm_megatron.ops.sequence import Result, run_placed, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
@@ -54,12 +55,12 @@ def ssd(
     placement = place(x, cu_seqlens, cp)
     shapes.sizes["S"] = placement.sequences
     shapes.check_optional("state", state, "S H P N")
-    inputs = SsdInputs(x, dt, A, B, C, D, z, dt_bias)
-    options = SsdOptions(bool(dt_softplus), checked_limit(shapes, dt_limit), chunk_size)
-    kernels = backends.select(backend, "ssd", *(t for t in (*inputs, state) if t is not None), state_size=shapes["N"])
+    inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)
+    options = ScanOptions(bool(dt_softplus), checked_limit(shapes, dt_limit), chunk_size)
+    kernels = backends.select(backend, "ssd", *inputs, state, state_size=shapes["N"])
 
     def scan(placement: Placement, **tokens: Tensor) -> Result:
-        rate = A[:, None, None]
+        rate = Rate(A[:, None, None])
         return run_scan(kernels.ssd, inputs._replace(**tokens), options, rate, state, return_state, placement)
 
     state_bytes = shapes["H"] * shapes["P"] * shapes["N"] * compute_dtype(*inputs, state).itemsize

@@ -53,7 +53,7 @@ def gated_rms_norm(
         sum_over_ranks = partial(sum_over_neighbours, group=tp_group, span=group_size // channels)
 
     options = NormOptions(float(eps), min(group_size, channels), group_size, norm_before_gate, sum_over_ranks)
-    kernels = backends.select(backend, "gated_rms_norm", *(t for t in (x, weight, z, bias) if t is not None))
+    kernels = backends.select(backend, "gated_rms_norm", x, weight, z, bias)
     with on_device(x.device):
         rows, gate = x.reshape(-1, channels), None if z is None else z.reshape(-1, channels)
         return kernels.gated_rms_norm(rows, weight, gate, bias, options).reshape(x.shape)

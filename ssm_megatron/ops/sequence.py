@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ssm_megatron.backends.decay import Rate
 from ssm_megatron.backends.interface import Gradients, Scan, compute_dtype
 from ssm_megatron.parallel.context import ContextParallel, Placement, without_padding
 from ssm_megatron.parallel.regroup import regrouping
@@ -49,13 +50,13 @@ def on_device(device: torch.device) -> Iterator[None]:
 
 
 def run_scan(
-    scan: Scan, inputs: Any, options: Any, rate: Tensor, state: Tensor | None, return_state: bool, placement: Placement
+    scan: Scan, inputs: Any, options: Any, rate: Rate, state: Tensor | None, return_state: bool, placement: Placement
 ) -> Result:
-    """`inputs` is the scan's named tuple. `rate` is the log decay for a unit step, broadcastable to one state."""
+    """`inputs` is the scan's named tuple. `rate` broadcasts to one sequence's state."""
     dtype = compute_dtype(*inputs, state)
     if dtype != compute_dtype(*inputs):  # only the state is float64
-        inputs = inputs._replace(dt=inputs.dt.to(dtype))
-    call = (scan, type(inputs), options, rate.detach().to(dtype), return_state, placement)
+        inputs = inputs._make([inputs[0], inputs[1].to(dtype), *inputs[2:]])
+    call = (scan, type(inputs), options, rate.map(lambda values: values.detach().to(dtype)), return_state, placement)
     return _Scan.apply(call, None if state is None else state.to(dtype), *inputs)
 
 
@@ -82,7 +83,7 @@ class _Scan(torch.autograd.Function):
         entering, elapsed, *saved = ctx.saved_tensors
         count = len(inputs_type._fields)
         inputs, kept = inputs_type(*saved[:count]), tuple(saved[count:])
-        relay = _relay(placement, rate, d_leaving, ctx.has_state, elapsed)
+        relay = _relay(placement, rate.transposed(), d_leaving, ctx.has_state, elapsed)
         with on_device(dy.device):
             gradients = scan.backward(inputs, options, placement.segments, relay, entering, kept, dy)
         return None, relay.result, *gradients

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
+import numpy as np
+
 from ssm_megatron.backends.segments import Segments, Span
 
 LayoutName = Literal["contiguous", "zigzag", "zigzag_per_document"]
@@ -40,6 +42,19 @@ class Layout:
     def segments(self) -> list[Segments]:
         """The same, as each rank's kernels take them."""
         return [Segments(self.rows, self.length, tuple(segment.span for segment in held)) for held in self.held]
+
+    @functools.cached_property
+    def positions(self) -> list[np.ndarray]:
+        """Where each rank's tokens of a row are in the whole row."""
+        runs = ([s.position + np.arange(s.span.size) for s in held if s.span.row == 0] for held in self.held)
+        return [np.concatenate(of_rank) for of_rank in runs]
+
+    @functools.cached_property
+    def extents(self) -> list[Span]:
+        """Each document's tokens in the whole batch."""
+        starts = (next((s for s in document if s.span.size), document[0]) for document in self.documents)
+        sizes = (sum(segment.span.size for segment in document) for document in self.documents)
+        return [Span(s.span.row, s.position, s.position + size) for s, size in zip(starts, sizes, strict=True)]
 
     def narrowed(self, spans: Sequence[Sequence[Span]]) -> "Layout":
         """With each rank's segments shrunk to `spans[rank]`, which is how masked tokens drop out."""

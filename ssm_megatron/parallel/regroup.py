@@ -58,7 +58,7 @@ def regrouping(
 
 @functools.lru_cache(maxsize=32)
 def _route(layout: Layout, rank: int, device: torch.device) -> _Route:
-    positions = [np.concatenate([s.position + np.arange(s.span.size) for s in held]) for held in layout.held]
+    positions = layout.positions
     arriving = [of_rank[of_rank // layout.length == rank] for of_rank in positions]
     arrival = np.concatenate(arriving) - rank * layout.length
     return _Route(

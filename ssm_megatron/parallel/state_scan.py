@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssm_megatron.backends.decay import Rate
 from ssm_megatron.backends.segments import device_table
 from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron.parallel.context import Placement
@@ -26,7 +27,7 @@ class LocalRelay:
     of the leaving and of the entering state.
     """
 
-    def __init__(self, rate: Tensor, given: Tensor | None, wants_result: bool, elapsed: Tensor | None = None) -> None:
+    def __init__(self, rate: Rate, given: Tensor | None, wants_result: bool, elapsed: Tensor | None = None) -> None:
         self.rate, self.given, self.wants_summary, self.elapsed = rate, given, wants_result, elapsed
         self.received = given
         self.result: Tensor | None = None
@@ -36,7 +37,7 @@ class LocalRelay:
         self.result = summary
         if self.given is not None:
             assert self.elapsed is not None
-            self.result = torch.addcmul(summary, torch.exp(self.rate * self.elapsed), self.given)
+            self.result = self.rate.over(self.elapsed).advance(self.given, summary)
 
     def receive(self) -> Tensor | None:
         return self.given
@@ -88,7 +89,7 @@ class StateScan:
     def __init__(
         self,
         placement: Placement,
-        rate: Tensor,
+        rate: Rate,
         given: Tensor | None,
         wants_result: bool,
         elapsed: Tensor | None = None,
@@ -101,7 +102,7 @@ class StateScan:
         self.reverse = elapsed is not None
         has_given = given is not None
         has_state, return_state = (wants_result, has_given) if self.reverse else (has_given, wants_result)
-        self.plan = plan = _plan(placement.layout, self.rank, has_state, return_state, rate.device)
+        self.plan = plan = _plan(placement.layout, self.rank, has_state, return_state, rate.real.device)
         self.senders, self.receivers = (plan.entries, plan.exits) if self.reverse else (plan.exits, plan.entries)
         self.wants_summary = plan.documents > 0
 
@@ -157,7 +158,8 @@ class StateScan:
     def _fold(self, summaries: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
         """What reaches each (depth, document), and what comes out at the end. Empty slots pass states through."""
         assert self.elapsed is not None
-        decay = torch.exp(self._slices(self.rate.expand(1, *self.shape[1:-1], -1))[self.rank] * self.elapsed)
+        rate = self.rate.map(lambda values: self._slices(values.expand(1, *self.shape[1:-1], -1))[self.rank])
+        decay = rate.over(self.elapsed)
         states = summaries.new_zeros(self.plan.depth + 1, self.plan.documents, *summaries.shape[1:])
         before, after = (states[1:], states[:-1]) if self.reverse else (states[:-1], states[1:])
         order = range(self.plan.depth)[::-1] if self.reverse else range(self.plan.depth)
@@ -165,7 +167,7 @@ class StateScan:
         if start is not None:
             before[order[0]] = start
         for depth in order:
-            after[depth].addcmul_(decay[depth], before[depth])
+            decay[depth].advance(before[depth], after[depth], out=after[depth])
         return before, after[order[-1]]
 
     def _slices(self, states: Tensor) -> Tensor:

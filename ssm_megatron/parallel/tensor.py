@@ -1,5 +1,9 @@
-"""Exchanges among the neighbouring tensor-parallel ranks that share a group of heads."""
+"""Exchanges among tensor-parallel ranks, beyond those of the projections."""
 
+from typing import Any
+
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -18,3 +22,30 @@ def gather_from_neighbours(share: Tensor, group: ProcessGroup, span: int) -> Ten
 def sum_over_neighbours(share: Tensor, group: ProcessGroup, span: int) -> Tensor:
     """The same bits on each rank of the run. Backward sums too, as each rank uses the result for its own channels."""
     return gather_from_neighbours(share, group, span).sum(0)
+
+
+def sum_shares(share: Tensor, group: ProcessGroup | None) -> Tensor:
+    """From each rank's term of a sum to the sum, on which all ranks then do the same work."""
+    return share if group is None or group.size() == 1 else _Sum.apply(share, group, True)
+
+
+def share_out(common: Tensor, group: ProcessGroup | None) -> Tensor:
+    """Marks where ranks begin to use a common value for their own channels, so that backward sums its gradient."""
+    return common if group is None or group.size() == 1 else _Sum.apply(common, group, False)
+
+
+def _summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup, forward: bool) -> Tensor:
+        ctx.group = None if forward else group
+        return _summed(tensor, group) if forward else tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient if ctx.group is None else _summed(gradient, ctx.group), None, None

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -56,7 +57,8 @@ class Problem:
         return {name: t.detach().cpu() for name, t in found.items()}
 
     def truth(self):
-        return self.rounded(torch.float64).solve("reference")
+        by_definition = {name: value for name, value in self.options.items() if name not in ("method", "convolve")}
+        return replace(self.rounded(torch.float64), options=by_definition).solve("reference")
 
     def check(self, target, dtype=torch.float32):
         problem = self.rounded(dtype)
@@ -133,7 +135,39 @@ def norm_problem(shape=(2, 9, 24), *, gate=True, bias=True, **options):
     return Problem(ops.gated_rms_norm, tokens, shared, options)
 
 
-SEQUENCE_PROBLEMS = {"conv": conv_problem, "ssd": ssd_problem}
+def selective_problem(rows=2, length=37, C=6, G=2, N=5, *, documents=None, states=True, extras=True, seed=0, **options):
+    """Mamba-2's problem with heads of one channel, and a rate for each state element."""
+    problem = ssd_problem(rows, length, C, 1, G, N, documents=documents, states=states, extras=extras, **options)
+    tokens = {name: t.squeeze(3) if name in "xz" else t for name, t in problem.tokens.items()}
+    tokens = {name: t[:, :, 0] if name in "BC" and G == 1 else t for name, t in tokens.items()}
+    shared = {name: t[:, :, 0] if name == "state" else t for name, t in problem.shared.items()}
+    shared["A"] = -0.1 * _draw(seed)(C, N).mul(0.7).exp()
+    return Problem(ops.selective_scan, tokens, shared, problem.options)
+
+
+def modal_problem(
+    rows=2, length=37, C=6, G=3, N=3, *, pairs=True, documents=None, states=True, extras=True, seed=0, **options
+):
+    draw = _draw(seed)
+    rows, length, sequences, common = _sequences(rows, length, documents, states)
+    form = (N, 2) if pairs else (N,)
+    sizes = -0.02 * draw(G, N).exp()
+    shared = {"log_poles": torch.stack([sizes, draw(G, N)], -1) if pairs else sizes, "residues": draw(G, *form)}
+    if extras:
+        shared["D"] = draw(C)
+    if states:
+        shared["state"] = draw(sequences, C, *form)
+    return Problem(ops.modal_conv, {"x": draw(rows, length, C)}, shared, common | options)
+
+
+SEQUENCE_PROBLEMS = {
+    "conv": conv_problem,
+    "ssd": ssd_problem,
+    "wide-conv": partial(conv_problem, C=8, W=20, G=2),
+    "selective": selective_problem,
+    "modal": modal_problem,
+    "modal-fft": partial(modal_problem, method="fft"),
+}
 
 
 def unit_scan(x, **options):

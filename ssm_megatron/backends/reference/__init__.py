@@ -3,12 +3,14 @@
 from ssm_megatron.backends.interface import Request
 from ssm_megatron.backends.reference.conv import causal_conv
 from ssm_megatron.backends.reference.norm import gated_rms_norm
-from ssm_megatron.backends.reference.scan import LoopScan
-from ssm_megatron.backends.reference.ssd import ssd_loop
+from ssm_megatron.backends.loop_scan import LoopScan
+from ssm_megatron.backends.reference.scans import modal_loop, selective_loop, ssd_loop
 
-__all__ = ["causal_conv", "declines", "gated_rms_norm", "ssd"]
+__all__ = ["causal_conv", "declines", "gated_rms_norm", "modal_conv", "selective_scan", "ssd"]
 
 ssd = LoopScan(ssd_loop)
+selective_scan = LoopScan(selective_loop)
+modal_conv = LoopScan(modal_loop)
 
 
 def declines(request: Request) -> str | None:

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssm_megatron.backends.interface import compute_dtype
+from ssm_megatron.backends.interface import by_channel, compute_dtype
 from ssm_megatron.backends.segments import Segments
 
 
@@ -10,6 +10,7 @@ def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, segments: Segments
 ) -> Tensor:
     dtype = compute_dtype(x, weight, bias, entering)
+    weight = by_channel(weight, x.shape[2])
     channels, taps = weight.shape
     if entering is None:
         entering = x.new_zeros(len(segments), taps - 1, channels)

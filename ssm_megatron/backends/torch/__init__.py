@@ -1,11 +1,13 @@
 """Chunked matrix products in plain torch, for any device. Each backward recomputes from the inputs."""
 
 from ssm_megatron.backends.interface import Request
+from ssm_megatron.backends.torch import modal as modal_conv
+from ssm_megatron.backends.torch import selective as selective_scan
 from ssm_megatron.backends.torch import ssd
 from ssm_megatron.backends.torch.conv import causal_conv
 from ssm_megatron.backends.torch.norm import gated_rms_norm
 
-__all__ = ["causal_conv", "declines", "gated_rms_norm", "ssd"]
+__all__ = ["causal_conv", "declines", "gated_rms_norm", "modal_conv", "selective_scan", "ssd"]
 
 
 def declines(request: Request) -> str | None:

@@ -1,4 +1,4 @@
-"""The convolution as W shifted multiply-adds over a stream in which each segment follows its entering state."""
+"""The convolution over a stream in which each segment follows its entering state."""
 
 import functools
 from typing import Any
@@ -8,16 +8,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
 
-from ssm_megatron.backends.interface import Gradients, compute_dtype
+from ssm_megatron.backends.interface import Gradients, by_channel, compute_dtype
 from ssm_megatron.backends.segments import Segments, device_table
 from ssm_megatron.backends.torch.gate import silu_backward
+from ssm_megatron.backends.torch.wide_conv import BLOCK, convolve_in_blocks
+
+_WIDE = 16  # beyond this many taps, matrix products beat one pass for each tap
 
 
 def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, segments: Segments
 ) -> Tensor:
-    return _CausalConv.apply(x, weight, bias, entering, silu, _stream(segments, weight.shape[1] - 1, x.device))
+    halo = weight.shape[1] - 1
+    if halo < _WIDE:
+        layout = _stream(segments, halo, 1, x.device)
+        return _CausalConv.apply(x, by_channel(weight, x.shape[2]), bias, entering, silu, layout)
+    layout = _stream(segments, halo, BLOCK, x.device)
+    return checkpoint(_wide_conv, x, weight, bias, entering, silu, layout, use_reentrant=False, preserve_rng_state=False)
+
+
+def _wide_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, layout: Any
+) -> Tensor:
+    dtype = compute_dtype(x, weight, bias, entering)
+    y = convolve_in_blocks(layout.join(x, entering, dtype), weight.to(dtype))
+    y = y if bias is None else y + bias
+    return layout.collect(F.silu(y) if silu else y).to(x.dtype).contiguous()
 
 
 class _RowStream:
@@ -45,9 +63,9 @@ class _RowStream:
 
 
 class _PackedStream:
-    """Any segments: the stream is [1,S(W-1)+tokens,C]. The same methods as `_RowStream`."""
+    """Any segments: one long row, with the methods of `_RowStream`. No `block` of outputs reads two segments."""
 
-    def __init__(self, segments: Segments, halo: int, device: torch.device) -> None:
+    def __init__(self, segments: Segments, halo: int, block: int, device: torch.device) -> None:
         rows, starts, ends = segments.columns()
         sizes = ends - starts
         before = np.cumsum(sizes) - sizes
@@ -55,10 +73,12 @@ class _PackedStream:
         counted = np.arange(segments.tokens)
         self.halo = halo
         self.batch_shape = (segments.rows, segments.length)
-        self.size = segments.tokens + len(segments) * halo
+        room = -(-sizes // block) * block + -(-halo // block) * block
+        origins = np.cumsum(room) - room
+        self.size = int(room.sum())
         self.tokens = (device_table(rows[segment], device), device_table(counted + (starts - before)[segment], device))
-        self.output_slots = device_table(counted + segment * halo, device)
-        self.state_slots = device_table((before + np.arange(len(segments)) * halo)[:, None] + np.arange(halo), device)
+        self.output_slots = device_table(counted + (origins - before)[segment], device)
+        self.state_slots = device_table(origins[:, None] + np.arange(halo), device)
 
     def join(self, x: Tensor, entering: Tensor | None, dtype: torch.dtype) -> Tensor:
         stream = x.new_zeros(self.size, x.shape[2], dtype=dtype)
@@ -80,8 +100,8 @@ class _PackedStream:
 
 
 @functools.lru_cache(maxsize=32)
-def _stream(segments: Segments, halo: int, device: torch.device) -> _RowStream | _PackedStream:
-    return _RowStream(halo) if segments.whole_rows else _PackedStream(segments, halo, device)
+def _stream(segments: Segments, halo: int, block: int, device: torch.device) -> _RowStream | _PackedStream:
+    return _RowStream(halo) if segments.whole_rows else _PackedStream(segments, halo, block, device)
 
 
 def _shifts(stream: Tensor, taps: int) -> list[Tensor]:

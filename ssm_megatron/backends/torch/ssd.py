@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssm_megatron.backends.interface import Gradients, Relay, SsdInputs, SsdOptions, compute_dtype
+from ssm_megatron.backends.decay import Decay
+from ssm_megatron.backends.interface import Gradients, Relay, ScanInputs, ScanOptions, compute_dtype
 from ssm_megatron.backends.segments import Segments
-from ssm_megatron.backends.torch.chunking import chunking
+from ssm_megatron.backends.torch.chunking import chunking, fitted_size
 from ssm_megatron.backends.torch.gate import silu_backward
 from ssm_megatron.backends.torch.steps import Decays, step_sizes
 
@@ -23,7 +24,7 @@ _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**18, 2**26
 class _Chunked:
     """The inputs in chunks, and the products that forward and backward share."""
 
-    def __init__(self, inputs: SsdInputs, options: SsdOptions, segments: Segments) -> None:
+    def __init__(self, inputs: ScanInputs, options: ScanOptions, segments: Segments) -> None:
         self.dtype = dtype = compute_dtype(*inputs)
         self.on_cpu = inputs.x.device.type == "cpu"
         self.chunks = chunking(segments, _chunk_size(options, segments, self.on_cpu), inputs.x.device)
@@ -73,18 +74,15 @@ class _Chunked:
         return y.addcmul_(self.times_group(states, self.C), self.decays.from_start)
 
 
-def _chunk_size(options: SsdOptions, segments: Segments, on_cpu: bool) -> int:
+def _chunk_size(options: ScanOptions, segments: Segments, on_cpu: bool) -> int:
     if options.chunk_size:
         return min(options.chunk_size, max(1, segments.longest))
-    # Each segment is padded to whole chunks, so short documents get short chunks.
-    size = min(64 if on_cpu else 128, max(1, 2 * segments.tokens // len(segments)))
-    pieces = max(1, -(-segments.longest // size))
-    return min(size, max(8, -(-segments.longest // (8 * pieces)) * 8))
+    return fitted_size(segments, 64 if on_cpu else 128)
 
 
-def forward(inputs: SsdInputs, options: SsdOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
+def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
     data = _Chunked(inputs, options, segments)
-    chunks, decay = data.chunks, data.decays.total
+    chunks, decay = data.chunks, Decay(data.decays.total)
     added = data.added_states() if chunks.links or relay.wants_summary else None
     if added is not None and relay.wants_summary:
         relay.send(chunks.summarize(added, decay), chunks.sum_by_segment(data.steps.sum(-1, keepdim=True)))
@@ -100,8 +98,8 @@ def forward(inputs: SsdInputs, options: SsdOptions, segments: Segments, relay: R
 
 
 def backward(
-    inputs: SsdInputs,
-    options: SsdOptions,
+    inputs: ScanInputs,
+    options: ScanOptions,
     segments: Segments,
     relay: Relay,
     entering: Tensor | None,
@@ -115,13 +113,13 @@ def backward(
     d_read = dy * decays.from_start
     d_added = data.times_group(d_read, data.C.mT) if chunks.links or relay.wants_summary else None
     if d_added is not None and relay.wants_summary:
-        relay.send(chunks.summarize(d_added, decays.total, reverse=True))
+        relay.send(chunks.summarize(d_added, Decay(decays.total), reverse=True))
 
     # A token's log decay scales every path that starts before it and ends at or after it. Adding those
     # paths up directly, not as a difference of running sums, keeps the gradient right beside a huge step.
     d_written, dB, dC, d_log_decay = _gradients_within_chunks(data, dy)
 
-    states = chunks.carry(data.added_states(), decays.total, entering) if chunks.links else entering
+    states = chunks.carry(data.added_states(), Decay(decays.total), entering) if chunks.links else entering
     if states is not None:
         dC += data.stacked(states).mT @ data.stacked(d_read)
         from_earlier_chunks = (data.times_group(states, data.C) * d_read).sum(2, keepdim=True)
@@ -129,7 +127,7 @@ def backward(
 
     d_states = relay.receive()
     if d_added is not None and chunks.links:
-        d_states = chunks.carry(d_added, decays.total, d_states, reverse=True)
+        d_states = chunks.carry(d_added, Decay(decays.total), d_states, reverse=True)
     del d_added, d_read
     if d_states is not None:
         dB += data.stacked(d_states).mT @ data.stacked(data.written * decays.to_end)

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssm_megatron.backends.interface import SsdOptions
+from ssm_megatron.backends.interface import ScanOptions
 
 
-def step_sizes(dt: Tensor, dt_bias: Tensor | None, options: SsdOptions, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def step_sizes(dt: Tensor, dt_bias: Tensor | None, options: ScanOptions, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The steps [B,L,H], and their derivative with respect to `dt`."""
     steps = dt.to(dtype) if dt_bias is None else dt.to(dtype) + dt_bias
     slope = torch.sigmoid(steps) if options.dt_softplus else torch.ones_like(steps)

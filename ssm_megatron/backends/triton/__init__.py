@@ -3,12 +3,14 @@
 import torch
 
 from ssm_megatron.backends.interface import Request
+from ssm_megatron.backends.triton import modal as modal_conv
+from ssm_megatron.backends.triton import selective as selective_scan
 from ssm_megatron.backends.triton import ssd, tiles
 from ssm_megatron.backends.triton.conv import causal_conv
 from ssm_megatron.backends.triton.norm import gated_rms_norm
 from ssm_megatron.backends.triton.shared_kernels import INTERPRETED
 
-__all__ = ["causal_conv", "declines", "gated_rms_norm", "ssd"]
+__all__ = ["causal_conv", "declines", "gated_rms_norm", "modal_conv", "selective_scan", "ssd"]
 
 
 def declines(request: Request) -> str | None:

@@ -7,18 +7,21 @@ import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ssm_megatron.backends.interface import Gradients
+from ssm_megatron.backends.interface import Gradients, by_channel
 from ssm_megatron.backends.segments import Segments
 from ssm_megatron.backends.triton import tiles
 from ssm_megatron.backends.triton.conv_kernels import conv_backward, conv_forward
 from ssm_megatron.backends.triton.tables import chunk_table, contiguous, like, strided, with_adjacent_channels
+from ssm_megatron.backends.triton.wide_conv import WideConv
 
 
 def causal_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, segments: Segments
 ) -> Tensor:
     entering = contiguous(entering) if weight.shape[1] > 1 else None
-    return _CausalConv.apply(with_adjacent_channels(x), weight.contiguous(), contiguous(bias), entering, silu, segments)
+    wide = tiles.is_wide_conv(weight.shape[1], x.shape[2] // len(weight))
+    function, weight = (WideConv, weight) if wide else (_CausalConv, by_channel(weight, x.shape[2]))
+    return function.apply(with_adjacent_channels(x), weight.contiguous(), contiguous(bias), entering, silu, segments)
 
 
 def _plan(weight: Tensor, segments: Segments, backward: bool, lead: int = 0) -> tuple[tuple[int], int, dict[str, Any]]:

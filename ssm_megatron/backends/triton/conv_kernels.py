@@ -22,16 +22,16 @@ def _program_position(C, BLOCK_C: tl.constexpr):
 
 
 @helper
-def _within(tokens, start, end, c, C: tl.constexpr):
-    return tile_mask((tokens >= start) & (tokens < end), c, C)
+def within(tokens, start, end, channel_mask):
+    return ((tokens >= start) & (tokens < end))[:, None] & channel_mask
 
 
 @helper
-def _inputs(x, x_token, entering, segment, start, end, first, place, c, C: tl.constexpr, W: tl.constexpr):
+def inputs_from(x, x_token, entering, segment, start, end, first, place, c, ours, C: tl.constexpr, W: tl.constexpr):
     """The inputs from token `first` on. Those before the segment's start come from its entering state."""
-    values = load_tile(x, first, x_token, place, c, _within(first + place, start, end, c, C)).to(tl.float32)
+    values = load_tile(x, first, x_token, place, c, within(first + place, start, end, ours)).to(tl.float32)
     if entering is not None:
-        in_state = _within(first + place, start - (W - 1), start, c, C)
+        in_state = within(first + place, start - (W - 1), start, ours)
         values += load_tile(entering, (segment + 1) * (W - 1) + first - start, C, place, c, in_state).to(tl.float32)
     return values
 
@@ -52,7 +52,8 @@ def _convolve(
     if bias is not None:
         total += tl.load(bias + c, mask=c < C, other=0.0).to(tl.float32)[None, :]
     for tap in tl.range(W, loop_unroll_factor=UNROLL):
-        shifted = _inputs(x, x_token, entering, segment, start, end, first + (tap - (W - 1)), place, c, C, W)
+        source = first + (tap - (W - 1))
+        shifted = inputs_from(x, x_token, entering, segment, start, end, source, place, c, (c < C)[None, :], C, W)
         total += shifted * _tap(weight, tap, c, C, W)
     return total
 
@@ -73,7 +74,7 @@ def conv_forward(
     place = tl.arange(0, TILE)
     for first in tl.range(bound(chunk_start), bound(chunk_end), TILE, disable_licm=True):
         tokens = first + place
-        in_chunk = _within(tokens, start, chunk_end, c, C)
+        in_chunk = within(tokens, start, chunk_end, (c < C)[None, :])
         out = _convolve(x, x_token, weight, bias, entering, segment, start, end, first, place, c, C, W, UNROLL)
         if SILU:
             out, slope = silu_and_slope(out)
@@ -101,12 +102,12 @@ def conv_backward(
     place = tl.arange(0, TILE)
     for first in tl.range(bound(chunk_start), bound(chunk_end), TILE, disable_licm=True):
         tokens = first + place
-        in_chunk = _within(tokens, start, chunk_end, c, C)
-        inputs = _inputs(x, x_token, entering, segment, start, end, first, place, c, C, W)
+        in_chunk = within(tokens, start, chunk_end, (c < C)[None, :])
+        inputs = inputs_from(x, x_token, entering, segment, start, end, first, place, c, (c < C)[None, :], C, W)
         d_inputs = tl.zeros([TILE, BLOCK_C], tl.float32)
         for tap in tl.range(W, loop_unroll_factor=UNROLL):
             reader = first + (W - 1 - tap)
-            reading = _within(reader + place, start, end, c, C) & (tokens < chunk_end)[:, None]
+            reading = within(reader + place, start, end, (c < C)[None, :]) & (tokens < chunk_end)[:, None]
             d_out = load_tile(dy + row * dy_row, reader, dy_token, place, c, reading).to(tl.float32)
             if SILU:
                 out = _convolve(x, x_token, weight, bias, entering, segment, start, end, reader, place, c, C, W, UNROLL)

@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ssm_megatron.backends.interface import Gradients, Relay, SsdInputs, SsdOptions
+from ssm_megatron.backends.interface import Gradients, Relay, ScanInputs, ScanOptions
 from ssm_megatron.backends.segments import Segments
 from ssm_megatron.backends.triton import tiles
 from ssm_megatron.backends.triton.decay_kernels import ROWS
@@ -21,7 +21,7 @@ _PASS_BLOCK = 512
 class _Launcher:
     """The buffers and arguments that the kernels have in common."""
 
-    def __init__(self, inputs: SsdInputs, options: SsdOptions, segments: Segments, kept: Gradients = ()) -> None:
+    def __init__(self, inputs: ScanInputs, options: ScanOptions, segments: Segments, kept: Gradients = ()) -> None:
         self.segments, self.options = segments, options
         self.heads, self.head_dim = inputs.x.shape[2:]
         self.groups, self.state_size = inputs.B.shape[2:]
@@ -95,7 +95,7 @@ class _Launcher:
         return (states, gaps) if chunks > len(self.segments) else (None, None)
 
 
-def forward(inputs: SsdInputs, options: SsdOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
+def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
     launcher = _Launcher(inputs, options, segments)
     reaching = launcher.summarize(relay)
     y = like(launcher.x, segments)
@@ -105,8 +105,8 @@ def forward(inputs: SsdInputs, options: SsdOptions, segments: Segments, relay: R
 
 
 def backward(
-    inputs: SsdInputs,
-    options: SsdOptions,
+    inputs: ScanInputs,
+    options: ScanOptions,
     segments: Segments,
     relay: Relay,
     entering: Tensor | None,

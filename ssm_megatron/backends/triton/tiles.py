@@ -17,6 +17,12 @@ _DOT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat
 _ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of an H100
 
 
+def _product_type(dtype: torch.dtype) -> dict[str, Any]:
+    exact = "ieee" if torch.version.hip else "tf32x3"  # three TF32 products match float32 on tensor cores
+    relaxed = not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return {"DTYPE": _DOT_TYPES[dtype], "PRECISION": None if dtype != torch.float32 else "tf32" if relaxed else exact}
+
+
 class SsdTiles(NamedTuple):
     tokens: int
     head: int
@@ -24,15 +30,7 @@ class SsdTiles(NamedTuple):
     dtype: torch.dtype
 
     def constants(self) -> dict[str, Any]:
-        exact = "ieee" if torch.version.hip else "tf32x3"  # three TF32 products match float32 on tensor cores
-        relaxed = not torch.version.hip and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return {
-            "TILE": self.tokens,
-            "BLOCK_P": self.head,
-            "BLOCK_N": self.state,
-            "DTYPE": _DOT_TYPES[self.dtype],
-            "PRECISION": None if self.dtype != torch.float32 else "tf32" if relaxed else exact,
-        }
+        return {"TILE": self.tokens, "BLOCK_P": self.head, "BLOCK_N": self.state, **_product_type(self.dtype)}
 
     def launch(self, kernel: str) -> dict[str, int]:
         """The options with the fewest spills on sm_90."""
@@ -80,3 +78,20 @@ def conv_tiles(taps: int, backward: bool) -> dict[str, int]:
 def norm_tiles(width: int) -> dict[str, int]:
     block = triton.next_power_of_2(width)
     return {"TILE": min(64, max(1, 2048 // block)), "BLOCK_C": block, "num_warps": min(16, max(4, block // 512))}
+
+
+def is_wide_conv(taps: int, channels_per_filter: int) -> bool:
+    """Whether matrix products pay. Their tiles are at least 16 channels wide."""
+    return taps > 16 and channels_per_filter >= 4
+
+
+def wide_conv_tiles(channels_per_filter: int, dtype: torch.dtype) -> dict[str, Any]:
+    tile = 32 if dtype == torch.float32 else 64
+    return {"TILE": tile, "BLOCK_C": 16 if channels_per_filter <= 16 else 64, "num_stages": 1, **_product_type(dtype)}
+
+
+def recurrence_tiles(state_size: int, channels: int) -> dict[str, int]:
+    """For the scans that go token by token: one warp to a program, with about 16 state elements to a thread."""
+    state = triton.next_power_of_2(state_size)
+    block = min(256, triton.next_power_of_2(channels)) if INTERPRETED else min(64, max(4, 512 // state))
+    return {"BLOCK_C": block, "BLOCK_N": state, "num_warps": 1}

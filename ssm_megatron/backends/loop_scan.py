@@ -1,4 +1,4 @@
-"""Makes a `Scan` of a differentiable token loop."""
+"""Makes a `Scan` of a differentiable function of one segment."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,8 @@ from torch import Tensor
 from ssm_megatron.backends.interface import Gradients, Relay, compute_dtype
 from ssm_megatron.backends.segments import Segments, Span
 
-Loop = Callable[[Any, Any, Span, Tensor | None], tuple[Tensor, Tensor, Tensor]]
+# (inputs, options, span, entering state, whether outputs are wanted) to (outputs, leaving state, sum of steps).
+Loop = Callable[[Any, Any, Span, Tensor | None, bool], tuple[Tensor, Tensor, Tensor]]
 
 
 class LoopScan:
@@ -19,7 +20,7 @@ class LoopScan:
     def forward(self, inputs: Any, options: Any, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
         wide = _widen(inputs)
         if relay.wants_summary:
-            _, summary, elapsed = self._run(wide, options, segments, None)
+            _, summary, elapsed = self._run(wide, options, segments, None, outputs=False)
             relay.send(summary, elapsed)
         y, _, _ = self._run(wide, options, segments, relay.receive())
         return y.to(inputs.x.dtype), ()
@@ -49,13 +50,13 @@ class LoopScan:
         return tuple(None if t is None else next(gradients) for t in wide)
 
     def _run(
-        self, inputs: Any, options: Any, segments: Segments, entering: Tensor | None
+        self, inputs: Any, options: Any, segments: Segments, entering: Tensor | None, outputs: bool = True
     ) -> tuple[Tensor, Tensor, Tensor]:
         y = torch.zeros_like(inputs.x)
         leaving, elapsed = [], []
         for index, span in enumerate(segments.spans):
-            outputs, state, steps = self.loop(inputs, options, span, None if entering is None else entering[index])
-            y[span.row, span.start : span.end] = outputs
+            read, state, steps = self.loop(inputs, options, span, None if entering is None else entering[index], outputs)
+            y[span.row, span.start : span.end] = read
             leaving.append(state)
             elapsed.append(steps)
         return y, torch.stack(leaving), torch.stack(elapsed)

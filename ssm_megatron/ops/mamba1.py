@@ -1,0 +1,61 @@
+from torch import Tensor
+
+from ssm_megatron import backends
+from ssm_megatron.backends.decay import Rate
+from ssm_megatron.backends.interface import ScanInputs, ScanOptions, compute_dtype
+from ssm_megatron.ops.arguments import Shapes, checked_limit
+from ssm_megatron.ops.sequence import Result, run_placed, run_scan
+from ssm_megatron.parallel.boundaries import Boundaries
+from ssm_megatron.parallel.context import ContextParallel, Placement, place
+
+
+def selective_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] | None = None,
+    state: Tensor | None = None,
+    return_state: bool = False,
+    cu_seqlens: Boundaries | None = None,
+    mask: Tensor | None = None,
+    cp: ContextParallel | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """Mamba-1's scan: the recurrence of `ssd`, with a step for each channel and a rate for each state element.
+
+    x, z, dt [B,L,C]. A [C,N], negative. B, C [B,L,N], or [B,L,G,N] shared by neighbouring channels.
+    D, dt_bias [C]. state [S,C,N], returned in at least float32. Returns (y, leaving state or None).
+    """
+    shapes = Shapes("selective_scan")
+    shapes.check("x", x, "B L C")
+    shapes.check("dt", dt, "B L C")
+    shapes.check("A", A, "C N")
+    shapes.check("B", B, "B L N", "B L G N")
+    shapes.check("C", C, "B L N" if B.dim() == 3 else "B L G N")
+    if B.dim() == 3:
+        B, C, shapes.sizes["G"] = B[:, :, None], C[:, :, None], 1
+    shapes.check_divides("G", "C")
+    shapes.check_optional("D", D, "C")
+    shapes.check_optional("z", z, "B L C")
+    shapes.check_optional("dt_bias", dt_bias, "C")
+    shapes.check_mask(mask)
+    placement = place(x, cu_seqlens, cp)
+    shapes.sizes["S"] = placement.sequences
+    shapes.check_optional("state", state, "S C N")
+    inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)
+    options = ScanOptions(bool(dt_softplus), checked_limit(shapes, dt_limit), None)
+    kernels = backends.select(backend, "selective_scan", *inputs, state, state_size=shapes["N"])
+
+    def scan(placement: Placement, **tokens: Tensor) -> Result:
+        given = inputs._replace(**tokens)
+        return run_scan(kernels.selective_scan, given, options, Rate(A), state, return_state, placement)
+
+    state_bytes = A.numel() * compute_dtype(*inputs, state).itemsize
+    return run_placed(scan, {"x": x, "dt": dt, "B": B, "C": C, "z": z}, mask, placement, cp, 2 * state_bytes)

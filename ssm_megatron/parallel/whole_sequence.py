@@ -1,0 +1,55 @@
+"""Exchanges for layers with no finite state, which must see whole sequences: attention and implicit filters."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ssm_megatron.backends.segments import device_table
+from ssm_megatron.parallel.collectives import exchange
+from ssm_megatron.parallel.context import Placement
+from ssm_megatron.parallel.layouts import Layout
+
+
+class _Order(NamedTuple):
+    positions: Tensor  # of all ranks' tokens, in rank order
+    inverse: Tensor
+
+
+@functools.lru_cache(maxsize=32)
+def _order(layout: Layout, device: torch.device) -> _Order:
+    positions = np.concatenate(layout.positions)
+    return _Order(device_table(positions, device), device_table(np.argsort(positions), device))
+
+
+def _in_sequence_order(by_rank: Tensor, placement: Placement) -> Tensor:
+    """Sends [ranks,B,L,...], one entry to each rank, and joins what arrives as [B,ranks x L,...]."""
+    assert placement.group is not None
+    ones = [1] * placement.layout.ranks
+    arrived = exchange(by_rank, ones, ones, placement.group).transpose(0, 1).flatten(1, 2)
+    return arrived.index_select(1, _order(placement.layout, by_rank.device).inverse)
+
+
+def gather_sequence(x: Tensor, placement: Placement) -> Tensor:
+    """All ranks' tokens of x [B,L,...]."""
+    return x if placement.group is None else _in_sequence_order(x.expand(placement.layout.ranks, *x.shape), placement)
+
+
+def split_channels(x: Tensor, placement: Placement) -> Tensor:
+    """All ranks' tokens of this rank's share of the channels of x [B,L,C]."""
+    if placement.group is None:
+        return x
+    return _in_sequence_order(rearrange(x, "b l (rank c) -> rank b l c", rank=placement.layout.ranks), placement)
+
+
+def scatter_sequence(whole: Tensor, placement: Placement) -> Tensor:
+    """The inverse of `split_channels`."""
+    if placement.group is None:
+        return whole
+    ones = [1] * placement.layout.ranks
+    dealt = whole.index_select(1, _order(placement.layout, whole.device).positions)
+    arrived = exchange(rearrange(dealt, "b (rank l) c -> rank b l c", rank=len(ones)), ones, ones, placement.group)
+    return rearrange(arrived, "rank b l c -> b l (rank c)")
