@@ -34,6 +34,25 @@ def train(recipe: RecipeArgument, overrides: Overrides = None) -> None:
     raise typer.Exit(launch_training(recipe, overrides or []))
 
 
+@app.command()
+def prepare(
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Text, JSONL or FASTA files, also gzipped.")],
+    output: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
+    tokenizer: Annotated[str, typer.Option(help="bytes, a tokenizer.json, or a Hugging Face name.")] = "bytes",
+    eod_token: Annotated[str | None, typer.Option(help="Ends each document. By default the tokenizer's own.")] = None,
+    text_key: Annotated[str, typer.Option(help="The key of a JSONL line that holds its text.")] = "text",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")] = False,
+) -> None:
+    """Tokenize raw files into Megatron's .bin/.idx."""
+    from ssm_megatron_launch.data import corpus, preparation, tokenizers
+    from ssm_megatron_patches.optional import hide_broken_packages
+
+    hide_broken_packages()
+    files = [path for name in inputs for path in corpus.raw_files(name)]
+    ends = preparation.prepare(files, output, tokenizers.load_tokenizer(tokenizer, eod_token), text_key, overwrite)
+    print(f"Wrote {ends[-1]:,} tokens in {len(ends):,} documents to {output}.bin and {output}.idx")
+
+
 def main() -> None:
     # Megatron announces each optional package that it lacks, and its own deprecations, on every rank.
     warnings.filterwarnings("ignore", module=r"megatron\.")

@@ -16,9 +16,15 @@ from ssm_megatron_patches.optional import hide_broken_packages
 
 def launch_training(name: str, overrides: Sequence[str]) -> int:
     """Returns the exit status."""
-    hide_broken_packages()
     world_size = int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ else None
-    job = plan_job(load_recipe(name, overrides, world_size))
+    recipe = load_recipe(name, overrides, world_size)
+    # Both are read when CUDA starts, which the next steps may cause.
+    if recipe.parallel.tensor > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap relies on launch order
+    if recipe.kernels.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    hide_broken_packages()
+    job = plan_job(recipe)
     if job.start == job.recipe.training.steps:
         if os.environ.get("RANK", "0") == "0":
             print(f"{job.folder.path} has finished its {job.start} steps. Raise training.steps to go on.")
@@ -30,11 +36,6 @@ def launch_training(name: str, overrides: Sequence[str]) -> int:
 
 
 def _run_rank(job: Job) -> None:
-    # Both are read when CUDA starts.
-    if job.recipe.parallel.tensor > 1:
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap relies on launch order
-    if job.recipe.kernels.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     from ssm_megatron_launch.training import train  # Megatron takes seconds to import
 
     join_job()

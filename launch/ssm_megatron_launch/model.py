@@ -1,5 +1,6 @@
 """From a recipe to Megatron's configuration and model."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from ssm_megatron.mcore import build_model
 from ssm_megatron_launch.data.batches import pads_documents
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
+from ssm_megatron_launch.recipes.schema import Kernels, Parallel
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -19,7 +21,10 @@ def transformer_config(recipe: Recipe) -> TransformerConfig:
     return TransformerConfig(
         num_layers=len(model.layers),
         hidden_size=model.hidden_size,
-        num_attention_heads=parallel.tensor,  # unused, but Megatron checks that TP divides it
+        num_attention_heads=parallel.tensor,  # attention layers set their own, but TP must divide this too
+        kv_channels=1,
+        num_moe_experts=model.moe.experts if "moe" in model.layers else None,
+        add_bias_linear=False,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
         init_method_std=model.init_std,
@@ -42,11 +47,21 @@ def transformer_config(recipe: Recipe) -> TransformerConfig:
 def model_of(recipe: Recipe, config: TransformerConfig) -> Any:
     return build_model(
         config,
-        mamba2=recipe.model.mamba2,
+        recipe.model.layer_settings(),
         vocab_size=vocab_size(recipe),
         sequence_length=recipe.data.sequence_length,
         tie_embeddings=recipe.model.tie_embeddings,
         backend=recipe.kernels.backend,
         context_layout=recipe.parallel.context_layout,
         seed=recipe.training.seed,
+        transformer_engine=recipe.kernels.transformer_engine,
     )
+
+
+def count_parameters(recipe: Recipe) -> int:
+    """Of the whole model, built on the meta device. Megatron's groups must be those of a single rank."""
+    alone = {"parallel": Parallel(), "kernels": Kernels(transformer_engine=False)}
+    recipe = recipe.model_copy(update=alone)
+    config = dataclasses.replace(transformer_config(recipe), use_cpu_initialization=True, perform_initialization=False)
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in model_of(recipe, config).parameters())

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import torch
 
@@ -11,6 +12,7 @@ from ssm_megatron_launch.data.corpus import Corpus, find_corpora
 from ssm_megatron_launch.device import device_type
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import Recipe
+from ssm_megatron_launch.recipes.layout import vocab_size
 from ssm_megatron_launch.run_folder import RunFolder
 
 
@@ -30,9 +32,15 @@ def plan_job(recipe: Recipe) -> Job:
             f"{local_ranks} ranks need as many GPUs, and this machine has {torch.cuda.device_count()}; "
             "use smaller parallel sizes, or set CUDA_VISIBLE_DEVICES= to train on the CPU"
         )
-    request = Request("ssd", device_type(), frozenset([torch.float32]), recipe.model.mamba2.state_size)
+    if vocab_size(recipe) < (needed := recipe.data.load_tokenizer().vocab_size):
+        raise UserError(f"model.vocab_size={vocab_size(recipe)} is below the tokenizer's {needed}")
+    if recipe.kernels.transformer_engine and not (device_type() == "cuda" and find_spec("transformer_engine")):
+        raise UserError("kernels.transformer_engine is true, but it is not installed or there is no GPU")
+    state_size = max(getattr(settings, "state_size", 0) for settings in recipe.model.layer_settings())
     try:
-        backend = backends.resolve(recipe.kernels.backend, request)
+        backend = backends.resolve(
+            recipe.kernels.backend, Request("this model", device_type(), frozenset(), state_size)
+        )
     except backends.BackendError as error:
         raise UserError(f"kernels.backend: {error}") from None
     corpora = find_corpora(recipe.data)

@@ -16,13 +16,13 @@ CHECKPOINT_VERSION = 1
 
 # What a resumed run must share with its checkpoint: the model, and the order of the data.
 _FIXED = ("model.", "data.", "training.seed", "training.global_batch_size")
-_FREE = ("model.dropout", "model.mamba2.chunk_size", "data.path", "data.tokenizer")
+_FREE = ("model.dropout", "model.mamba2.chunk_size", "data.path", "data.tokenizer", "model.hyena.modal.method")
 
 
 class RunFolder:
     def __init__(self, recipe: Recipe, corpora: Sequence[Corpus]) -> None:
         self.recipe = recipe
-        self.path = Path(recipe.output).expanduser()
+        self.path = Path(os.path.expanduser(recipe.output))
         self.metrics = self.path / "metrics.jsonl"
         self.sample_index = self.path / ".sample-index"
         self.corpora = [{"fingerprint": corpus.fingerprint, "weight": corpus.weight} for corpus in corpora]
@@ -39,7 +39,10 @@ class RunFolder:
 
     def resume_step(self) -> int:
         """The last saved step, or 0. Raises if this recipe cannot continue from it."""
-        existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        try:
+            existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        except OSError as error:
+            raise UserError(f"output: {error}") from None
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"output: {existing} is not a folder that can be written to")
         step = max(self.saved_steps(), default=0)

@@ -1,16 +1,22 @@
 """The training loop of one rank."""
 
 import contextlib
+import math
+import pickle
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.core import CheckpointingException
+from torch.distributed.checkpoint import CheckpointException
 
 import ssm_megatron_patches
 from ssm_megatron_launch.data.datasets import build_datasets
 from ssm_megatron_launch.device import device_type
+from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.preflight import Job
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.reporting import Reporter
@@ -40,7 +46,7 @@ def train(job: Job) -> None:
         samples, validation = build_datasets(recipe, job.corpora, folder.sample_index)
         trainer = Trainer(recipe)
         if job.start:
-            trainer.load(folder.checkpoint(job.start))
+            _load(trainer, folder.checkpoint(job.start))
         parameters = _count_parameters(trainer)
         reporter = None
         if leads:
@@ -53,6 +59,11 @@ def train(job: Job) -> None:
             figures = trainer.step(step, samples)
             tokens = training.global_batch_size * recipe.data.sequence_length
             figures["tokens_per_second"] = tokens / (time.perf_counter() - began)
+            if figures["grad_norm"] is not None and not math.isfinite(figures["loss"] + figures["grad_norm"]):
+                raise UserError(
+                    f"training diverged at step {step}: the loss is {figures['loss']} and the gradient norm "
+                    f"{figures['grad_norm']}. Earlier checkpoints are kept; try a lower training.lr"
+                )
             if validation is not None and _due(step, training.validate_every, training.steps):
                 figures["validation_loss"] = trainer.validate(validation)
             if reporter is not None:
@@ -63,6 +74,14 @@ def train(job: Job) -> None:
 
 def _due(step: int, every: int | None, last: int) -> bool:
     return step == last or (every is not None and step % every == 0)
+
+
+def _load(trainer: Trainer, checkpoint: Path) -> None:
+    try:
+        trainer.load(checkpoint)
+    except (CheckpointException, CheckpointingException, EOFError, OSError, pickle.UnpicklingError) as error:
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+        raise UserError(f"{checkpoint} cannot be read ({reason}); remove it to resume from the one before") from None
 
 
 def _save(trainer: Trainer, job: Job, step: int) -> None:

@@ -71,6 +71,16 @@ def _ignore(*arguments: Any, **options: Any) -> None:
     pass
 
 
+class _Stream:
+    """CPU work is done when its call returns, so there is nothing to order or wait for. It is its own event."""
+
+    synchronize = wait_stream = _ignore
+
+    def record_event(self) -> "_Stream":
+        return self
+
+
+_STREAMS = "pipeline sends and the MoE's token dispatcher order their work on streams"
 _RANDOM = "megatron.core.tensor_parallel.random"
 _GENERATOR = "Megatron seeds, forks and restores the CUDA generator"
 
@@ -80,7 +90,9 @@ _PATCHES = [
     Patch("torch:Tensor.cuda", _replace(lambda tensor, *_, **__: tensor), "Megatron moves tied embeddings to CUDA"),
     Patch("torch:Tensor.type", _cuda_type_names, "Megatron's optimizer and clipping accept only CUDA type names"),
     Patch("torch.cuda:synchronize", _replace(_ignore), "pipeline sends and checkpoint writes wait for the device"),
-    Patch("torch.cuda:current_stream", _replace(torch.cpu.current_stream), "pipeline sends look up the stream"),
+    Patch("torch.cuda:Stream", _replace(_Stream), _STREAMS),
+    Patch("torch.cuda:current_stream", _replace(lambda *_: _Stream()), _STREAMS),
+    Patch("torch.cuda:stream", _replace(contextlib.nullcontext), _STREAMS),
     Patch("torch.cuda:manual_seed", _replace(torch.default_generator.manual_seed), _GENERATOR),
     Patch("torch.cuda:get_rng_state", _replace(lambda *_, **__: torch.get_rng_state()), _GENERATOR),
     Patch(f"{_RANDOM}:_get_cuda_rng_state", _replace(lambda *_, **__: torch.get_rng_state()), _GENERATOR),

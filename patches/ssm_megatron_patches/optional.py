@@ -1,9 +1,20 @@
-"""Keeps a broken optional package from stopping a run."""
+"""Keeps a broken or absent optional package from stopping a run."""
 
 import importlib
 import importlib.util
 import logging
 import sys
+
+from ssm_megatron_patches.registry import Patch
+
+PATCHES = [
+    Patch(
+        "megatron.core.transformer.moe.moe_utils:te_general_gemm",
+        lambda original: original,
+        "the MoE router reads this name, which is not defined without Transformer Engine",
+        may_be_missing=True,
+    )
+]
 
 # Megatron tries each of these, and survives only an ImportError.
 _OPTIONAL = ("transformer_engine", "apex", "mamba_ssm", "causal_conv1d", "flash_attn", "triton")

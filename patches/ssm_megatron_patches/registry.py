@@ -15,6 +15,7 @@ class Patch:
     target: str  # "module:attribute" or "module:Class.attribute"
     wrap: Callable[[Any], Any]  # from the original to its replacement
     reason: str
+    may_be_missing: bool = False  # `wrap` then gets None
 
 
 class PatchStatus(NamedTuple):
@@ -28,7 +29,7 @@ class _Installed:
     owner: Any
     attribute: str
     original: Any
-    inherited: bool
+    added: bool  # the owner had no such attribute of its own
     holders: int = 0
 
 
@@ -48,7 +49,7 @@ class Handle:
             if entry.holders:
                 continue
             del _installed[target]
-            if entry.inherited:
+            if entry.added:
                 delattr(entry.owner, entry.attribute)
             else:
                 setattr(entry.owner, entry.attribute, entry.original)
@@ -86,9 +87,8 @@ def _find(patch: Patch) -> _Installed:
     parent, _, attribute = path.rpartition(".")
     try:
         owner = pkgutil.resolve_name(f"{module}:{parent}")
-        original = getattr(owner, attribute)
+        original = getattr(owner, attribute, None) if patch.may_be_missing else getattr(owner, attribute)
     except (ImportError, AttributeError) as error:
         raise PatchError(f"cannot patch {patch.target}: {error}") from error
-    return _Installed(
-        patch.reason, owner, attribute, original, isinstance(owner, type) and attribute not in vars(owner)
-    )
+    own = attribute in vars(owner) if isinstance(owner, type) else hasattr(owner, attribute)
+    return _Installed(patch.reason, owner, attribute, original, added=not own)

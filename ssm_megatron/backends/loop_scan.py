@@ -55,7 +55,9 @@ class LoopScan:
         y = torch.zeros_like(inputs.x)
         leaving, elapsed = [], []
         for index, span in enumerate(segments.spans):
-            read, state, steps = self.loop(inputs, options, span, None if entering is None else entering[index], outputs)
+            read, state, steps = self.loop(
+                inputs, options, span, None if entering is None else entering[index], outputs
+            )
             y[span.row, span.start : span.end] = read
             leaving.append(state)
             elapsed.append(steps)

@@ -1,25 +1,29 @@
-"""Megatron's Mamba stack and layer, with what they lack when Transformer Engine is absent."""
+"""Megatron's stack and layers, with what they lack when Transformer Engine is absent."""
 
-from functools import partial
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.ssm.mamba_block import MambaStack
+from megatron.core.ssm.mamba_block import MambaStack, MambaStackSubmodules
 from megatron.core.ssm.mamba_layer import MambaLayer
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, TransformerLayer
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from torch import Tensor, nn
 
 from ssm_megatron import ops
+from ssm_megatron.mcore.options import with_host_boundaries
 
 
 class RMSNorm(nn.Module):
     """Unlike Megatron's torch norm, it works under sequence parallelism."""
 
-    def __init__(self, config: TransformerConfig, hidden_size: int, backend: str = "auto") -> None:
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float | None = None, *, backend: str) -> None:
         super().__init__()
-        self.eps, self.backend = config.layernorm_epsilon, backend
-        device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
+        self.eps, self.backend = eps or config.layernorm_epsilon, backend
+        device = None if config.use_cpu_initialization else torch.cuda.current_device()
         self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype, device=device))
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel  # Megatron then sums its gradient
 
@@ -27,26 +31,74 @@ class RMSNorm(nn.Module):
         return ops.gated_rms_norm(hidden, self.weight, eps=self.eps, backend=self.backend)
 
 
-class Layer(MambaLayer):
-    """Honours full recompute, which the stock stack accepts and ignores."""
+def _recomputed(layer: Any, forward: Any, hidden: Tensor) -> Tensor:
+    """The stock stack accepts full recompute and ignores it."""
+    if layer.config.recompute_granularity == "full" and layer.training and torch.is_grad_enabled():
+        return tensor_parallel.checkpoint(forward, layer.config.distribute_saved_activations, hidden)
+    return forward(hidden)
 
+
+class MixerLayer(MambaLayer):
     def forward(self, hidden_states: Tensor, **arguments: Any) -> Tensor:
-        forward = partial(super().forward, **arguments)
-        if self.config.recompute_granularity == "full" and self.training and torch.is_grad_enabled():
-            return tensor_parallel.checkpoint(forward, self.config.distribute_saved_activations, hidden_states)
-        return forward(hidden_states)
+        forward = super().forward
+        return _recomputed(self, lambda hidden: forward(hidden, **arguments), hidden_states)
+
+
+class StandardLayer(TransformerLayer):
+    """Attention, an MLP or an MoE. `changes` are its own settings, over those of the model's configuration."""
+
+    def __init__(
+        self, config: TransformerConfig, changes: dict[str, Any], layer_number: int, pp_layer_offset: int, **rest: Any
+    ) -> None:
+        rest.pop("residual_in_fp32")  # the stack passes it to every layer, always off
+        # Megatron adds the stage's offset again.
+        super().__init__(dataclasses.replace(config, **changes), layer_number=layer_number - pp_layer_offset, **rest)
+
+    def forward(self, hidden_states: Tensor, **arguments: Any) -> tuple[Tensor, None]:
+        forward = super().forward
+        return _recomputed(self, lambda hidden: forward(hidden, **arguments)[0], hidden_states), None
+
+
+class Attention(SelfAttention):
+    """Megatron cannot give the output projection a bias without giving one to queries, keys and values."""
+
+    def __init__(self, config: TransformerConfig, submodules: Any, out_bias: bool, **arguments: Any) -> None:
+        row = submodules.linear_proj
+
+        class WithOwnBias(row):  # type: ignore[misc, valid-type]
+            def __init__(self, *sizes: int, **options: Any) -> None:
+                super().__init__(*sizes, **(options | {"bias": out_bias}))
+
+        super().__init__(config, dataclasses.replace(submodules, linear_proj=WithOwnBias), **arguments)
+
+
+class _LayerByNumber:
+    def __new__(cls, *, specs: Sequence[ModuleSpec], layer_number: int, **arguments: Any) -> Any:
+        return build_module(specs[layer_number - 1], layer_number=layer_number, **arguments)
 
 
 class Stack(MambaStack):
-    """The stock stack hard-codes Transformer Engine's norm as its last."""
+    """A spec for each layer, where the stock stack has one for each of four kinds. It also brings the final
+    norm, which the stock stack hard-codes as Transformer Engine's."""
 
-    def __init__(self, config: TransformerConfig, *, backend: str, **arguments: Any) -> None:
+    def __init__(
+        self, config: TransformerConfig, *, specs: Sequence[ModuleSpec], backend: str, **arguments: Any
+    ) -> None:
         if config.normalization != "RMSNorm" or config.layernorm_zero_centered_gamma:
             raise ValueError("this stack has plain RMS norms: set normalization='RMSNorm', without zero-centred gamma")
         recompute = (config.recompute_granularity, config.recompute_method, config.recompute_num_layers)
         if recompute[0] is not None and recompute != ("full", "uniform", 1):
             raise ValueError(f"this stack recomputes each layer whole ('full', 'uniform', 1), not {recompute}")
-        super().__init__(config, post_layer_norm=False, **arguments)
+        if len(specs) != config.num_layers:
+            raise ValueError(f"the spec has {len(specs)} layers, and the configuration {config.num_layers}")
+        if any(arguments.get(f"hybrid_{name}") for name in ("override_pattern", "attention_ratio", "mlp_ratio")):
+            raise ValueError("this stack takes its layers from its spec, and so no hybrid pattern or ratio")
+        submodules = MambaStackSubmodules(mamba_layer=ModuleSpec(module=_LayerByNumber, params={"specs": specs}))
+        super().__init__(config, submodules, post_layer_norm=False, **arguments)
         self.post_layer_norm = True
         if self.post_process:
-            self.final_norm = RMSNorm(config, config.hidden_size, backend)
+            self.final_norm = RMSNorm(config, config.hidden_size, backend=backend)
+
+    def forward(self, *arguments: Any, packed_seq_params: Any = None, **options: Any) -> Tensor:
+        packing = None if packed_seq_params is None else with_host_boundaries(packed_seq_params)
+        return super().forward(*arguments, packed_seq_params=packing, **options)

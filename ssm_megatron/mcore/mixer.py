@@ -1,5 +1,6 @@
 """Gives a mixer the constructor, call and sharded state that Megatron's Mamba layer expects."""
 
+import functools
 from typing import Any
 
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
@@ -9,20 +10,15 @@ from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group, make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
+from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mcore.sharding import stored_in_parts
-from ssm_megatron.mixers.base import Mixer, MixerConfig, Projections
-from ssm_megatron.mixers.mamba2 import Mamba2
+from ssm_megatron.mixers.base import Mixer, Projections
 from ssm_megatron.mixers.parameters import normal
-from ssm_megatron.parallel.context import ContextParallel
-from ssm_megatron.parallel.layouts import LayoutName
+from ssm_megatron.mixers.settings import LayerConfig
 
 
 class MegatronMixer(Mixer):
-    """List it before a mixer among a class's bases.
-
-    `context_layout` says how the caller dealt tokens to ranks. None is Megatron's own way: zigzag, and for
-    each document when the batch is packed.
-    """
+    """Comes before a mixer among a class's bases."""
 
     def __init__(
         self,
@@ -30,10 +26,8 @@ class MegatronMixer(Mixer):
         submodules: MambaMixerSubmodules,
         d_model: int,
         *,
-        settings: MixerConfig,
-        backend: str,
-        context_layout: LayoutName | None,
-        seed: int,
+        settings: LayerConfig,
+        options: StackOptions,
         layer_number: int,
         pg_collection: Any,
         pp_layer_offset: int = 0,  # already counted in layer_number
@@ -41,29 +35,20 @@ class MegatronMixer(Mixer):
         super().__init__(
             d_model,
             settings,
-            cp=ContextParallel(pg_collection.cp, context_layout or "zigzag"),
-            backend=backend,
+            backend=options.backend,
             projections=_projections(config, submodules, pg_collection.tp),
-            seed=seed,
+            seed=options.seed,
             name=f"decoder.layers.{layer_number - 1}.mixer",
         )
-        self.config, self.layer_number = config, layer_number
-        self.packed_cp = ContextParallel(pg_collection.cp, context_layout or "zigzag_per_document")
-        self.to(next(self.in_proj.parameters()).device, config.params_dtype)  # type: ignore[union-attr]
+        self.config, self.options, self.layer_number, self.cp_group = config, options, layer_number, pg_collection.cp
+        self.to(self.get_parameter("in_proj.weight").device, config.params_dtype)
 
     def forward(  # type: ignore[override]
         self, hidden_states: Tensor, inference_context: Any = None, *, packed_seq_params: Any = None
     ) -> tuple[Tensor, None]:
         if inference_context is not None:
             raise ValueError("ssm_megatron's mixers keep no state between calls, so they take no inference context")
-        if packed_seq_params is None:
-            return self.run(hidden_states, None, self.cp), None
-        # Padding follows its document, so a causal mixer can treat it as that document's last tokens.
-        padded = packed_seq_params.cu_seqlens_q_padded
-        cu_seqlens = packed_seq_params.cu_seqlens_q if padded is None else padded
-        if cu_seqlens is None:
-            raise ValueError("packed_seq_params has no cu_seqlens_q, so the documents' boundaries are unknown")
-        return self.run(hidden_states, cu_seqlens, self.packed_cp), None
+        return self.run(hidden_states, *self.options.sequence(packed_seq_params, self.cp_group)), None
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
@@ -83,8 +68,13 @@ class MegatronMixer(Mixer):
         return sharded
 
 
-class MegatronMamba2(MegatronMixer, Mamba2):
-    pass
+@functools.cache
+def megatron_mixer(settings: type) -> type:
+    """The class that Megatron builds for settings of this type."""
+    if settings not in Mixer.by_settings:
+        raise TypeError(f"no mixer is declared with settings={settings.__name__}")
+    mixer = Mixer.by_settings[settings]
+    return type(f"Megatron{mixer.__name__}", (MegatronMixer, mixer), {})
 
 
 def _projections(config: TransformerConfig, submodules: MambaMixerSubmodules, group: Any) -> Projections:

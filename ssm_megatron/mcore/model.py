@@ -1,32 +1,37 @@
 """Builds Megatron's own `MambaModel` with initial values that do not depend on the layout."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from megatron.core.models.mamba import MambaModel
 from megatron.core.transformer import TransformerConfig
 
 from ssm_megatron.mcore.specs import stack_spec
-from ssm_megatron.mixers.mamba2_config import Mamba2Config
+from ssm_megatron.mixers import MoeConfig
 from ssm_megatron.mixers.parameters import draw, normal
-from ssm_megatron.parallel.layouts import LayoutName
+from ssm_megatron.mixers.settings import LayerConfig
 
 
 def build_model(
     config: TransformerConfig,
+    layers: Sequence[LayerConfig],
     *,
-    mamba2: Mamba2Config,
     vocab_size: int,
     sequence_length: int,
     tie_embeddings: bool = True,
-    backend: str = "auto",
-    context_layout: LayoutName | None = None,
     seed: int = 0,
+    **options: Any,
 ) -> MambaModel:
-    """This rank's part of the model. Megatron's process groups and random seeds must be set up."""
+    """This rank's part of the model; `options` go to `stack_spec`. Megatron's groups and seeds must be set up."""
+    if config.num_moe_experts is None and any(isinstance(layer, MoeConfig) for layer in layers):
+        raise ValueError("set config.num_moe_experts: Megatron's schedules scale the routers' loss only if it is set")
     model = MambaModel(
         config,
-        stack_spec(mamba2=mamba2, backend=backend, context_layout=context_layout, seed=seed),
+        stack_spec(layers, config.hidden_size, seed=seed, **options),
         vocab_size,
         sequence_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -43,7 +48,14 @@ def _redraw_matrices(model: MambaModel, seed: int) -> None:
 
     Mixers have done so for themselves. Tied embeddings share a key, so they start equal on both stages.
     """
-    for shard in model.sharded_state_dict().values():
-        if isinstance(shard, ShardedTensor) and shard.data.dim() > 1 and ".mixer." not in shard.key:
-            whole = draw(normal(model.config.init_method_std), shard.global_shape, seed, shard.key)
-            shard.data.copy_(whole[shard.global_slice()])
+    shards = model.sharded_state_dict()
+    apply_factories(shards)
+    for shard in nested_values(shards):
+        if not isinstance(shard, ShardedTensor) or shard.data.dim() < 2 or shard.data.is_meta or ".mixer." in shard.key:
+            continue
+        into_residual = shard.key.endswith(("linear_proj.weight", "linear_fc2.weight"))
+        std = model.config.init_method_std / (model.config.num_layers**0.5 if into_residual else 1)
+        stacked = shard.prepend_axis_num  # experts are stacked under one key, and each is drawn alone
+        name = ".".join([shard.key, *map(str, shard.global_offset[:stacked])])
+        whole = draw(normal(std), shard.global_shape[stacked:], seed, name)
+        shard.data.copy_(whole[shard.global_slice()[stacked:]])

@@ -1,33 +1,126 @@
-"""The module spec of a stack of our mixers."""
+"""The module spec of a stack of any layers."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from megatron.core.activations import squared_relu
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.ssm.mamba_block import MambaStackSubmodules
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.ssm.mamba_layer import MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import TransformerLayerSubmodules
+from megatron.core.transformer.attention import SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from ssm_megatron.mcore.layers import Layer, RMSNorm, Stack
-from ssm_megatron.mcore.mixer import MegatronMamba2
-from ssm_megatron.mixers.mamba2_config import Mamba2Config
+from ssm_megatron.mcore.attention import CoreAttention
+from ssm_megatron.mcore.layers import Attention, MixerLayer, RMSNorm, Stack, StandardLayer
+from ssm_megatron.mcore.mixer import megatron_mixer
+from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
+from ssm_megatron.mixers import AttentionConfig, MlpConfig, MoeConfig
+from ssm_megatron.mixers.settings import LayerConfig
 from ssm_megatron.parallel.layouts import LayoutName
+
+_ACTIVATIONS = {"swiglu": F.silu, "geglu": F.gelu, "gelu": F.gelu, "relu2": squared_relu}
 
 
 def stack_spec(
-    *, mamba2: Mamba2Config, backend: str = "auto", context_layout: LayoutName | None = None, seed: int = 0
+    layers: Sequence[LayerConfig],
+    hidden_size: int,
+    *,
+    backend: str = "auto",
+    context_layout: LayoutName | None = None,
+    seed: int = 0,
+    transformer_engine: bool | None = None,
 ) -> ModuleSpec:
-    """For `MambaModel(mamba_stack_spec=...)`. A `context_layout` of None is Megatron's own way of dealing tokens."""
-    mixer = ModuleSpec(
-        module=MegatronMamba2,
-        params={"settings": mamba2, "backend": backend, "context_layout": context_layout, "seed": seed},
-        submodules=MambaMixerSubmodules(in_proj=ColumnParallelLinear, out_proj=RowParallelLinear),
-    )
-    layer = MambaLayerSubmodules(
-        norm=ModuleSpec(module=RMSNorm, params={"backend": backend}),
-        mixer=mixer,
+    """For `MambaModel(mamba_stack_spec=...)`, from the settings of each layer.
+
+    A `context_layout` of None is Megatron's own way of dealing tokens. A `transformer_engine` of None uses it
+    where it is present.
+    """
+    use_engine = has_transformer_engine() if transformer_engine is None else transformer_engine
+    options = StackOptions(backend, context_layout, seed, use_engine)
+    for settings in layers:
+        settings.check(hidden_size)
+    specs = [_STANDARD.get(type(settings), _mixer)(settings, hidden_size, options) for settings in layers]
+    return ModuleSpec(module=Stack, params={"specs": specs, "backend": backend})
+
+
+# Stock specs fuse a layer's norm into its first projection, so that is where checkpoints keep its weight.
+
+
+def _norm(options: StackOptions) -> ModuleSpec:
+    return ModuleSpec(module=RMSNorm, params={"backend": options.backend})
+
+
+def _mixer(settings: Any, hidden_size: int, options: StackOptions) -> ModuleSpec:
+    kind: type = type(settings)
+    params = {"settings": settings, "options": options}
+    submodules = MambaLayerSubmodules(
+        norm=_norm(options),
+        mixer=ModuleSpec(megatron_mixer(kind), params, MambaMixerSubmodules(*options.linears)),
         mamba_bda=get_bias_dropout_add,
-        # Stock specs fuse the norm into the projection, so that is where checkpoints keep its weight.
         sharded_state_dict_keys_map={"norm.weight": "mixer.in_proj.layer_norm_weight"},
     )
-    submodules = MambaStackSubmodules(mamba_layer=ModuleSpec(module=Layer, submodules=layer))
-    return ModuleSpec(module=Stack, params={"backend": backend}, submodules=submodules)
+    return ModuleSpec(module=MixerLayer, submodules=submodules)
+
+
+def _standard(changes: dict[str, Any], **submodules: Any) -> ModuleSpec:
+    changes = {"add_bias_linear": False, "num_moe_experts": None, "moe_ffn_hidden_size": None} | changes
+    return ModuleSpec(StandardLayer, {"changes": changes}, TransformerLayerSubmodules(**submodules))
+
+
+def _attention(settings: AttentionConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
+    heads, kv_heads, head_dim = settings.sizes(hidden_size)
+    column, row = options.linears
+    core = partial(CoreAttention, settings=settings, options=options)
+    params = {"attn_mask_type": AttnMaskType.causal, "out_bias": settings.out_bias}
+    sizes = {"num_attention_heads": heads, "num_query_groups": kv_heads, "kv_channels": head_dim}
+    return _standard(
+        sizes | {"add_qkv_bias": settings.qkv_bias, "attention_dropout": 0.0},
+        input_layernorm=_norm(options),
+        self_attention=ModuleSpec(Attention, params, SelfAttentionSubmodules(column, core, row)),
+        self_attn_bda=get_bias_dropout_add,
+        sharded_state_dict_keys_map={"input_layernorm.": "self_attention.linear_qkv.layer_norm_"},
+    )
+
+
+def _feed_forward(settings: MlpConfig | MoeConfig, hidden_size: int) -> dict[str, Any]:
+    return {
+        "ffn_hidden_size": settings.size or 4 * hidden_size,
+        "activation_func": _ACTIVATIONS[settings.activation],
+        "gated_linear_unit": settings.activation.endswith("glu"),
+    }
+
+
+def _mlp(settings: MlpConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
+    column, row = options.linears
+    return _standard(
+        _feed_forward(settings, hidden_size) | {"add_bias_linear": settings.bias},
+        pre_mlp_layernorm=_norm(options),
+        mlp=ModuleSpec(module=MLP, submodules=MLPSubmodules(linear_fc1=column, linear_fc2=row)),
+        mlp_bda=get_bias_dropout_add,
+        sharded_state_dict_keys_map={"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"},
+    )
+
+
+def _moe(settings: MoeConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
+    routing = {
+        "num_moe_experts": settings.experts,
+        "moe_router_topk": settings.top_k,
+        "moe_router_pre_softmax": settings.top_k == 1,  # a softmax of one score would give the router no gradient
+        "moe_aux_loss_coeff": settings.aux_loss_weight,
+        "moe_router_dtype": "fp32",
+    }
+    return _standard(
+        _feed_forward(settings, hidden_size) | routing,
+        pre_mlp_layernorm=_norm(options),
+        mlp=get_moe_module_spec(options.transformer_engine, settings.experts),
+        mlp_bda=get_bias_dropout_add,
+    )
+
+
+_STANDARD: dict[type, Any] = {AttentionConfig: _attention, MlpConfig: _mlp, MoeConfig: _moe}

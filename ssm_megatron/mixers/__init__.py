@@ -1,6 +1,34 @@
-"""Token mixers as plain torch modules. `ssm_megatron.mcore` puts them in Megatron's layers."""
+"""Token mixers as plain torch modules, and the settings of every kind of layer.
 
+`ssm_megatron.mcore` puts them in Megatron's model. docs/adding-a-mixer.md shows how to write another.
+"""
+
+from ssm_megatron.mixers.base import Mixer, Projections, project
+from ssm_megatron.mixers.hyena import Hyena
+from ssm_megatron.mixers.hyena_config import HyenaConfig, ImplicitFilter, MediumFilter, ModalFilter, ShortFilter
+from ssm_megatron.mixers.mamba1 import Mamba1, Mamba1Config
 from ssm_megatron.mixers.mamba2 import Mamba2
 from ssm_megatron.mixers.mamba2_config import Mamba2Config
+from ssm_megatron.mixers.parameters import ParameterSpec, Split
+from ssm_megatron.mixers.standard_layers import AttentionConfig, MlpConfig, MoeConfig
 
-__all__ = ["Mamba2", "Mamba2Config"]
+__all__ = [
+    "AttentionConfig",
+    "Hyena",
+    "HyenaConfig",
+    "ImplicitFilter",
+    "Mamba1",
+    "Mamba1Config",
+    "Mamba2",
+    "Mamba2Config",
+    "MediumFilter",
+    "Mixer",
+    "MlpConfig",
+    "ModalFilter",
+    "MoeConfig",
+    "ParameterSpec",
+    "Projections",
+    "ShortFilter",
+    "Split",
+    "project",
+]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +11,9 @@ from torch.distributed import ProcessGroup
 
 from ssm_megatron import backends
 from ssm_megatron.mixers.parameters import Fill, ParameterSpec, draw, normal
+from ssm_megatron.mixers.settings import LayerConfig
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel
-
-
-class MixerConfig(Protocol):
-    def check(self, hidden_size: int) -> None:
-        """Raises ValueError if the settings do not fit this hidden size."""
-
-    def tensor_parallel_obstacle(self, hidden_size: int, ranks: int) -> str | None:
-        """Why the mixer cannot be split over this many ranks, if it cannot."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +38,18 @@ class Mixer(nn.Module, ABC):
     tensor-parallel ranks must then have seeded alike.
     """
 
+    by_settings: ClassVar[dict[type, type["Mixer"]]] = {}
+
+    def __init_subclass__(cls, settings: type | None = None) -> None:
+        """`class New(Mixer, settings=NewConfig)` makes New the layer that a model builds for those settings."""
+        super().__init_subclass__()
+        if settings is not None:
+            Mixer.by_settings[settings] = cls
+
     def __init__(
         self,
         hidden_size: int,
-        settings: MixerConfig,
+        settings: LayerConfig,
         *,
         cp: ContextParallel | None = None,
         backend: str = "auto",
@@ -70,6 +71,8 @@ class Mixer(nn.Module, ABC):
         self.build(projections)
         present = dict(self.named_parameters())
         self.specs = {key: spec for key, spec in self.parameter_specs(projections).items() if key in present}
+        if missing := present.keys() - self.specs.keys():
+            raise ValueError(f"parameter_specs has no entry for {', '.join(sorted(missing))}")
         self.mark_parameters()
         self.initialize(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed, name)
 
@@ -144,3 +147,7 @@ class Weights(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(shape))
         self.bias = nn.Parameter(torch.empty(shape[0])) if bias else None
+
+
+def float32_parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=torch.float32))

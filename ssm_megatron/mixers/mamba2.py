@@ -1,21 +1,20 @@
 """The Mamba-2 mixer. Parameter names and row order are stock Megatron's."""
 
-import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor, nn
+from torch import Tensor
 
 from ssm_megatron import ops
-from ssm_megatron.mixers.base import Mixer, Projections, Weights, project
+from ssm_megatron.mixers.base import Mixer, Projections, Weights, float32_parameter, project
 from ssm_megatron.mixers.mamba2_config import Mamba2Config
-from ssm_megatron.mixers.parameters import Fill, ParameterSpec, Split, constant, uniform
+from ssm_megatron.mixers.parameters import Fill, ParameterSpec, Split, constant, log_uniform_steps, uniform
 from ssm_megatron.parallel.tensor import gather_from_neighbours
 
 
-class Mamba2(Mixer):
+class Mamba2(Mixer, settings=Mamba2Config):
     """`Mamba2(hidden_size, Mamba2Config(...), cp=None, backend="auto")`."""
 
     settings: Mamba2Config
@@ -32,9 +31,9 @@ class Mamba2(Mixer):
 
         self.in_proj = projections.column(self.hidden_size, self.rows.size, settings.projection_bias)
         self.conv1d = Weights(self.convolved.size // ranks, 1, settings.conv_width, bias=settings.conv_bias)
-        self.dt_bias = _float32(heads // ranks)
-        self.A_log = _float32(heads // ranks)
-        self.D = _float32((scanned if settings.D_per_channel else heads) // ranks)
+        self.dt_bias = float32_parameter(heads // ranks)
+        self.A_log = float32_parameter(heads // ranks)
+        self.D = float32_parameter((scanned if settings.D_per_channel else heads) // ranks)
         self.norm = None if settings.norm == "off" else Weights(scanned // ranks)
         self.out_proj = projections.row(self.columns.size, self.hidden_size, settings.projection_bias)
 
@@ -47,7 +46,7 @@ class Mamba2(Mixer):
             "in_proj.bias": ParameterSpec(self.rows, constant(0)),
             "conv1d.weight": ParameterSpec(self.convolved, conv_fill),
             "conv1d.bias": ParameterSpec(self.convolved, conv_fill),
-            "dt_bias": ParameterSpec(by_head, _log_uniform_steps(*settings.dt_init_range), dynamics=True),
+            "dt_bias": ParameterSpec(by_head, log_uniform_steps(*settings.dt_init_range), dynamics=True),
             "A_log": ParameterSpec(by_head, _log_of_uniform(*settings.A_init_range), dynamics=True),
             "D": ParameterSpec(by_channel if settings.D_per_channel else by_head, constant(1), dynamics=True),
             "norm.weight": ParameterSpec(by_channel, constant(1)),
@@ -108,17 +107,5 @@ class Mamba2(Mixer):
         return BC.unflatten(-1, (2, -1, self.settings.state_size)).unbind(2)
 
 
-def _float32(size: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(size, dtype=torch.float32))
-
-
 def _log_of_uniform(low: float, high: float) -> Fill:
     return lambda tensor, generator: tensor.uniform_(low, high, generator=generator).log_()
-
-
-def _log_uniform_steps(low: float, high: float) -> Fill:
-    def fill(bias: Tensor, generator: torch.Generator) -> None:
-        steps = bias.uniform_(math.log(low), math.log(high), generator=generator).exp()
-        bias.copy_(steps + torch.log(-torch.expm1(-steps)))  # the inverse of softplus
-
-    return fill

@@ -1,6 +1,14 @@
-import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
+
+from ssm_megatron.mixers.settings import (
+    check_choice,
+    check_dt_limit,
+    check_positive,
+    check_ranges,
+    inner_size,
+    undivided,
+)
 
 NormPlacement = Literal["after_gate", "before_gate", "off"]
 
@@ -26,29 +34,21 @@ class Mamba2Config:
     A_init_range: tuple[float, float] = (1, 16)
 
     def __post_init__(self) -> None:
-        for name in ("state_size", "head_dim", "groups", "expand", "ssm_size", "conv_width", "chunk_size", "norm_eps"):
-            value = getattr(self, name)
-            if value is not None and not 0 < value < math.inf:
-                raise ValueError(f"{name} must be positive, not {value}")
-        for name in ("dt_init_range", "A_init_range"):
-            low, high = getattr(self, name)
-            if not 0 < low <= high < math.inf:
-                raise ValueError(f"{name} must be positive and in order, not [{low}, {high}]")
-        if self.dt_limit is not None and not 0 <= self.dt_limit[0] <= self.dt_limit[1]:
-            raise ValueError(f"dt_limit must be in order and not negative, not {list(self.dt_limit)}")
-        if self.norm not in get_args(NormPlacement):
-            raise ValueError(f"norm must be one of {', '.join(get_args(NormPlacement))}, not {self.norm!r}")
+        check_positive(
+            self, "state_size", "head_dim", "groups", "expand", "ssm_size", "conv_width", "chunk_size", "norm_eps"
+        )
+        check_ranges(self, "dt_init_range", "A_init_range")
+        check_dt_limit(self.dt_limit)
+        check_choice("norm", self.norm, NormPlacement)
 
     def sizes(self, hidden_size: int) -> tuple[int, int, int]:
         """Scanned channels, MLP channels and heads."""
-        inner = round(self.expand * hidden_size)
+        inner = inner_size(self.expand, hidden_size)
         scanned = self.ssm_size or inner
         return scanned, inner - scanned, scanned // self.head_dim
 
     def check(self, hidden_size: int) -> None:
         scanned, mlp, heads = self.sizes(hidden_size)
-        if not math.isclose(scanned + mlp, self.expand * hidden_size):
-            raise ValueError(f"expand={self.expand} times the hidden size {hidden_size} is not a whole number")
         if mlp < 0:
             raise ValueError(f"ssm_size={scanned} exceeds the inner size {scanned + mlp}")
         if scanned % self.head_dim:
@@ -59,9 +59,8 @@ class Mamba2Config:
     def tensor_parallel_obstacle(self, hidden_size: int, ranks: int) -> str | None:
         _, mlp, heads = self.sizes(hidden_size)
         split = {"heads": heads, "rows of B": self.groups * self.state_size, "MLP channels": mlp}
-        for what, count in split.items():
-            if count % ranks:
-                return f"it must divide Mamba-2's {count} {what}"
+        if obstacle := undivided("Mamba-2", ranks, split):
+            return obstacle
         if self.groups % ranks and ranks % self.groups:
             return f"it must divide Mamba-2's {self.groups} groups, or be a multiple of them"
         return None

@@ -1,6 +1,7 @@
 """How a parameter is cut across tensor-parallel ranks, and how it starts."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -62,3 +63,11 @@ def normal(std: float) -> Fill:
 
 def uniform(bound: float) -> Fill:
     return lambda tensor, generator: tensor.uniform_(-bound, bound, generator=generator)
+
+
+def log_uniform_steps(low: float, high: float) -> Fill:
+    def fill(bias: Tensor, generator: torch.Generator) -> None:
+        steps = bias.uniform_(math.log(low), math.log(high), generator=generator).exp()
+        bias.copy_(steps + torch.log(-torch.expm1(-steps)))  # the inverse of softplus
+
+    return fill

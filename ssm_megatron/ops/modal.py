@@ -60,9 +60,12 @@ def modal_conv(
     shapes.sizes["S"] = placement.sequences
     shapes.check_optional("state", state, f"S C {form}")
 
-    inputs = ModalInputs(x, *(t.reshape(shapes["G"], shapes["N"], -1) for t in (log_poles, residues)), D)
+    in_parts = (shapes["G"], shapes["N"], -1)
+    inputs = ModalInputs(x, log_poles.reshape(in_parts), residues.reshape(in_parts), D)
     kernels = backends.select(backend, "modal_conv", *inputs, state, state_size=shapes["N"])
-    kernel, options = (fft.modal_conv, fft.FftOptions(convolve, x.dtype)) if method == "fft" else (kernels.modal_conv, None)
+    kernel, options = (
+        (fft.modal_conv, fft.FftOptions(convolve, x.dtype)) if method == "fft" else (kernels.modal_conv, None)
+    )
     rate = Rate.of_poles(inputs.log_poles.detach().repeat_interleave(shapes["C"] // shapes["G"], 0))
     flat_state = None if state is None else state.flatten(2)
 

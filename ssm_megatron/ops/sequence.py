@@ -74,7 +74,8 @@ class _Scan(torch.autograd.Function):
         y, kept = scan.forward(inputs_type(*tensors), options, placement.segments, relay)
         ctx.save_for_backward(relay.received, relay.elapsed, *tensors, *kept)
         ctx.has_state = state is not None
-        return y, relay.result
+        # Autograd forbids changing an output in place if it is a view, and detaching hides that.
+        return y.detach(), None if relay.result is None else relay.result.detach()
 
     @staticmethod
     @once_differentiable

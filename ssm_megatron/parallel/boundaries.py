@@ -1,4 +1,7 @@
-"""Reads `cu_seqlens` and `mask` on the host, where the segment tables are built."""
+"""Reads `cu_seqlens` and `mask` on the host, where the segment tables are built.
+
+A device tensor is read afresh at each call: a collective can refill it without torch noticing.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -6,24 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ssm_megatron.backends.segments import Span
 
 Boundaries = Tensor | Sequence[int]
-
-_host_copies = WeakIdKeyDictionary()
-
-
-def on_host(tensor: Tensor) -> np.ndarray:
-    """A device tensor is read back once, so that a model's layers do not each wait for the device."""
-    if tensor.device.type == "cpu" or tensor.is_inference():  # an inference tensor has no version to check
-        return tensor.cpu().numpy()
-    version, values = _host_copies.get(tensor, (None, None))
-    if version != tensor._version:
-        values = tensor.cpu().numpy()
-        _host_copies[tensor] = (tensor._version, values)
-    return values
 
 
 def read_boundaries(cu_seqlens: Boundaries | None, rows: int, total: int) -> tuple[int, ...] | None:
@@ -31,7 +20,7 @@ def read_boundaries(cu_seqlens: Boundaries | None, rows: int, total: int) -> tup
         return None
     if isinstance(cu_seqlens, Tensor) and cu_seqlens.is_floating_point():
         raise ValueError(f"cu_seqlens must hold integers, not {cu_seqlens.dtype}")
-    values = on_host(cu_seqlens) if isinstance(cu_seqlens, Tensor) else np.asarray(cu_seqlens)
+    values = cu_seqlens.cpu().numpy() if isinstance(cu_seqlens, Tensor) else np.asarray(cu_seqlens)
     if values.ndim != 1 or len(values) < 2 or values.dtype.kind not in "iu":
         raise ValueError(f"cu_seqlens must be one row of at least two integers, not {values.dtype} {values.shape}")
     if rows != 1:
@@ -47,7 +36,7 @@ def read_boundaries(cu_seqlens: Boundaries | None, rows: int, total: int) -> tup
 
 def unmasked_runs(mask: Tensor, spans: Sequence[Span]) -> Tensor:
     """[S,3] on the host: each span's first unmasked token, the end of its last, and how many there are."""
-    values = on_host(mask)
+    values = mask.cpu().numpy()
     runs = []
     for row, start, end in spans:
         kept = start + np.flatnonzero(values[row, start:end])

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.layouts import length_multiple
-from ssm_megatron_launch.data.tokenizers import load_tokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
@@ -49,7 +48,7 @@ def micro_batches(recipe: Recipe, dataset: Any, first: int, count: int, device: 
 
 def _packed(batch: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     """One row, in which a document ends after its end token and at the end of each sample."""
-    is_last = batch[..., 0] == load_tokenizer(recipe.data.tokenizer).eod
+    is_last = batch[..., 0] == recipe.data.load_tokenizer().eod
     is_last[:, -1] = True
     row = batch.flatten(0, 1)
     cu_seqlens = torch.nn.functional.pad(is_last.flatten().nonzero()[:, 0] + 1, (1, 0))

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from ssm_megatron_launch.data.documents import file_format, read_documents
-from ssm_megatron_launch.data.indexed import read_lengths, write_indexed
-from ssm_megatron_launch.data.tokenizers import Tokenizer, load_tokenizer
+from ssm_megatron_launch.data.documents import file_format
+from ssm_megatron_launch.data.indexed import read_lengths, write_index
+from ssm_megatron_launch.data.preparation import token_type, write_tokens
+from ssm_megatron_launch.data.tokenizers import Tokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Data
 
@@ -42,9 +43,9 @@ def find_corpora(data: Data) -> list[Corpus]:
         if prefix := _as_prefix(source.path):
             corpora.append(_split_by_document(prefix, data.validation_fraction, source.weight))
         elif source.weight is None:
-            unweighted += _raw_files(source.path)
+            unweighted += raw_files(source.path)
         else:
-            corpora.append(_prepared(_raw_files(source.path), data, source.weight))
+            corpora.append(_prepared(raw_files(source.path), data, source.weight))
     if unweighted:
         corpora.append(_prepared(unweighted, data, None))
     for corpus in corpora:
@@ -67,14 +68,14 @@ def _as_prefix(name: str) -> str | None:
     return os.path.abspath(prefix)
 
 
-def _raw_files(name: str) -> list[Path]:
+def raw_files(name: str) -> list[Path]:
     if name == STANDARD_LIBRARY:
         return list(_standard_library())
-    path = Path(name).expanduser()
-    if path.is_dir():
-        raise UserError(f"data.path: {path} is a folder; list the files in it")
-    if not path.is_file():
-        raise UserError(f"data.path: there is no file {path}, and no {path}.bin with {path}.idx")
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        raise UserError(f"{path} is a folder; list the files in it")
+    if not os.path.isfile(path):
+        raise UserError(f"there is no file {path}")
     return [path]
 
 
@@ -107,7 +108,7 @@ def _split_by_document(prefix: str, fraction: float, weight: float | None) -> Co
 
 
 def _prepared(files: Sequence[Path], data: Data, weight: float | None) -> Corpus:
-    tokenizer = load_tokenizer(data.tokenizer)
+    tokenizer = data.load_tokenizer()
     settings = [PREPARED_VERSION, tokenizer.unique_identifiers, data.text_key, data.validation_fraction]
     key = hashlib.sha256(json.dumps([*settings, *map(_describe, files)]).encode()).hexdigest()[:32]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ssm_megatron" / "data" / key
@@ -138,24 +139,22 @@ def _prepare(files: Sequence[Path], data: Data, tokenizer: Tokenizer, folder: Pa
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
-        dtype, lengths = np.dtype(np.uint16 if tokenizer.vocab_size <= 2**16 else np.int32), []
-        with (partial / "tokens").open("wb") as stream:
-            for document in (document for path in files for document in read_documents(path, data.text_key)):
-                if size := sum(stream.write(tokens.astype(dtype).data) for tokens in tokenizer.encode(document)):
-                    lengths.append((size + stream.write(np.array([tokenizer.eod], dtype).data)) // dtype.itemsize)
-        if not lengths:
-            raise UserError(f"there is no text in {', '.join(map(str, files))}")
-
-        tokens, ends = np.memmap(partial / "tokens", dtype, "r"), np.cumsum(lengths)
-        held_out = min(len(tokens) - 1, max(1, round(len(tokens) * data.validation_fraction)))
-        cut = len(tokens) - held_out if data.validation_fraction else len(tokens)
-        parts = {"train": (write_indexed(partial / "train", tokens, [*ends[ends < cut], cut]), cut)}
-        if data.validation_fraction:
+        dtype, train = token_type(tokenizer), partial / "train.bin"
+        ends = write_tokens(files, train, tokenizer, data.text_key)
+        total = int(ends[-1])
+        held_out = min(total - 1, max(1, round(total * data.validation_fraction))) if data.validation_fraction else 0
+        cut = total - held_out
+        parts = {"train": (write_index(partial / "train.idx", dtype, np.append(ends[ends < cut], cut)), cut)}
+        if held_out:
             # One sequence keeps the order, and the token before it lets the first be scored as well.
-            count = write_indexed(partial / "validation", tokens[cut - 1 :], [held_out + 1])
-            parts["validation"] = (count, held_out + 1)
-        del tokens
-        (partial / "tokens").unlink()
+            with train.open("r+b") as source, (partial / "validation.bin").open("wb") as target:
+                source.seek((cut - 1) * dtype.itemsize)
+                shutil.copyfileobj(source, target)
+                source.truncate(cut * dtype.itemsize)
+            parts["validation"] = (
+                write_index(partial / "validation.idx", dtype, np.array([held_out + 1])),
+                held_out + 1,
+            )
         (partial / "prepared.json").write_text(json.dumps({"version": PREPARED_VERSION, "parts": parts}))
         partial.rename(folder)
     finally:

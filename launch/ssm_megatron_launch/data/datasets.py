@@ -14,7 +14,6 @@ from megatron.core.datasets.utils import Split
 from torch.utils.data import ConcatDataset, Subset
 
 from ssm_megatron_launch.data.corpus import Corpus, Part
-from ssm_megatron_launch.data.tokenizers import load_tokenizer
 from ssm_megatron_launch.recipes import Recipe
 
 
@@ -25,7 +24,7 @@ def build_datasets(recipe: Recipe, corpora: Sequence[Corpus], index_folder: Path
         sequence_length=recipe.data.sequence_length,
         blend_per_split=[([corpus.train.prefix for corpus in corpora], None), None, None],
         path_to_cache=str(index_folder),
-        tokenizer=load_tokenizer(recipe.data.tokenizer),
+        tokenizer=recipe.data.load_tokenizer(),
         reset_position_ids=False,
         reset_attention_mask=False,
         eod_mask_loss=False,

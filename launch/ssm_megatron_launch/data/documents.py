@@ -6,7 +6,7 @@ import io
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
@@ -16,7 +16,7 @@ _BLOCK = 1 << 20
 _FASTA_SUFFIXES = {".fa", ".fasta", ".fna", ".faa", ".ffn", ".fas"}
 _JSONL_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 
-Document = Iterable[str]  # in blocks, to be read before the next document is asked for
+Document = str | Iterator[str]  # whole, or in blocks that must be read before the next document is asked for
 
 
 def file_format(path: Path) -> str:
@@ -69,7 +69,7 @@ def _jsonl_texts(path: Path, lines: Iterator[tuple[int, str]], text_key: str) ->
             record[text_key].encode()
         except UnicodeEncodeError:
             raise UserError(f"{path}, line {number}: the text has half of a surrogate pair") from None
-        yield [record[text_key]]
+        yield record[text_key]
 
 
 def _fasta_records(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Document]:

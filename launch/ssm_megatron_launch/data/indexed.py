@@ -2,7 +2,6 @@
 
 import os
 import struct
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +11,14 @@ from ssm_megatron_launch.errors import UserError
 _LONGEST_SEQUENCE = 2**30  # the index holds 32-bit lengths
 
 
-def write_indexed(prefix: Path, tokens: np.ndarray, document_ends: Sequence[int]) -> int:
-    """Returns the number of sequences: one for each document, or more for a very long one."""
+def write_index(path: Path, dtype: np.dtype, document_ends: np.ndarray) -> int:
+    """The index of a .bin that is written already. Returns its sequences: one for each document but a huge one."""
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
-    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=tokens.dtype.type)
-    for start, end in zip([0, *document_ends], document_ends, strict=False):
-        for first in range(start, end, _LONGEST_SEQUENCE):
-            sequence = tokens[first : min(end, first + _LONGEST_SEQUENCE)]
-            builder.add_document(sequence, [len(sequence)])
-    builder.finalize(f"{prefix}.idx")
+    builder = IndexedDatasetBuilder(os.devnull, dtype=dtype.type)
+    for length in np.diff(document_ends, prepend=0).tolist():
+        builder.add_document([], [min(_LONGEST_SEQUENCE, left) for left in range(length, 0, -_LONGEST_SEQUENCE)])
+    builder.finalize(str(path))
     return len(builder.sequence_lengths)
 
 

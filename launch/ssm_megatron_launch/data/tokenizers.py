@@ -1,8 +1,20 @@
+"""Tokenizers: bytes, a tokenizer.json, or one from the Hugging Face hub."""
+
+import contextlib
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Protocol
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
+
+from ssm_megatron_launch.errors import UserError
+
+_USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "<EOD>", "[SEP]")
+_CONTEXT = 256  # tokens on each side of a cut in a long document
 
 
 class Tokenizer(Protocol):
@@ -12,7 +24,9 @@ class Tokenizer(Protocol):
     vocab_size: int
     unique_identifiers: dict[str, str]
 
-    def encode(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+    def encode_many(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+
+    def encode_long(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
         """The tokens of one document, which arrives and leaves in pieces."""
 
 
@@ -25,10 +39,100 @@ class ByteTokenizer:
     def __init__(self) -> None:
         self.unique_identifiers = {"class": "bytes"}
 
-    def encode(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+    def encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return list(self.encode_long(texts))
+
+    def encode_long(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
         return (np.frombuffer(block.encode(), dtype=np.uint8) for block in blocks)
 
 
+class JsonTokenizer:
+    """Adds no special token but the end of a document, and reads none from the text."""
+
+    def __init__(self, path: Path, end_token: str | None) -> None:
+        import tokenizers
+
+        try:
+            self.inner = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{path} is not a tokenizer.json: {error}") from None
+        self.inner.no_truncation()
+        self.inner.no_padding()
+        self.inner.encode_special_tokens = True
+        vocabulary = self.inner.get_vocab()
+        found = [token for token in ([end_token] if end_token else _end_tokens(path)) if token in vocabulary]
+        if not found:
+            problem = f"no token {end_token!r}" if end_token else "no end-of-text token that is known by name"
+            raise UserError(f"{path} has {problem}; name one with data.eod_token or --eod-token")
+        self.eod, self.vocab_size = vocabulary[found[0]], max(vocabulary.values()) + 1
+        self.unique_identifiers = {"sha256": hashlib.sha256(path.read_bytes()).hexdigest(), "eod": found[0]}
+
+    def encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [
+            np.array(encoding.ids, np.int64)
+            for encoding in self.inner.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+    def encode_long(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+        """Tokens near a block's end could change with what follows, so they wait and are encoded again."""
+        text, done = "", 0  # characters of `text` whose tokens are out already; they stay as context
+        for block in blocks:
+            text += block
+            encoding = self.inner.encode(text, add_special_tokens=False)
+            starts = np.array([start for start, _ in encoding.offsets])
+            first, cut = int(np.searchsorted(starts, done)), _cut_before(encoding, len(starts) - _CONTEXT)
+            if cut > first:
+                yield np.array(encoding.ids[first:cut], np.int64)
+                kept = encoding.offsets[context - 1][1] if (context := _cut_before(encoding, cut - _CONTEXT)) else 0
+                text, done = text[kept:], encoding.offsets[cut - 1][1] - kept
+        encoding = self.inner.encode(text, add_special_tokens=False)
+        yield np.array(
+            [token for token, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if start >= done], np.int64
+        )
+
+
+def _cut_before(encoding: Any, limit: int) -> int:
+    """A token index up to `limit` that splits no character and, if one is near, no word. Zero if there is none."""
+    offsets, words = encoding.offsets, encoding.word_ids
+    near = range(limit, max(0, limit - _CONTEXT), -1)
+    clean = [i for i in near if offsets[i - 1][0] < offsets[i - 1][1] <= offsets[i][0]]
+    return next((i for i in clean if words[i - 1] != words[i]), clean[0] if clean else 0)
+
+
+def _end_tokens(path: Path) -> Iterator[Any]:
+    settings = path.with_name("tokenizer_config.json")
+    if settings.is_file():
+        try:
+            named = json.loads(settings.read_bytes()).get("eos_token")
+        except ValueError as error:
+            raise UserError(f"{settings} is not JSON: {error}") from None
+        yield named.get("content") if isinstance(named, dict) else named
+    yield from _USUAL_END_TOKENS
+
+
 @functools.cache
-def load_tokenizer(name: str) -> Tokenizer:
-    return ByteTokenizer()
+def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
+    if name == "bytes":
+        if end_token is not None:
+            raise UserError("the bytes tokenizer ends documents with the byte 255, and takes no other end token")
+        return ByteTokenizer()
+    path = Path(os.path.expanduser(name))
+    if os.path.exists(path) or name.endswith(".json"):
+        return JsonTokenizer(path / "tokenizer.json" if path.is_dir() else path, end_token)
+    return JsonTokenizer(_download(name), end_token)
+
+
+def _download(name: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        path = huggingface_hub.hf_hub_download(name, "tokenizer.json")
+        with contextlib.suppress(EntryNotFoundError):  # it only names the end token
+            huggingface_hub.hf_hub_download(name, "tokenizer_config.json")
+    except Exception as error:  # the hub's client has many unrelated errors
+        raise UserError(
+            f"the tokenizer {name!r} is not 'bytes' or a file, and the Hugging Face hub did not give its "
+            f"tokenizer.json: {str(error).splitlines()[0]}"
+        ) from None
+    return Path(path)

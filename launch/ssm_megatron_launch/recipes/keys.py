@@ -36,7 +36,10 @@ def checked_keys(raw: dict[Any, Any], origin: str, section: Any = Recipe, prefix
             if value is not None and not isinstance(value, dict):
                 raise UserError(f"{origin}: {key} is a section with the keys {', '.join(_fields(fields[name]))}")
             value = checked_keys(value or {}, origin, fields[name], f"{key}.")
-        elif isinstance(value, bool) and fields[name] is not bool:  # pydantic would read it as 0 or 1
+        elif isinstance(value, bool) and bool not in (
+            fields[name],
+            *typing.get_args(fields[name]),
+        ):  # pydantic would read it as 0 or 1
             raise UserError(f"{origin}: {key} cannot be {str(value).lower()}")
         checked[name] = value
     return checked
@@ -57,7 +60,8 @@ def _nearest(key: str, value: Any) -> str:
         pairs = ((key, candidate), (key.rpartition(".")[2], candidate.rpartition(".")[2]))
         return sum(difflib.SequenceMatcher(None, a.lower(), b.lower()).ratio() for a, b in pairs)
 
-    return max([*all_keys(), "base"], key=similarity)
+    scores = {candidate: similarity(candidate) for candidate in (*all_keys(), "base")}
+    return " or ".join(candidate for candidate, score in scores.items() if score == max(scores.values()))
 
 
 def describe(error: ValidationError) -> str:

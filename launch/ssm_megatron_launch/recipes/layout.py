@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from ssm_megatron.parallel.layouts import length_multiple
-from ssm_megatron_launch.data.tokenizers import load_tokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Recipe
 
@@ -11,8 +10,8 @@ _LARGEST_LISTED = 128
 
 
 def vocab_size(recipe: Recipe) -> int:
-    """The rows of the embedding. It is never padded to suit a layout: that would change the loss."""
-    return recipe.model.vocab_size or load_tokenizer(recipe.data.tokenizer).vocab_size
+    """The rows of the embedding. Their padding never depends on the layout: that would change the loss."""
+    return recipe.model.vocab_size or -(-recipe.data.load_tokenizer().vocab_size // 128) * 128
 
 
 def with_world_size(recipe: Recipe, world_size: int, data_is_fixed: bool) -> Recipe:
@@ -27,9 +26,6 @@ def with_world_size(recipe: Recipe, world_size: int, data_is_fixed: bool) -> Rec
 
 
 def check_layout(recipe: Recipe) -> None:
-    needed = load_tokenizer(recipe.data.tokenizer).vocab_size
-    if vocab_size(recipe) < needed:
-        raise UserError(f"model.vocab_size={vocab_size(recipe)} is below the tokenizer's {needed}")
     training = recipe.training
     if training.global_batch_size % training.micro_batch_size:
         raise UserError(
@@ -52,8 +48,11 @@ def _context(recipe: Recipe, size: int) -> str | None:
 
 def _tensor(recipe: Recipe, size: int) -> str | None:
     local_length = recipe.data.sequence_length // recipe.parallel.context
-    if reason := recipe.model.mamba2.tensor_parallel_obstacle(recipe.model.hidden_size, size):
-        return reason
+    for name in recipe.model.layers:
+        if reason := getattr(recipe.model, name).tensor_parallel_obstacle(recipe.model.hidden_size, size):
+            return reason
+    if size > 1 and "moe" in recipe.model.layers and not recipe.parallel.sequence:
+        return "Megatron's MoE layer needs parallel.sequence under tensor parallelism"
     if vocab_size(recipe) % size:
         return f"it must divide the vocabulary of {vocab_size(recipe)}, which model.vocab_size can pad"
     if recipe.parallel.sequence and local_length % size:

@@ -2,6 +2,7 @@
 
 import importlib.resources
 import io
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -50,8 +51,8 @@ def dump_recipe(recipe: Recipe) -> str:
 
 
 def _locate(name: str, folder: Path) -> Path:
-    path = folder / Path(name).expanduser()
-    if path.is_file():
+    path = folder / os.path.expanduser(name)
+    if os.path.isfile(path):
         return path
     if name in shipped_recipes():
         return _SHIPPED / f"{name}.yaml"
@@ -91,9 +92,13 @@ def _parse_override(override: str) -> dict[str, Any]:
     if key == "base":
         raise UserError("base cannot be set on the command line; name that recipe instead")
     # Paths and layer patterns may hold characters that mean something to YAML.
-    literal = key in ("output", "data.path", "data.tokenizer", "model.layers") and not text.startswith(
-        ("[", "{", '"', "'")
-    )
+    literal = key in (
+        "output",
+        "data.path",
+        "data.tokenizer",
+        "data.eod_token",
+        "model.layers",
+    ) and not text.startswith(("[", "{", '"', "'"))
     value: Any = text if literal else _parse(text, override)
     for name in reversed(key.split(".")):
         value = {name: value}

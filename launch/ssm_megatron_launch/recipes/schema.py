@@ -1,5 +1,6 @@
 """Every recipe key, with its type and default. docs/recipes.md describes them."""
 
+import itertools
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,13 +16,15 @@ from pydantic import (
 )
 
 from ssm_megatron.backends import BackendName
-from ssm_megatron.mixers import Mamba2Config
+from ssm_megatron.mixers import AttentionConfig, HyenaConfig, Mamba1Config, Mamba2Config, MlpConfig, MoeConfig
 from ssm_megatron.parallel.layouts import LayoutName
+from ssm_megatron_launch.data.tokenizers import Tokenizer, load_tokenizer
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Finite = Field(allow_inf_nan=False)
-LayerName = Literal["mamba2"]
-PATTERN_LETTERS = {"M": "mamba2"}
+LayerName = Literal["mamba1", "mamba2", "hyena", "attention", "mlp", "moe"]
+# Megatron's letters, and two that it has not taken.
+PATTERN_LETTERS = {"M": "mamba2", "*": "attention", "-": "mlp", "E": "moe", "S": "mamba1", "Y": "hyena"}
 
 
 class Section(BaseModel):
@@ -36,7 +39,16 @@ class Model(Section):
     init_std: Annotated[PositiveFloat, Finite] = 0.02
     norm_eps: Annotated[PositiveFloat, Finite] = 1e-5
     dropout: Fraction = 0.0
+    mamba1: Mamba1Config = Mamba1Config()
     mamba2: Mamba2Config = Mamba2Config()
+    hyena: HyenaConfig = HyenaConfig()
+    attention: AttentionConfig = AttentionConfig()
+    mlp: MlpConfig = MlpConfig()
+    moe: MoeConfig = MoeConfig()
+
+    def layer_settings(self) -> list[Any]:
+        hyenas = map(self.hyena.for_layer, itertools.count())
+        return [next(hyenas) if name == "hyena" else getattr(self, name) for name in self.layers]
 
     @field_validator("layers", mode="before")
     @classmethod
@@ -50,7 +62,11 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
-        self.mamba2.check(self.hidden_size)
+        for name in dict.fromkeys(self.layers):
+            try:
+                getattr(self, name).check(self.hidden_size)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
         return self
 
 
@@ -70,6 +86,7 @@ class Parallel(Section):
 class Kernels(Section):
     backend: BackendName = "auto"
     deterministic: bool = False
+    transformer_engine: bool | None = None
 
 
 class Source(Section):
@@ -79,11 +96,15 @@ class Source(Section):
 
 class Data(Section):
     path: tuple[Source, ...] = Field(min_length=1)
-    tokenizer: Literal["bytes"] = "bytes"
+    tokenizer: str = Field("bytes", min_length=1)
+    eod_token: str | None = None
     text_key: str = "text"
     sequence_length: PositiveInt
     validation_fraction: Fraction = 0.1
     pack: bool = False
+
+    def load_tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.tokenizer, self.eod_token)
 
     @field_validator("path", mode="before")
     @classmethod

@@ -1,9 +1,9 @@
 """The definitions, one token at a time. Slow, float64 capable, and differentiated by autograd alone."""
 
 from ssm_megatron.backends.interface import Request
+from ssm_megatron.backends.loop_scan import LoopScan
 from ssm_megatron.backends.reference.conv import causal_conv
 from ssm_megatron.backends.reference.norm import gated_rms_norm
-from ssm_megatron.backends.loop_scan import LoopScan
 from ssm_megatron.backends.reference.scans import modal_loop, selective_loop, ssd_loop
 
 __all__ = ["causal_conv", "declines", "gated_rms_norm", "modal_conv", "selective_scan", "ssd"]

@@ -24,8 +24,6 @@ class Chunking:
         self.distinct_sizes, self.size_index = (device_table(t, device) for t in np.unique(sizes, return_inverse=True))
 
         depth = int(chunks.counts.max())
-        members = chunks.first[:-1, None] + np.arange(depth)
-        self.members = device_table(np.where(members < chunks.first[1:, None], members, self.count), device)
         # Neighbouring chunks, in order. Segments with equal numbers of chunks advance together.
         if (chunks.counts == depth).all():
             self.links = [(slice(k, None, depth), slice(k + 1, None, depth)) for k in range(depth - 1)]
@@ -74,7 +72,7 @@ class Chunking:
 
     def sum_by_segment(self, values: Tensor) -> Tensor:
         """[K,...] to [S,...]."""
-        return torch.cat([values, torch.zeros_like(values[:1])])[self.members].sum(1)
+        return self.summarize(values, Decay(torch.ones_like(values)))
 
     def carry(self, added: Tensor, decay: Decay, incoming: Tensor | None, reverse: bool = False) -> Tensor:
         """What reaches each chunk when each does `state = decay * state + added`, segments starting at `incoming`."""

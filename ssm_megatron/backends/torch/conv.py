@@ -26,7 +26,9 @@ def causal_conv(
         layout = _stream(segments, halo, 1, x.device)
         return _CausalConv.apply(x, by_channel(weight, x.shape[2]), bias, entering, silu, layout)
     layout = _stream(segments, halo, BLOCK, x.device)
-    return checkpoint(_wide_conv, x, weight, bias, entering, silu, layout, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(
+        _wide_conv, x, weight, bias, entering, silu, layout, use_reentrant=False, preserve_rng_state=False
+    )
 
 
 def _wide_conv(
@@ -133,7 +135,7 @@ class _CausalConv(torch.autograd.Function):
         ctx.silu, ctx.layout = silu, layout
         dtype = compute_dtype(x, weight, bias, entering)
         y = _convolve(layout.join(x, entering, dtype), weight.T.to(dtype).contiguous(), bias)
-        return layout.collect(F.silu(y, inplace=True) if silu else y).to(x.dtype)
+        return layout.collect(F.silu(y, inplace=True) if silu else y).to(x.dtype).detach()
 
     @staticmethod
     @once_differentiable

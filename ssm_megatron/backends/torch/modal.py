@@ -33,7 +33,9 @@ class _Tables:
             size = self.chunks.size
             places = (torch.arange(size, device=x.device) + self.chunks.sizes[short, None]) % size
             ends = x[short]
-            added = added.index_copy(0, short, _times(ends.gather(3, places[:, None, None].expand_as(ends)), self.write))
+            added = added.index_copy(
+                0, short, _times(ends.gather(3, places[:, None, None].expand_as(ends)), self.write)
+            )
         return added
 
 
@@ -51,7 +53,7 @@ def forward(inputs: ModalInputs, options: None, segments: Segments, relay: Relay
     x = tables.by_group(chunks.split(inputs.x, dtype))
     added = tables.added(x)
     if relay.wants_summary:
-        elapsed = chunks.sum_by_segment(chunks.sizes).to(dtype)[:, None, None]
+        elapsed = chunks.sum_by_segment(chunks.sizes.to(dtype))[:, None, None]
         relay.send(chunks.summarize(added, tables.decay).flatten(1, 2), elapsed)
     y = _times(x, tables.toeplitz)
     if inputs.D is not None:

@@ -1,6 +1,5 @@
 """A wide filter as products with blocks of its Toeplitz matrix, which the channels of a group share."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 

@@ -7,8 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ssm_megatron.backends.interface import Gradients, ModalInputs, Relay
 from ssm_megatron.backends.decay import Decay
+from ssm_megatron.backends.interface import Gradients, ModalInputs, Relay
 from ssm_megatron.backends.modes import Modes
 from ssm_megatron.backends.segments import Chunks, Segments, device_table
 from ssm_megatron.backends.triton import tiles
@@ -45,7 +45,9 @@ class _Launcher:
 
     def by_channel(self, values: Tensor) -> Tensor:
         """[...,G,M] to [...,M,C]."""
-        return values.mT[..., None].expand(*values.mT.shape, self.channels // self.modes.groups).flatten(-2).contiguous()
+        return (
+            values.mT[..., None].expand(*values.mT.shape, self.channels // self.modes.groups).flatten(-2).contiguous()
+        )
 
     def convolve(self, x: Tensor, y: Tensor, relay: Relay, reverse: bool) -> Tensor | None:
         """Fills `y`, and returns what reached each chunk."""
@@ -57,7 +59,9 @@ class _Launcher:
             decay = self.modes.decay(distinct, transposed=reverse)
             swapped = None if decay.swapped is None else self.by_channel(decay.swapped[:, :, 0])
             decay = Decay(self.by_channel(decay.same[:, :, 0]), swapped)
-            reaching: Tensor | None = reach_chunks(added, decay, index, self.table, relay, None if reverse else by_segment)
+            reaching: Tensor | None = reach_chunks(
+                added, decay, index, self.table, relay, None if reverse else by_segment
+            )
         else:
             reaching = from_outside(relay.receive())
         walk(*strided(x, y), reaching, None, *self.parameters, self.D, *self.sizes)

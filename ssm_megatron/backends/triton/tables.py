@@ -45,7 +45,7 @@ def like(tokens: Tensor, segments: Segments, dtype: torch.dtype | None = None) -
     rows, length, channels = tokens.shape
     new = tokens.new_zeros if segments.has_gaps else tokens.new_empty
     if 0 < tokens.stride(0) < tokens.stride(1) and rows * channels < _TOKEN_STRIDE_LIMIT:
-        return new(length, rows, channels, dtype=dtype).transpose(0, 1)
+        return new(length, rows, channels, dtype=dtype).transpose(0, 1).detach()  # so that it is no view
     return new(rows, length, channels, dtype=dtype)
 
 

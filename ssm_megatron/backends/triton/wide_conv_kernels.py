@@ -85,7 +85,8 @@ def wide_conv_backward(
             d_out = load_tile(dy, first + shift, dy_token, place, c, within(first + shift + place, start, end, ours))
             taps = _taps(weight, group, W - 1 - shift + place[:, None] - place[None, :], W)
             d_inputs += matmul(taps, d_out, DTYPE, PRECISION)
-        store_tile(dx + row * dx_row, first, dx_token, place, c, within(first + place, start, chunk_end, ours), d_inputs)
+        in_chunk = within(first + place, start, chunk_end, ours)
+        store_tile(dx + row * dx_row, first, dx_token, place, c, in_chunk, d_inputs)
         if entering is not None:
             in_state = within(first + place, chunk_start, tl.minimum(start, chunk_end), ours)
             store_tile(d_entering, (segment + 1) * (W - 1) + first - start, C, place, c, in_state, d_inputs)

@@ -1,0 +1,6 @@
+# The shape of state-spaces/mamba2-370m. Give it data.path.
+base: mamba2-130m
+model:
+  layers: MMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMMM
+  hidden_size: 1024
+training: {lr: 1.5e-3}

@@ -1,0 +1,59 @@
+"""The core of Megatron's self-attention: RoPE by our layouts, then our attention or Transformer Engine's."""
+
+import itertools
+from typing import Any
+
+import torch
+from megatron.core.extensions import transformer_engine
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from ssm_megatron.mcore.options import StackOptions
+from ssm_megatron.mixers.attention import causal_attention, rotate
+from ssm_megatron.mixers.standard_layers import AttentionConfig
+from ssm_megatron.parallel.context import place
+
+
+class CoreAttention(nn.Module):
+    def __init__(
+        self, *, config: TransformerConfig, settings: AttentionConfig, options: StackOptions, **arguments: Any
+    ) -> None:
+        super().__init__()
+        self.settings, self.options, self.cp_group = settings, options, arguments["pg_collection"].cp
+        # In float32 Transformer Engine writes out the scores. The list keeps its state out of checkpoints.
+        fused = options.transformer_engine and config.params_dtype != torch.float32
+        self.fused = [transformer_engine.TEDotProductAttention(config=config, **arguments)] if fused else []
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        *,
+        packed_seq_params: Any = None,
+        **rest: Any,
+    ) -> Tensor:
+        """[L,B,heads,P], or [L,heads,P] when packed, to [L,B,heads x P]. It is causal, so `mask` is not read."""
+        if rest.get("attention_bias") is not None:
+            raise ValueError("this attention takes no attention_bias")
+        cu_seqlens, cp = self.options.sequence(packed_seq_params, self.cp_group)
+        flat = query.dim() == 3
+        query, key, value = (t[None] if flat else t.transpose(0, 1) for t in (query, key, value))
+        placement = place(query, cu_seqlens, cp)
+        query, key = rotate(query, self.settings, placement), rotate(key, self.settings, placement)
+
+        megatrons_layout = "zigzag" if cu_seqlens is None else "zigzag_per_document"
+        if not self.fused or (placement.group is not None and cp.layout != megatrons_layout):
+            return causal_attention(query, key, value, placement).flatten(2).transpose(0, 1).contiguous()
+        packing = None if cu_seqlens is None else _on_device(list(cu_seqlens), query.device)
+        tensors = (t[0] if flat else t.transpose(0, 1) for t in (query, key, value))
+        return self.fused[0].train(self.training)(*tensors, None, packed_seq_params=packing, **rest)
+
+
+def _on_device(edges: list[Any], device: torch.device) -> PackedSeqParams:
+    boundaries = torch.tensor(edges, dtype=torch.int32).to(device, non_blocking=True)
+    names = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
+    longest = max(end - start for start, end in itertools.pairwise(edges))
+    return PackedSeqParams("thd", max_seqlen_q=longest, max_seqlen_kv=longest, **dict.fromkeys(names, boundaries))

@@ -1,0 +1,73 @@
+"""Causal attention over packed documents and any context layout, without a whole-sequence score matrix or mask."""
+
+import functools
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from ssm_megatron.backends.segments import device_table
+from ssm_megatron.mixers.standard_layers import AttentionConfig
+from ssm_megatron.parallel.context import Placement
+from ssm_megatron.parallel.layouts import Layout
+from ssm_megatron.parallel.whole_sequence import gather_sequence
+
+_QUERY_BLOCK = 1024
+
+
+@functools.lru_cache(maxsize=32)
+def _places_in_documents(layout: Layout, rank: int, device: torch.device) -> Tensor:
+    own = (segment for segment in layout.held[rank] if segment.span.row == 0)
+    runs = [s.position - layout.extents[s.document].start + np.arange(s.span.size) for s in own]
+    return device_table(np.concatenate(runs), device, torch.float32)
+
+
+def rotate(x: Tensor, settings: AttentionConfig, placement: Placement) -> Tensor:
+    """RoPE on x [B,L,H,P], by each token's place in its document. Channel i pairs with i + half, as in Megatron."""
+    half = round(settings.rope_fraction * x.shape[-1]) // 2
+    if not half:
+        return x
+    frequencies = settings.rope_base ** (-torch.arange(half, device=x.device) / half) / settings.rope_interpolation
+    angles = _places_in_documents(placement.layout, placement.rank, x.device)[:, None, None] * frequencies
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], -1)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest], -1)
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, placement: Placement) -> Tensor:
+    """query [B,L,H,P]; key and value [B,L,G,P]. Keys and values are gathered from all context ranks."""
+    layout = placement.layout
+    pairs = gather_sequence(torch.stack([key, value], 2), placement)
+    # Rows are cut alike, so the first row's table serves all. One split has one backward, unlike many slices.
+    documents = pairs.split([extent.size for extent in layout.extents if extent.row == 0], 1)
+    own = [segment for segment in layout.held[placement.rank] if segment.span.row == 0]
+    outputs = []
+    for segment, queries in zip(own, query.split([segment.span.size for segment in own], 1), strict=True):
+        seen = segment.position + segment.span.size - layout.extents[segment.document].start
+        visible = documents[segment.document][:, :seen].permute(2, 0, 3, 1, 4)
+        # Not every fused kernel takes grouped heads, and the fallback would write out the scores.
+        keys, values = visible.repeat_interleave(query.shape[2] // key.shape[2], 2)
+        outputs.append(_attend_to_past(queries.transpose(1, 2), keys, values).transpose(1, 2))
+    return torch.cat(outputs, 1)
+
+
+def _attend_to_past(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """All are [B,H,L,P], and the queries are those of the last keys."""
+    count, earlier = query.shape[2], key.shape[2] - query.shape[2]
+    if count == 0:
+        return query
+    if earlier == 0:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    if query.device.type == "cuda":
+        return F.scaled_dot_product_attention(query, key, value, causal_lower_right(count, key.shape[2]))
+
+    # With the queries reversed, the mask depends only on row plus column, so one vector can hold it.
+    outputs, end = [], earlier
+    for block in query.split(_QUERY_BLOCK, 2):
+        end += block.shape[2]
+        diagonals = F.pad(query.new_zeros(end), (0, block.shape[2] - 1), value=-torch.inf)
+        mask = diagonals.as_strided((block.shape[2], end), (1, 1))
+        outputs.append(F.scaled_dot_product_attention(block.flip(2), key[:, :, :end], value[:, :, :end], mask).flip(2))
+    return torch.cat(outputs, 2)

@@ -1,0 +1,86 @@
+"""The settings of attention, MLP and MoE layers, which `ssm_megatron.mcore` builds from Megatron's modules."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ssm_megatron.mixers.settings import check_choice, check_positive, undivided
+
+Activation = Literal["swiglu", "geglu", "gelu", "relu2"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig:
+    heads: int | None = None  # None: as many as make the hidden size
+    kv_heads: int | None = None  # None: one for each head
+    head_dim: int | None = None  # None: the hidden size over the heads, or 64 if neither is given
+    rope_fraction: float = 0.0  # of each head's channels that are rotated
+    rope_base: float = 10000.0
+    rope_interpolation: float = 1.0  # positions are divided by it
+    qkv_bias: bool = False
+    out_bias: bool = False
+
+    def __post_init__(self) -> None:
+        check_positive(self, "heads", "kv_heads", "head_dim", "rope_base", "rope_interpolation")
+        if not 0 <= self.rope_fraction <= 1:
+            raise ValueError(f"rope_fraction must be from 0 to 1, not {self.rope_fraction}")
+
+    def sizes(self, hidden_size: int) -> tuple[int, int, int]:
+        """Heads, key-value heads and head size."""
+        head_dim = self.head_dim or (hidden_size // self.heads if self.heads else 64)
+        heads = self.heads or hidden_size // head_dim
+        return heads, self.kv_heads or heads, head_dim
+
+    def check(self, hidden_size: int) -> None:
+        heads, kv_heads, head_dim = self.sizes(hidden_size)
+        if not (self.heads and self.head_dim) and heads * head_dim != hidden_size:
+            raise ValueError(f"the hidden size {hidden_size} is not whole heads; give both heads and head_dim")
+        if heads % kv_heads:
+            raise ValueError(f"kv_heads={kv_heads} must divide the {heads} heads")
+        if self.rope_fraction * head_dim % 2:
+            raise ValueError(f"rope_fraction={self.rope_fraction} of head_dim={head_dim} must be an even number")
+
+    def tensor_parallel_obstacle(self, hidden_size: int, ranks: int) -> str | None:
+        heads, kv_heads, head_dim = self.sizes(hidden_size)
+        if kv_heads % ranks and ranks % kv_heads:
+            return f"it must divide attention's {kv_heads} kv_heads, or be a multiple of them"
+        return undivided("attention", ranks, {"heads": heads, "rows": (heads + 2 * kv_heads) * head_dim})
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpConfig:
+    size: int | None = None  # None: four times the hidden size
+    activation: Activation = "swiglu"
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        check_positive(self, "size")
+        check_choice("activation", self.activation, Activation)
+
+    def check(self, hidden_size: int) -> None:
+        """Any hidden size fits."""
+
+    def tensor_parallel_obstacle(self, hidden_size: int, ranks: int) -> str | None:
+        return undivided("the MLP", ranks, {"channels": self.size or 4 * hidden_size})
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeConfig:
+    experts: int = 8
+    top_k: int = 2
+    size: int | None = None  # of each expert; None: four times the hidden size
+    activation: Activation = "swiglu"
+    aux_loss_weight: float = 0.01
+
+    def __post_init__(self) -> None:
+        check_positive(self, "experts", "top_k", "size")
+        check_choice("activation", self.activation, Activation)
+        if self.top_k > self.experts:
+            raise ValueError(f"top_k={self.top_k} exceeds experts={self.experts}")
+        if not self.aux_loss_weight >= 0:
+            raise ValueError(f"aux_loss_weight must not be negative, but is {self.aux_loss_weight}")
+
+    def check(self, hidden_size: int) -> None:
+        """Any hidden size fits."""
+
+    def tensor_parallel_obstacle(self, hidden_size: int, ranks: int) -> str | None:
+        return undivided("an expert", ranks, {"channels": self.size or 4 * hidden_size})
