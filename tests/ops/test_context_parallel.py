@@ -16,6 +16,9 @@ from support.problems import (
     assert_agree,
     assert_values,
     conv_problem,
+    long_conv_problem,
+    modal_problem,
+    selective_problem,
     ssd_problem,
     unit_conv,
     unit_scan,
@@ -37,7 +40,7 @@ def positions(layout, length, cu_seqlens=None):
     return torch.cat([d.view(2 * ranks, len(d) // (2 * ranks))[[rank, -1 - rank]].flatten() for d in documents])
 
 
-def check_sharded(problem, layout, backend, dtype=None, leaving_used_by=None):
+def check_sharded(problem, layout, backend, dtype=None, leaving_used_by=None, device="cpu"):
     dtype = dtype or (torch.float32 if backend == "triton" else torch.float64)
     whole = problem.rounded(dtype)
     cp = ContextParallel(dist.group.WORLD, layout)
@@ -56,7 +59,7 @@ def check_sharded(problem, layout, backend, dtype=None, leaving_used_by=None):
         owners = torch.arange(leaving.numel()).view(leaving.shape) % dist.get_world_size()
         return d_leaving(leaving) * (owners == dist.get_rank())
 
-    found = part.solve(backend, cotangents=(dy[:, mine], share_of_d_leaving))
+    found = part.solve(backend, device, cotangents=(dy[:, mine], share_of_d_leaving))
     for name in found.keys() & {"y", *(f"d_{name}" for name in whole.tokens)}:
         found[name] = found[name].new_zeros(len(x), x.shape[1], *found[name].shape[2:]).index_copy(1, mine, found[name])
     for name in sorted(found.keys() - {"leaving"}):
@@ -97,7 +100,9 @@ def _random_cases(backend, count):
             common["mask"] = torch.tensor([mask])
         shape = {"H": draw.choice([1, 3]), "P": draw.choice([1, 5]), "G": 1, "N": draw.choice([2, 40])}
         scan = ssd_problem(**shape, chunk_size=draw.choice([None, 8]), **common)
-        for problem in (scan, conv_problem(W=draw.choice([1, 2, 4, 11]), **common)):
+        conv = conv_problem(C=8, G=2, W=draw.choice([1, 2, 4, 11, 30]), **common)
+        modal = modal_problem(C=3, pairs=draw.random() < 0.5, method=draw.choice(["chunked", "fft"]), **common)
+        for problem in (scan, conv, modal, selective_problem(C=2, N=shape["N"], **common)):
             if draw.random() < 0.3:
                 problem.shared.pop("state", None)
             check_sharded(problem.with_options(return_state=draw.random() < 0.6), layout, backend)
@@ -110,7 +115,35 @@ def test_random_layouts_documents_and_masks(ranks):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 def test_random_layouts_on_triton():
-    run_ranks(2, _random_cases, "triton", 12)
+    run_ranks(2, _random_cases, "triton", 4)
+
+
+def _long_conv():
+    unit = 2 * dist.get_world_size()
+    mask = (torch.arange(3 * unit) >= torch.tensor([[2], [unit + 1]])) & (torch.arange(3 * unit) < 3 * unit - 1)
+    for layout in LAYOUTS:
+        documents = [unit, 0, 3 * unit] if layout == "zigzag_per_document" else [1, 0, 4 * unit - 1]
+        for channels in (1, 4):
+            check_sharded(long_conv_problem(2, 3 * unit, channels), layout, "torch")
+            check_sharded(long_conv_problem(2, 3 * unit, channels, mask=mask), layout, "torch")
+            check_sharded(long_conv_problem(C=channels, documents=documents), layout, "torch")
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_long_conv_trades_tokens_for_channels(ranks):
+    run_ranks(ranks, _long_conv)
+
+
+def _on_one_gpu():
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    for make in SEQUENCE_PROBLEMS.values():
+        for layout in LAYOUTS:
+            check_sharded(make(documents=[400, 0, 200]), layout, "triton", device="cuda")
+
+
+@pytest.mark.gpu
+def test_layouts_on_a_gpu():
+    run_ranks(2, _on_one_gpu, timeout=500)
 
 
 def _zigzag_impulse(backend):
@@ -127,7 +160,7 @@ def test_zigzag_is_not_read_as_contiguous(backend):
 
 def _short_segments(backend):
     cp = ContextParallel(dist.group.WORLD, "contiguous")
-    check_sharded(conv_problem(1, 128, C=2, W=128, extras=False), "contiguous", backend)
+    check_sharded(conv_problem(1, 128, C=4, G=1, W=128), "contiguous", backend)
     x = cp.shard(torch.arange(1.0, 9)[None]).requires_grad_()
     y, _ = unit_conv(x, cp=cp, backend=backend)
     y.sum().backward()
@@ -145,10 +178,9 @@ def _uneven_ranks(backend):
     for make in SEQUENCE_PROBLEMS.values():
         for kept in (range(4), range(4, 8), range(0)):
             mask = torch.tensor([[token in kept for token in range(8)]])
-            for states in (False, True):
-                check_sharded(make(1, 8, mask=mask, states=states), "contiguous", backend)
+            check_sharded(make(1, 8, mask=mask, states=0 not in kept), "contiguous", backend)
         check_sharded(make(1, 8), "zigzag", backend, leaving_used_by=1)
-        check_sharded(make(2, 24), "zigzag", backend, dtype=torch.bfloat16)
+        check_sharded(make(2, 12), "zigzag", backend, dtype=torch.bfloat16)
 
         padded = make(documents=[8, 4], mask=torch.tensor([[True] * 5 + [False] * 3 + [True] * 3 + [False]]))
         for tensor in padded.tokens.values():

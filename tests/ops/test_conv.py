@@ -43,6 +43,13 @@ def test_ordinary_shapes(target, W, length):
 
 
 @fast_targets
+@pytest.mark.parametrize(("C", "G", "W"), [(32, 2, 128), (70, 1, 17), (10, 2, 65), (4, 4, 33)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_wide_filters(target, C, G, W, dtype):
+    conv_problem(documents=[270, 1, 64], C=C, G=G, W=W).check(target, dtype)
+
+
+@fast_targets
 def test_many_channels(target):
     conv_problem(length=9, C=300).check(target)
 

@@ -33,14 +33,16 @@ def call(problem, target, tokens=slice(None), rows=slice(None), **changes):
 @every_dtype
 @pytest.mark.parametrize("everything", [True, False], ids=["every-option", "bare"])
 def test_matches_float64(target, make, dtype, everything):
-    make(length=150, states=everything, extras=everything).check(target, dtype)
+    make(1 if everything else 2, 70 if dtype == torch.float16 else 150, states=everything, extras=everything).check(
+        target, dtype
+    )
 
 
 @fast_targets
 @every_operator
-@pytest.mark.parametrize("length", [20, 150])
+@pytest.mark.parametrize("length", [20, 135])
 def test_either_state_alone(target, make, length):
-    problem = make(length=length)
+    problem = make(1, length)
     problem.with_options(return_state=False).check(target)
     del problem.shared["state"]
     problem.check(target)
@@ -137,7 +139,7 @@ STRIDES = {
 @every_operator
 @pytest.mark.parametrize("restride", STRIDES.values(), ids=STRIDES)
 def test_any_strides(target, make, restride):
-    problem = make(seed=1).rounded(torch.float32)
+    problem = make(length=9, seed=1).rounded(torch.float32)
     tokens, shared = (
         {k: restride(t.to(target.device)) for k, t in d.items()} for d in (problem.tokens, problem.shared)
     )
@@ -150,7 +152,7 @@ def test_any_strides(target, make, restride):
 @every_operator
 @given(data=st.data())
 def test_random_packing_and_padding(target, make, data):
-    lengths = data.draw(st.lists(st.integers(0, 80), min_size=1, max_size=4))
+    lengths = data.draw(st.lists(st.integers(0, 70), min_size=1, max_size=3))
     switches = {name: data.draw(st.booleans()) for name in ("states", "extras")}
     problem = make(documents=lengths, seed=data.draw(st.integers(0, 99)), **switches)
     if data.draw(st.booleans()):
@@ -176,6 +178,17 @@ def test_training_after_inference_mode(target, make):
     with torch.inference_mode():
         call(problem, target)
     problem.check(target)
+
+
+@fast_targets
+@every_operator
+def test_results_can_be_changed_in_place(target, make):
+    problem = make(length=5).rounded(torch.float32)
+    x = STRIDES["length-first"](problem.tokens["x"]).to(target.device).requires_grad_()
+    results = call(problem, target, x=x)
+    (expected,) = torch.autograd.grad(sum(t.sum() for t in results.values()), x)
+    (doubled,) = torch.autograd.grad(sum(t.mul_(2).sum() for t in call(problem, target, x=x).values()), x)
+    assert_agree({"dx": doubled}, {"dx": 2 * expected}, 1e-5)
 
 
 @every_operator

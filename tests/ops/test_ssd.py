@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ssm_megatron import ops
-from support.problems import assert_values, relative_error, ssd_problem, unit_scan
+from support.problems import assert_values, largest_allocation, relative_error, ssd_problem, unit_scan
 from support.targets import every_target, fast_targets
 
 
@@ -102,12 +102,6 @@ def test_torch_backend_saves_only_its_inputs():
     assert set(saved) == {t.data_ptr() for t in tensors.values()}
 
 
-def largest_allocation(problem):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        problem.rounded(torch.float32).solve("torch")
-    return max(event.self_cpu_memory_usage for event in profile.events())
-
-
 def test_torch_backend_memory_is_linear_in_length():
     short, long = (largest_allocation(ssd_problem(1, length, 2, 8, 1, 8)) for length in (2048, 16384))
     assert long <= 8 * short
@@ -116,3 +110,8 @@ def test_torch_backend_memory_is_linear_in_length():
 def test_torch_backend_never_copies_b_for_each_head():
     length, H, N = 512, 32, 256
     assert largest_allocation(ssd_problem(1, length, H, 2, 1, N)) <= length * H * N * 4 / 8
+
+
+def test_torch_backend_memory_is_linear_for_skewed_packing():
+    short, long = (largest_allocation(ssd_problem(H=2, G=1, documents=[2] * n + [2 * n])) for n in (256, 1024))
+    assert long <= 4.5 * short

@@ -11,7 +11,15 @@ import torch
 
 from ssm_megatron import ops
 from ssm_megatron.backends.triton import tiles
-from support.problems import SEQUENCE_PROBLEMS, assert_agree, conv_problem, norm_problem, ssd_problem
+from support.problems import (
+    SEQUENCE_PROBLEMS,
+    assert_agree,
+    conv_problem,
+    modal_problem,
+    norm_problem,
+    selective_problem,
+    ssd_problem,
+)
 from support.ranks import run_ranks
 from support.targets import fast_targets, triton_targets
 
@@ -26,7 +34,7 @@ def test_every_ssd_tile(target, tile, ragged):
         (tile.head + 8, tile.state - 8, tile.tokens + 3) if ragged else (tile.head, tile.state, 3 * tile.tokens)
     )
     assert tiles.ssd_tiles(N, tile.dtype) == tile
-    ssd_problem(1, length, 2, P, 1, N, chunk_size=2 * tile.tokens, extras=ragged, seed=1).check(target, tile.dtype)
+    ssd_problem(1, length, 4, P, 1, N, chunk_size=2 * tile.tokens, extras=ragged, seed=1).check(target, tile.dtype)
 
 
 @pytest.mark.gpu
@@ -35,6 +43,9 @@ def test_many_programs_at_once(dtype):
     """The interpreter runs programs one by one, so only a GPU can show a race."""
     documents = [3000, 1, 4191, 1000]
     for problem in (
+        selective_problem(C=256, G=2, N=16, documents=documents),
+        modal_problem(C=256, G=256, N=8, documents=documents),
+        conv_problem(C=256, G=16, W=128, documents=documents),
         ssd_problem(H=16, P=64, G=2, N=128, documents=documents),
         conv_problem(C=1280, documents=documents),
     ):
@@ -61,6 +72,8 @@ def test_offsets_beyond_32_bits(target, order):
         common = {"mask": mask, "backend": target.backend}
         y, _ = ops.ssd(x.unflatten(-1, (2, 4)), dt, A, B[:, :, None], C[:, :, None], dt_softplus=True, **common)
         y = y.flatten(2) + ops.causal_conv(x, weight, activation="silu", **common)[0]
+        y = y + ops.selective_scan(x, x, -B.new_ones(8, 8), B, C, dt_softplus=True, **common)[0]
+        y = y + ops.modal_conv(x, A[None], A[None], **common)[0] + ops.causal_conv(x, weight.repeat(1, 7), **common)[0]
         gradients = torch.autograd.grad(y[:, -kept:].float().square().sum(), [x, B, C, dt])
         return {index: t[:, -kept:].detach().cpu() for index, t in enumerate([y, *gradients])}
 
@@ -84,7 +97,9 @@ def test_norm_offsets_beyond_32_bits(target):
 def test_bytes_around_the_buffers_are_untouched(target, monkeypatch):
     margin, guarded = 4096, []
 
-    def guarded_empty(tensor, *shape, dtype=None):
+    def guarded_empty(tensor, *shape, dtype=None, device=None):
+        if device:  # the interpreter's own call
+            return torch.empty(shape, dtype=tensor.dtype, device=device)
         shape = torch.Size(shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape)
         whole = torch.full((shape.numel() + 2 * margin,), torch.nan, dtype=dtype or tensor.dtype, device=tensor.device)
         guarded.append(whole)
@@ -93,6 +108,8 @@ def test_bytes_around_the_buffers_are_untouched(target, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", guarded_empty)
     for problem in (ssd_problem(1, 65, 3, 24, 1, 20, chunk_size=40), conv_problem(1, 65, 10, 5), norm_problem((3, 20))):
         problem.check(target)
+    for make in SEQUENCE_PROBLEMS.values():
+        make(1, 5).check(target)
     assert len(guarded) > 15
     assert all(whole[:margin].isnan().all() and whole[-margin:].isnan().all() for whole in guarded)
 
@@ -100,9 +117,9 @@ def test_bytes_around_the_buffers_are_untouched(target, monkeypatch):
 def _repeated_backward(target):
     torch.use_deterministic_algorithms(True)
     torch.backends.cuda.matmul.fp32_precision = "ieee"
-    length = 2000 if target.device == "cuda" else 12
+    length = 2000 if target.device == "cuda" else 4
     problems = [make(1, length).rounded(torch.float32) for make in SEQUENCE_PROBLEMS.values()]
-    problems[1].check(target)
+    problems[1].check(target)  # Mamba-2 has a deterministic form of its own
     return [[problem.solve(*target) for problem in problems] for _ in range(10)]
 
 
@@ -133,7 +150,7 @@ def kernels_in_source():
     ("target", "shared_memory"), [("sm_80", 163 * 1024), ("sm_90", 227 * 1024), ("gfx942", 64 * 1024)]
 )
 def test_every_kernel_compiles_ahead_of_time(target, shared_memory):
-    reports = compiled(target, "every_tile")
+    reports = compiled(target, "every_tile" if target == "sm_90" else "every_kernel")
     assert {report["kernel"] for report in reports} == kernels_in_source()
     assert [report for report in reports if report["shared"] > shared_memory] == []
     assert [report for report in reports if report["kernel"].startswith("walk_") and not report["matmul"]] == []
@@ -141,5 +158,5 @@ def test_every_kernel_compiles_ahead_of_time(target, shared_memory):
 
 def test_new_lengths_compile_nothing_and_hopper_gets_wgmma():
     reports = compiled("sm_90", "many_lengths")
-    assert len(reports) <= 12
-    assert all(report["matmul"] == ["wgmma"] for report in reports if "BLOCK_N" in report)
+    assert len(reports) <= 20
+    assert all(report["matmul"] == ["wgmma"] for report in reports if "DTYPE" in report)

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from ssm_megatron.backends import triton as backend
 from ssm_megatron.backends.triton import tiles
-from support.problems import conv_problem, norm_problem, ssd_problem
+from support.problems import conv_problem, modal_problem, norm_problem, selective_problem, ssd_problem
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -91,26 +91,41 @@ def training_layer(length=512, dtype=torch.bfloat16, states=False):
     launch(norm_problem((length, 1024), bias=False), dtype)
 
 
+def other_layers(length=512, dtype=torch.bfloat16, states=False, pairs=False):
+    launch(selective_problem(1, length, C=256, G=1, N=16, states=states), dtype)
+    launch(modal_problem(1, length, C=256, G=256, N=16 // (1 + pairs), pairs=pairs, states=states), dtype)
+    launch(conv_problem(1, length, C=256, G=16, W=128, states=states, extras=states), dtype)
+
+
 def shipped():
     training_layer()
-    training_layer(states=True)
+    other_layers()
 
 
 def many_lengths():
     for length in range(300, 1300, 20):
         training_layer(length + length // 20)
+        other_layers(length + length // 20)
+
+
+def every_kernel():
+    training_layer(states=True)
+    other_layers(states=True, pairs=True)
+    launch(ssd_problem(1, 64, 2, 32, 1, 32, chunk_size=32, states=False), torch.float32)
+    launch(conv_problem(C=64, W=7), torch.float32)
 
 
 def every_tile():
+    every_kernel()
     for tile in tiles.every_ssd_tile():
         if tile.dtype != torch.float16:  # it differs from bfloat16 only in the instruction's name
-            gated = tile.state == 64
-            launch(ssd_problem(1, 64, 2, tile.head, 1, tile.state, chunk_size=32, extras=gated), tile.dtype)
-    training_layer(dtype=torch.float16)
+            launch(ssd_problem(1, 64, 2, tile.head, 1, tile.state, states=False, extras=False), tile.dtype)
     with deterministic():
-        launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False, extras=False), torch.bfloat16)
-    for taps in (1, 7, 128):
-        launch(conv_problem(C=64, W=taps), torch.float32)
+        launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False), torch.float16)
+    launch(conv_problem(C=64, W=1), torch.float32)
+    launch(conv_problem(C=64, W=128), torch.float32)
+    launch(conv_problem(C=48, G=2, W=40), torch.float32)
+    launch(selective_problem(N=256, states=False, extras=False), torch.float32)
     launch(norm_problem((4, 8192), gate=False, bias=False), torch.bfloat16)
     launch(norm_problem((4, 24), norm_before_gate=True), torch.float32)
     spanning = backend.norm.NormOptions(1e-5, 64, 128, False, torch.clone)
@@ -127,4 +142,4 @@ def deterministic():
 
 if __name__ == "__main__":
     compile_instead_of_launching(TARGETS[sys.argv[1]])
-    {"shipped": shipped, "many_lengths": many_lengths, "every_tile": every_tile}[sys.argv[2]]()
+    {scenario.__name__: scenario for scenario in (shipped, many_lengths, every_kernel, every_tile)}[sys.argv[2]]()

@@ -1,19 +1,42 @@
 import torch
 
-from ssm_megatron.mixers import Mamba2Config
+from ssm_megatron.mixers import (
+    HyenaConfig,
+    ImplicitFilter,
+    Mamba1Config,
+    Mamba2Config,
+    MediumFilter,
+    Mixer,
+    ModalFilter,
+    ShortFilter,
+)
 from ssm_megatron.mixers.parameters import draw, normal
 
 _SMALL = {"state_size": 4, "head_dim": 4}
 
 # For a hidden size of 16. Between them they change every setting.
-MAMBA2_VARIANTS = {
-    "plain": Mamba2Config(**_SMALL),
-    "groups-and-biases": Mamba2Config(
+VARIANTS = {
+    "mamba2": Mamba2Config(**_SMALL),
+    "mamba2-groups-and-biases": Mamba2Config(
         **_SMALL, groups=2, projection_bias=True, D_per_channel=True, norm="before_gate", conv_width=3, norm_eps=0.1
     ),
-    "no-norm": Mamba2Config(**_SMALL, groups=4, norm="off", conv_bias=False, dt_limit=(0.05, 0.2), chunk_size=8),
-    "mlp-branch": Mamba2Config(**_SMALL, expand=2.5, ssm_size=16, projection_bias=True),
+    "mamba2-no-norm": Mamba2Config(**_SMALL, groups=4, norm="off", conv_bias=False, dt_limit=(0.05, 0.2), chunk_size=8),
+    "mamba2-mlp-branch": Mamba2Config(**_SMALL, expand=2.5, ssm_size=16, projection_bias=True),
+    "mamba1": Mamba1Config(state_size=4, conv_bias=False, dt_limit=(0.05, 0.3)),
+    "mamba1-jamba": Mamba1Config(state_size=3, dt_rank=5, inner_norms="learned", projection_bias=True, norm_eps=0.1),
+    "mamba1-falcon": Mamba1Config(state_size=4, dt_rank=2, inner_norms="plain", expand=1, conv_width=2),
+    "hyena-real": HyenaConfig(modal=ModalFilter(modes=3), in_proj_bias=True, out_proj_bias=True),
+    "hyena-complex": HyenaConfig(modal=ModalFilter(modes=2, complex=True, groups=2), interleave=4, conv_bias=False),
+    "hyena-fft": HyenaConfig(modal=ModalFilter(modes=2, complex=True, groups=4, method="fft", skip=False)),
+    "hyena-truncated": HyenaConfig(modal=ModalFilter(modes=2, complex=True, groups=1, truncate=5), conv_width=2),
+    "hyena-short": HyenaConfig(filter="short", short=ShortFilter(groups=8, skip=False), interleave=1),
+    "hyena-medium": HyenaConfig(filter="medium", medium=MediumFilter(groups=2)),
+    "hyena-implicit": HyenaConfig(filter="implicit", implicit=ImplicitFilter(taps=11, width=6, bands=2, groups=2)),
 }
+
+
+def build(settings, **options):
+    return Mixer.by_settings[type(settings)](16, settings, **options)
 
 
 @torch.no_grad()
@@ -24,6 +47,6 @@ def randomized(mixer):
         shape = list(parameter.shape)
         if spec.split:
             shape[spec.split.dim] = spec.split.size
-        whole = draw(normal(0.4), shape, 0, name) - (2 if name in ("A_log", "dt_bias") else 0)
+        whole = draw(normal(0.4), shape, 0, name) - (2 if name.endswith(("A_log", "dt_bias", "log_rates")) else 0)
         parameter.copy_(spec.split.take(whole, mixer.tp_rank, mixer.tp_size) if spec.split else whole)
     return mixer

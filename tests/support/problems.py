@@ -160,6 +160,18 @@ def modal_problem(
     return Problem(ops.modal_conv, {"x": draw(rows, length, C)}, shared, common | options)
 
 
+def _long_conv(x, taps, backend, return_state, **common):
+    """Its reference is the short convolution's token loop."""
+    if backend == "reference":
+        return ops.causal_conv(x, taps.flip(1), backend=backend, **common)[0]
+    return ops.long_conv(x, taps, **common)
+
+
+def long_conv_problem(rows=2, length=37, C=4, *, documents=None, **options):
+    conv = conv_problem(rows, length, C, 15, (C + 1) // 2, documents=documents, states=False, extras=False, **options)
+    return Problem(_long_conv, conv.tokens, {"taps": conv.shared["weight"]}, conv.options)
+
+
 SEQUENCE_PROBLEMS = {
     "conv": conv_problem,
     "ssd": ssd_problem,
@@ -182,3 +194,9 @@ def unit_conv(x, **options):
     """Four taps of 1 for x [B,L]."""
     y, leaving = ops.causal_conv(x[..., None], x.new_ones(1, 4), **options)
     return y[..., 0], leaving
+
+
+def largest_allocation(problem):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        problem.rounded(torch.float32).solve("torch")
+    return max(event.self_cpu_memory_usage for event in profile.events())

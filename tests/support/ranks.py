@@ -2,11 +2,14 @@
 
 import contextlib
 import datetime
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
+import queue
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -15,9 +18,19 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+_WRITER = "megatron.core.dist_checkpointing.strategies.filesystem_async"
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "pytest", "hypothesis", "ssm_megatron.backends.triton", "ssm_megatron_launch.training"]
+    [
+        "torch",
+        "torch._dynamo",
+        "pytest",
+        "hypothesis",
+        "ssm_megatron.backends.triton",
+        "ssm_megatron_launch.training",
+        "torch.utils.tensorboard",
+        _WRITER,
+    ]
 )
 
 
@@ -51,10 +64,13 @@ def run_ranks(count, function, *arguments, timeout=240):
 
 def _rank(rank, count, folder, environment, function, arguments):
     os.setpgrp()  # Megatron starts helper processes, which must end with the rank
+    gc.freeze()  # Megatron collects garbage as it saves, which would copy every inherited page
     os.environ.update(environment)
     importlib.import_module("support.interpreter")
     torch.set_num_threads(1)
     try:
+        if writer := sys.modules.get(_WRITER):
+            writer._results_queue = queue.Queue()  # else each rank spawns a manager, which takes seconds to start
         store = dist.FileStore(str(folder / "store"), count)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=datetime.timedelta(minutes=4))
         torch.save(function(*arguments), folder / f"{rank}.result")

@@ -86,3 +86,39 @@ def test_resumed_run_takes_the_recipes_rate(whole_run, tmp_path):
 def test_another_run_is_refused(whole_run, change, message):
     with pytest.raises(UserError, match=message):
         plan_job(load_recipe(whole_run / "recipe.yaml", [change]))
+
+
+def test_hybrid_resumes_in_another_layout(tmp_path):
+    settings = [
+        "checkpoint.every=4",
+        "model.layers=SYYY*-EM",
+        "model.moe={experts: 2, size: 16}",
+        "parallel.sequence=true",
+    ]
+    settings += [
+        "model.hyena={filter: [modal, implicit, medium], medium: {groups: 1}}",
+        "model.attention.out_bias=true",
+    ]
+    expected = run(tmp_path / "whole", *settings, *layout(tensor=2), recipe="tiny-hybrid")
+    folder = stopped_copy(tmp_path / "whole", tmp_path / "resumed")
+    assert_same_run(run(folder, *settings, *layout(pipeline=2), recipe="tiny-hybrid"), expected)
+    stock = {
+        "4.self_attention.linear_qkv.layer_norm_weight",
+        "5.mlp.linear_fc1.layer_norm_weight",
+        "6.mlp.router.weight",
+    }
+    assert {f"decoder.layers.{key}" for key in stock} <= stored_tensors(folder / "checkpoints/step-00000008").keys()
+
+
+def test_damaged_checkpoint_is_named(whole_run, tmp_path):
+    folder = stopped_copy(whole_run, tmp_path / "run")
+    (folder / "checkpoints/step-00000004/__0_0.distcp").write_bytes(b"")
+    with pytest.raises(AssertionError, match=r"UserError: .*step-00000004 cannot be read"):
+        run(folder, *EVERY_OPTION)
+
+
+def test_diverged_run_stops_and_keeps_its_checkpoints(tmp_path):
+    with pytest.raises(AssertionError, match="UserError: training diverged at step"):
+        run(tmp_path, "training.lr=1e4", "checkpoint={every: 1, keep: 1}")
+    (kept,) = (tmp_path / "checkpoints").iterdir()
+    assert all(tensor.isfinite().all() for tensor in stored_tensors(kept).values())

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,7 +40,8 @@ def test_bare_command_starts_its_ranks_and_resumes(tmp_path):
     ("setting", "message"),
     [
         ("parallel.tensr=2", "did you mean parallel.tensor?"),
-        ("data.path=missing.txt", "there is no file missing.txt"),
+        ("model.vocab_size=128", "below the tokenizer's 256"),
+        ("data.path=~nobody-here/a.txt", "there is no file ~nobody-here/a.txt"),
         ("kernels.backend=triton", "TRITON_INTERPRET=1"),
     ],
 )
@@ -80,12 +82,15 @@ def test_broken_optional_packages_and_a_terminal(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 1e-1)])
-def test_triton_equals_torch_on_gpus(tmp_path, precision, tolerance):
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 1e-1), ("fp16", 1e-1)])
+def test_triton_equals_torch_and_resumes_on_gpus(tmp_path, precision, tolerance):
     sizes = ["parallel.tensor=2", "parallel.context=2"] if torch.cuda.device_count() >= 4 else []
-    for backend, settings in (("torch", []), ("triton", [*sizes, f"training.precision={precision}"])):
-        result = command(
-            "train", "tiny-mamba2", *QUICK, *settings, f"kernels.backend={backend}", f"output={tmp_path / backend}"
-        )
+    common = ["train", "tiny-hybrid", *QUICK, "checkpoint.every=4"]
+    plain = [*common, "kernels.backend=torch", f"output={tmp_path / 'torch'}"]
+    fast = [*common, *sizes, f"training.precision={precision}", f"output={tmp_path / 'triton'}"]
+    for arguments in (plain, fast, fast):
+        shutil.rmtree(tmp_path / "triton/checkpoints/step-00000008", ignore_errors=True)
+        result = command(*arguments)
         assert result.returncode == 0, result.stderr
+    assert "Resuming from step 4" in result.stdout and "triton backend" in result.stdout
     assert_same_run(metrics(tmp_path / "triton"), metrics(tmp_path / "torch"), tolerance)

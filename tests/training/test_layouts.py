@@ -31,15 +31,19 @@ def test_layout_equals_one_rank(one_rank, tmp_path, settings):
 
 
 @needs_interpreter
-def test_triton_equals_torch(tmp_path):
+@pytest.mark.parametrize("recipe", ["tiny-mamba2", "tiny-hybrid"])
+def test_triton_equals_torch(tmp_path, short_documents, recipe):
     small = ["model.hidden_size=32", "training.global_batch_size=1", "training.micro_batch_size=1"]
     small.append("training.validation_samples=1")
-    assert_same_run(run(tmp_path / "triton", *small, "kernels.backend=triton"), run(tmp_path / "torch", *small))
+    if recipe == "tiny-hybrid":
+        small += [*PACKED, f"data.path={short_documents}"]
+    found = (run(tmp_path / name, *small, f"kernels.backend={name}", recipe=recipe) for name in ("triton", "torch"))
+    assert_same_run(*found)
 
 
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory, short_documents):
-    return run(tmp_path_factory.mktemp("packed"), *PACKED, f"data.path={short_documents}")
+    return run(tmp_path_factory.mktemp("packed"), *PACKED, f"data.path={short_documents}", recipe="tiny-hybrid")
 
 
 @pytest.mark.parametrize(
@@ -47,17 +51,21 @@ def packed(tmp_path_factory, short_documents):
     [
         layout(tensor=2, context=2, sequence=True, context_layout="zigzag_per_document"),
         layout(context=2, pipeline=2, context_layout="zigzag_per_document"),
-        layout(context=3, context_layout="zigzag"),
+        layout(tensor=2, context=2, sequence=True),
+        layout(context=3),
+        layout(tensor=4),
+        layout(pipeline=2, data=2),
+        [*layout(context=2, context_layout="contiguous"), "training.recompute=true"],
     ],
     ids=lambda settings: ",".join(setting.partition(".")[2] for setting in settings),
 )
-def test_packed_layout_equals_one_rank(packed, short_documents, tmp_path, settings):
-    assert_same_run(run(tmp_path, *PACKED, f"data.path={short_documents}", *settings), packed)
+def test_packed_hybrid_equals_one_rank(packed, short_documents, tmp_path, settings):
+    assert_same_run(run(tmp_path, *PACKED, f"data.path={short_documents}", *settings, recipe="tiny-hybrid"), packed)
 
 
 def test_packing_changes_the_loss(packed, short_documents, tmp_path):
-    unpacked = run(tmp_path, *PACKED, f"data.path={short_documents}", "data.pack=false")
-    assert abs(unpacked[-1]["loss"] - packed[-1]["loss"]) > 1e-3
+    unpacked = run(tmp_path, *PACKED, f"data.path={short_documents}", "data.pack=false", recipe="tiny-hybrid")
+    assert max(abs(a["loss"] - b["loss"]) for a, b in zip(unpacked, packed, strict=True)) > 1e-3
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -66,3 +74,27 @@ def test_half_precision_follows_float32(one_rank, tmp_path, precision):
     for ours, theirs in zip(found, one_rank, strict=True):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=2e-2)
         assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=2e-2)
+
+
+@pytest.mark.parametrize("recipe", ["tiny-mamba1", "tiny-hyena"])
+def test_other_mixers_equal_one_rank(tmp_path, recipe):
+    expected = run(tmp_path / "one", recipe=recipe)
+    assert expected[-1]["loss"] < expected[0]["loss"] - 1
+    assert_same_run(run(tmp_path / "many", *layout(tensor=2, context=2), recipe=recipe), expected)
+
+
+def test_every_kind_of_layer_in_bfloat16(tmp_path):
+    settings = ["model.layers=MYYYYS*-", "model.hyena.filter=[short, medium, modal, implicit]", *layout(tensor=2)]
+    narrow, wide = (
+        run(tmp_path / p, *settings, f"training.precision={p}", recipe="tiny-hybrid") for p in ("bf16", "fp32")
+    )
+    assert [line["loss"] for line in narrow] == pytest.approx([line["loss"] for line in wide], rel=2e-2)
+
+
+MOE = ["model.layers=ME*E", "model.moe={experts: 4, size: 64}", "model.attention={qkv_bias: true}"]
+
+
+def test_moe_equals_one_rank(tmp_path):
+    expected = run(tmp_path / "one", *MOE, recipe="tiny-hybrid")
+    for index, sizes in enumerate([{"tensor": 2, "context": 2, "sequence": True}, {"pipeline": 2, "data": 2}]):
+        assert_same_run(run(tmp_path / str(index), *MOE, *layout(**sizes), recipe="tiny-hybrid"), expected)

@@ -19,8 +19,13 @@ def test_importing_patches_nothing():
 
 def test_undo_restores_every_original():
     with patches.apply("reference"):
-        targets = [entry.target for entry in patches.status()]
+        added, *targets = sorted(
+            (entry.target for entry in patches.status()), key=lambda name: "te_general" not in name
+        )
+        assert pkgutil.resolve_name(added) is None
         patched = [pkgutil.resolve_name(target) for target in targets]
+    with pytest.raises(AttributeError):
+        pkgutil.resolve_name(added)
     originals = [pkgutil.resolve_name(target) for target in targets]
     assert not any(a is b for a, b in zip(patched, originals, strict=True))
     assert "type" not in vars(torch.Tensor)

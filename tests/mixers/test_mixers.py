@@ -1,4 +1,4 @@
-"""The Mamba-2 mixer on one rank, against its definition written out in float64."""
+"""Each mixer on one rank, against its definition written out in float64."""
 
 import pytest
 import torch
@@ -6,36 +6,12 @@ import torch.nn.functional as F
 
 from ssm_megatron.mixers import Mamba2, Mamba2Config
 from ssm_megatron.mixers.parameters import Split
-from support.mixers import MAMBA2_VARIANTS, randomized
+from support.definitions import DEFINITIONS
+from support.mixers import VARIANTS, build, randomized
 from support.problems import TOLERANCE, assert_agree
 from support.targets import every_target
 
-
-def definition(settings, weights, hidden):
-    """Uses none of the library's operators."""
-    scanned, mlp, heads = settings.sizes(hidden.shape[-1])
-    keys = settings.groups * settings.state_size
-    projected = F.linear(hidden, weights["in_proj.weight"], weights.get("in_proj.bias"))
-    mlp_gate, mlp_value, z, xBC, dt = projected.split([mlp, mlp, scanned, scanned + 2 * keys, heads], -1)
-    padded = F.pad(xBC.permute(1, 2, 0), (settings.conv_width - 1, 0))
-    xBC = F.conv1d(padded, weights["conv1d.weight"], weights.get("conv1d.bias"), groups=padded.shape[1])
-    x, B, C = F.silu(xBC).permute(2, 0, 1).split([scanned, keys, keys], -1)
-    x = x.unflatten(-1, (heads, -1))
-    B, C = (t.unflatten(-1, (settings.groups, -1)).repeat_interleave(heads // settings.groups, 2) for t in (B, C))
-    dt = F.softplus(dt + weights["dt_bias"]).clamp(*settings.dt_limit or (0, None))
-
-    elapsed = (dt * -weights["A_log"].exp()).cumsum(0)
-    decay = (elapsed[:, None] - elapsed[None]).exp() * torch.ones(len(x), len(x)).tril()[..., None, None]
-    y = torch.einsum("ijbh,ibhn,jbhn,jbh,jbhp->ibhp", decay, C, B, dt, x) + weights["D"].view(heads, -1) * x
-
-    def norm(values):
-        groups = values.unflatten(-1, (settings.groups, -1))
-        return F.rms_norm(groups, groups.shape[-1:], eps=settings.norm_eps).flatten(-2) * weights["norm.weight"]
-
-    y, gate = y.flatten(-2), F.silu(z)
-    y = y * gate if settings.norm == "off" else norm(y * gate) if settings.norm == "after_gate" else norm(y) * gate
-    y = torch.cat([F.silu(mlp_gate) * mlp_value, y], -1)
-    return F.linear(y, weights["out_proj.weight"], weights.get("out_proj.bias"))
+every_variant = pytest.mark.parametrize("settings", VARIANTS.values(), ids=VARIANTS)
 
 
 def with_gradients(output, hidden, weights):
@@ -47,42 +23,45 @@ def with_gradients(output, hidden, weights):
 
 
 @every_target
-@pytest.mark.parametrize("settings", MAMBA2_VARIANTS.values(), ids=MAMBA2_VARIANTS)
+@every_variant
 def test_matches_its_definition(target, settings):
-    mixer = randomized(Mamba2(16, settings, backend=target.backend))
-    hidden = torch.randn(21, 2, 16, generator=torch.Generator().manual_seed(0))
+    mixer = randomized(build(settings, backend=target.backend))
+    hidden = torch.randn(13, 2, 16, generator=torch.Generator().manual_seed(0))
     weights = {name: p.detach().double().requires_grad_() for name, p in mixer.named_parameters()}
     wide = hidden.double().requires_grad_()
-    expected = with_gradients(definition(settings, weights, wide), wide, weights)
+    expected = with_gradients(DEFINITIONS[type(settings)](settings, weights, wide), wide, weights)
     mixer, hidden = mixer.to(target.device), hidden.to(target.device).requires_grad_()
     found = with_gradients(mixer(hidden), hidden, dict(mixer.named_parameters()))
     assert_agree(found, expected, TOLERANCE[torch.float32])
 
 
-def test_flat_tokens_with_boundaries():
-    mixer, tokens = randomized(Mamba2(16, MAMBA2_VARIANTS["plain"])), torch.randn(9, 16)
+@every_variant
+def test_flat_tokens_with_boundaries(settings):
+    mixer, tokens = randomized(build(settings)), torch.randn(9, 16)
     alone = torch.cat([mixer(document[:, None])[:, 0] for document in tokens.split([4, 0, 5])])
-    torch.testing.assert_close(mixer(tokens, cu_seqlens=[0, 4, 4, 9]), alone)
+    assert_agree({"y": mixer(tokens, cu_seqlens=[0, 4, 4, 9])}, {"y": alone}, 1e-5)
 
 
-@pytest.mark.parametrize("settings", MAMBA2_VARIANTS.values(), ids=MAMBA2_VARIANTS)
+@every_variant
 def test_projections_are_called_as_modules(settings):
-    mixer, hidden = randomized(Mamba2(16, settings)), torch.randn(5, 1, 16)
+    mixer, hidden = randomized(build(settings)), torch.randn(5, 1, 16)
     before = mixer(hidden)
     mixer.out_proj.register_forward_hook(lambda module, inputs, output: 2 * output)
     assert torch.equal(mixer(hidden), 2 * before)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_dynamics_stay_float32(dtype):
-    mixer = Mamba2(16, MAMBA2_VARIANTS["plain"])
-    before = mixer.dt_bias.detach().clone()
+@every_variant
+def test_dynamics_stay_float32(dtype, settings):
+    mixer = build(settings)
+    before = {name: p.detach().clone() for name, p in mixer.named_parameters()}
     torch.nn.Sequential(mixer).to(dtype)
     wide = {name for name, parameter in mixer.named_parameters() if parameter.dtype == torch.float32}
-    assert wide == {"A_log", "D", "dt_bias"}
-    assert torch.equal(mixer.dt_bias, before)
+    assert wide >= {name for name in before if name.endswith(("A_log", "D", "dt_bias", "rates", "angles", "residues"))}
+    assert not any("proj" in name or "conv" in name for name in wide)
+    assert all(torch.equal(mixer.get_parameter(name), before[name]) for name in wide)
     assert mixer(torch.randn(5, 1, 16, dtype=dtype)).dtype == dtype
-    assert mixer.double().A_log.dtype == torch.float64
+    assert {parameter.dtype for parameter in mixer.double().parameters()} == {torch.float64}
 
 
 def test_initial_steps_and_rates_lie_in_their_ranges():
@@ -114,3 +93,9 @@ def test_fused_projection_is_cut_part_by_part():
 def test_impossible_settings_are_named(settings, message):
     with pytest.raises(ValueError, match=message):
         Mamba2(16, Mamba2Config(**settings))
+
+
+def test_modal_poles_are_stable_for_any_parameters():
+    mixer = randomized(build(VARIANTS["hyena-complex"]))
+    mixer.filter.log_rates.data.uniform_(-50, 50)
+    assert mixer(torch.randn(2000, 1, 16)).isfinite().all()

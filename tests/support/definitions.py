@@ -1,0 +1,97 @@
+"""Each mixer written out densely in plain torch, with none of the library's operators."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config
+
+
+def _conv(x, weight, bias=None):
+    padded = F.pad(x.permute(1, 2, 0), (weight.shape[-1] - 1, 0))
+    return F.conv1d(padded, weight, bias, groups=len(weight)).permute(2, 0, 1)
+
+
+def mamba2(settings, weights, hidden):
+    scanned, mlp, heads = settings.sizes(hidden.shape[-1])
+    keys = settings.groups * settings.state_size
+    projected = F.linear(hidden, weights["in_proj.weight"], weights.get("in_proj.bias"))
+    mlp_gate, mlp_value, z, xBC, dt = projected.split([mlp, mlp, scanned, scanned + 2 * keys, heads], -1)
+    xBC = _conv(xBC, weights["conv1d.weight"], weights.get("conv1d.bias"))
+    x, B, C = F.silu(xBC).split([scanned, keys, keys], -1)
+    x = x.unflatten(-1, (heads, -1))
+    B, C = (t.unflatten(-1, (settings.groups, -1)).repeat_interleave(heads // settings.groups, 2) for t in (B, C))
+    dt = F.softplus(dt + weights["dt_bias"]).clamp(*settings.dt_limit or (0, None))
+
+    elapsed = (dt * -weights["A_log"].exp()).cumsum(0)
+    decay = (elapsed[:, None] - elapsed[None]).exp() * torch.ones(len(x), len(x)).tril()[..., None, None]
+    y = torch.einsum("ijbh,ibhn,jbhn,jbh,jbhp->ibhp", decay, C, B, dt, x) + weights["D"].view(heads, -1) * x
+
+    def norm(values):
+        groups = values.unflatten(-1, (settings.groups, -1))
+        return F.rms_norm(groups, groups.shape[-1:], eps=settings.norm_eps).flatten(-2) * weights["norm.weight"]
+
+    y, gate = y.flatten(-2), F.silu(z)
+    y = y * gate if settings.norm == "off" else norm(y * gate) if settings.norm == "after_gate" else norm(y) * gate
+    y = torch.cat([F.silu(mlp_gate) * mlp_value, y], -1)
+    return F.linear(y, weights["out_proj.weight"], weights.get("out_proj.bias"))
+
+
+def mamba1(settings, weights, hidden):
+    x, z = F.linear(hidden, weights["in_proj.weight"], weights.get("in_proj.bias")).chunk(2, -1)
+    x = F.silu(_conv(x, weights["conv1d.weight"], weights.get("conv1d.bias")))
+    sizes = [weights["dt_proj.weight"].shape[1], settings.state_size, settings.state_size]
+    dt, B, C = (
+        t
+        if settings.inner_norms == "off"
+        else F.rms_norm(t, t.shape[-1:], weights.get(f"{name}_norm.weight"), settings.norm_eps)
+        for name, t in zip(["dt", "B", "C"], F.linear(x, weights["x_proj.weight"]).split(sizes, -1), strict=True)
+    )
+    dt = F.softplus(F.linear(dt, weights["dt_proj.weight"], weights["dt_bias"])).clamp(*settings.dt_limit or (0, None))
+    state, outputs = 0, []
+    for t in range(len(x)):
+        state = state * (dt[t, :, :, None] * -weights["A_log"].exp()).exp() + (dt[t] * x[t])[..., None] * B[t, :, None]
+        outputs.append((state * C[t, :, None]).sum(-1))
+    y = (torch.stack(outputs) + weights["D"] * x) * F.silu(z)
+    return F.linear(y, weights["out_proj.weight"], weights.get("out_proj.bias"))
+
+
+def _hyena_taps(name, settings, weights, length):
+    """[G,W], the current token's first."""
+    if name == "modal":
+        log_poles, residues = -weights["log_rates"].exp(), weights["residues"]
+        if settings.complex:
+            log_poles, residues = torch.complex(log_poles, weights["angles"]), torch.view_as_complex(residues)
+        return (
+            (residues[..., None] * (log_poles[..., None] * torch.arange(settings.truncate or length)).exp()).sum(1).real
+        )
+    time = torch.arange(settings.taps).double() / settings.taps
+    if name == "implicit":
+        angles = 2 * math.pi * time[:, None] * torch.arange(1, settings.bands + 1)
+        features = torch.cat([time[:, None], angles.cos(), angles.sin()], 1)
+        for layer in range(settings.depth):
+            features = F.linear(features, weights[f"weight_{layer}"], weights[f"bias_{layer}"]).sin()
+    taps = weights["readout"] @ features.T if name == "implicit" else weights["weight"].flip(1)
+    if name == "short":
+        return taps
+    rates = torch.logspace(*map(math.log10, settings.decay_range), len(taps), dtype=torch.float64)
+    return taps * (-rates[:, None] * time).exp()
+
+
+def hyena(settings, weights, hidden):
+    size, inner = (
+        hidden.shape[-1],
+        {k.removeprefix("filter."): t for k, t in weights.items() if k.startswith("filter.")},
+    )
+    streams = F.linear(hidden, weights["in_proj.weight"], weights.get("in_proj.bias"))
+    streams = _conv(streams, weights["conv1d.weight"], weights.get("conv1d.bias"))
+    pieces = streams.split(settings.interleave or size, -1)
+    x2, x1, v = (torch.cat(pieces[index::3], -1) for index in range(3))
+    taps = _hyena_taps(settings.filter, getattr(settings, settings.filter), inner, len(hidden))
+    filtered = _conv(x1 * v, taps.repeat_interleave(size // len(taps), 0).flip(1)[:, None])
+    y = x2 * (filtered + inner.get("D", 0) * x1 * v)
+    return F.linear(y, weights["out_proj.weight"], weights.get("out_proj.bias"))
+
+
+DEFINITIONS = {Mamba1Config: mamba1, Mamba2Config: mamba2, HyenaConfig: hyena}

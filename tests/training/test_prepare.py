@@ -1,0 +1,96 @@
+"""`prepare`, and the tokenizers behind it."""
+
+import argparse
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+from tokenizers import models, normalizers, pre_tokenizers, trainers
+
+from ssm_megatron_launch.data.preparation import prepare
+from ssm_megatron_launch.data.tokenizers import load_tokenizer
+from ssm_megatron_launch.errors import UserError
+from support.runs import command, run
+
+TEXT = Path(argparse.__file__).read_text().replace("help", "aidé 🙂")
+
+
+def trained(path, style="byte-level", special="<|endoftext|>"):
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    if style == "byte-level":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.train_from_iterator(TEXT.splitlines(True), trainers.BpeTrainer(vocab_size=500, special_tokens=[special]))
+    if style == "one-word":  # as Llama's: the whole text is one word, with a mark in front
+        tokenizer.pre_tokenizer = None
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.save(str(path))
+    return tokenizer
+
+
+def documents(prefix):
+    dataset = IndexedDataset(str(prefix))
+    assert dataset.document_indices.tolist() == list(range(len(dataset) + 1))
+    return [dataset[index].tolist() for index in range(len(dataset))]
+
+
+def test_command_writes_what_megatron_reads_and_training_takes(tmp_path):
+    tokenizer, lines = trained(tmp_path / "tokenizer.json"), TEXT.split("\n\n")
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(json.dumps({"body": t}) for t in lines).encode()))
+    (tmp_path / "b.txt").write_text("the end <|endoftext|> is text")
+    options = ["--output", tmp_path / "out/corpus", "--tokenizer", tmp_path / "tokenizer.json", "--text-key", "body"]
+    result = command("prepare", tmp_path / "a.jsonl.gz", tmp_path / "b.txt", *options)
+    assert (result.returncode, result.stderr) == (0, "")
+    *found, last = documents(tmp_path / "out/corpus")
+    assert found == [[*tokenizer.encode(text).ids, 0] for text in lines if text]
+    assert last.count(0) == 1 and f"{len(found) + 1} documents" in result.stdout
+
+    data = [f"data.path={tmp_path / 'out/corpus'}", f"data.tokenizer={tmp_path / 'tokenizer.json'}", "data.pack=true"]
+    metrics = run(tmp_path / "run", *data)
+    assert metrics[0]["loss"] == pytest.approx(np.log(512), abs=0.3) and metrics[-1]["loss"] < metrics[0]["loss"] - 0.3
+
+
+@pytest.mark.parametrize("style", ["byte-level", "metaspace", "one-word"])
+@pytest.mark.parametrize("block", [3001, 20000])
+def test_streaming_a_long_document_changes_no_token(tmp_path, style, block):
+    whole = trained(tmp_path / "tokenizer.json", style).encode(TEXT).ids
+    blocks = (TEXT[start : start + block] for start in range(0, len(TEXT), block))
+    runs = list(load_tokenizer(str(tmp_path)).encode_long(blocks))
+    assert len(runs) > 3 and np.concatenate(runs).tolist() == whole
+
+
+def test_end_token_is_found_or_asked_for(tmp_path):
+    trained(tmp_path / "tokenizer.json", special="<stop>")
+    with pytest.raises(UserError, match=r"name one with data\.eod_token"):
+        load_tokenizer(str(tmp_path))
+    assert load_tokenizer(str(tmp_path), "<stop>").eod == 0
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": {"content": "<stop>"}}')
+    assert load_tokenizer(str(tmp_path)).eod == 0
+    with pytest.raises(UserError, match=r"is not a tokenizer\.json"):
+        load_tokenizer(str(tmp_path / "tokenizer_config.json"))
+
+
+def test_tokenizer_by_its_hub_name():
+    try:
+        tokenizer = load_tokenizer("openai-community/gpt2")
+    except UserError as error:
+        pytest.skip(f"needs the Hugging Face hub: {error}")
+    assert (tokenizer.eod, tokenizer.encode_many(["Hello world"])[0].tolist()) == (50256, [15496, 995])
+
+
+def test_failure_and_refusal_lose_nothing(tmp_path):
+    good, bad, prefix = tmp_path / "good.fa", tmp_path / "bad.jsonl", str(tmp_path / "corpus")
+    good.write_text(">a\nAC\n>b\nG\n")
+    bad.write_text("{")
+    prepare([good], prefix, load_tokenizer("bytes"), "text", overwrite=False)
+    with pytest.raises(UserError, match="give --overwrite"):
+        prepare([good, good], prefix, load_tokenizer("bytes"), "text", overwrite=False)
+    with pytest.raises(UserError, match="line 1"):
+        prepare([good, bad], prefix, load_tokenizer("bytes"), "text", overwrite=True)
+    assert documents(prefix) == [[65, 67, 255], [71, 255]]
+    assert not list(tmp_path.glob("*.partial"))
