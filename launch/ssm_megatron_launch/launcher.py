@@ -18,11 +18,12 @@ def launch_training(name: str, overrides: Sequence[str]) -> int:
     """Returns the exit status."""
     world_size = int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ else None
     recipe = load_recipe(name, overrides, world_size)
-    # Both are read when CUDA starts, which the next steps may cause.
+    # These are read when CUDA starts, which the next steps may cause.
     if recipe.parallel.tensor > 1:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap relies on launch order
     if recipe.kernels.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")  # Transformer Engine's attention insists
     hide_broken_packages()
     job = plan_job(recipe)
     if job.start == job.recipe.training.steps:

@@ -8,6 +8,7 @@ import torch
 
 from ssm_megatron import backends
 from ssm_megatron.backends.interface import Request
+from ssm_megatron.mixers import HyenaConfig
 from ssm_megatron_launch.data.corpus import Corpus, find_corpora
 from ssm_megatron_launch.device import device_type
 from ssm_megatron_launch.errors import UserError
@@ -36,7 +37,7 @@ def plan_job(recipe: Recipe) -> Job:
         raise UserError(f"model.vocab_size={vocab_size(recipe)} is below the tokenizer's {needed}")
     if recipe.kernels.transformer_engine and not (device_type() == "cuda" and find_spec("transformer_engine")):
         raise UserError("kernels.transformer_engine is true, but it is not installed or there is no GPU")
-    state_size = max(getattr(settings, "state_size", 0) for settings in recipe.model.layer_settings())
+    state_size = max(map(_state_size, recipe.model.layer_settings()))
     try:
         backend = backends.resolve(
             recipe.kernels.backend, Request("this model", device_type(), frozenset(), state_size)
@@ -46,3 +47,9 @@ def plan_job(recipe: Recipe) -> Job:
     corpora = find_corpora(recipe.data)
     folder = RunFolder(recipe, corpora)
     return Job(recipe, backend, corpora, folder, folder.resume_step())
+
+
+def _state_size(settings: object) -> int:
+    if isinstance(settings, HyenaConfig):
+        return settings.modal.modes if settings.filter == "modal" and not settings.modal.truncate else 0
+    return getattr(settings, "state_size", 0)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from ssm_megatron.backends.segments import device_table
 from ssm_megatron.mixers.standard_layers import AttentionConfig
@@ -53,6 +53,13 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, placement: Place
     return torch.cat(outputs, 1)
 
 
+def lower_right_bias(queries: int, keys: int) -> Tensor:
+    """torch's `causal_lower_right`, which as it stands allocates two unused [queries,keys] matrices on the host."""
+    bias = CausalBias.__new__(CausalBias)
+    CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
+    return bias
+
+
 def _attend_to_past(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """All are [B,H,L,P], and the queries are those of the last keys."""
     count, earlier = query.shape[2], key.shape[2] - query.shape[2]
@@ -61,7 +68,7 @@ def _attend_to_past(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     if earlier == 0:
         return F.scaled_dot_product_attention(query, key, value, is_causal=True)
     if query.device.type == "cuda":
-        return F.scaled_dot_product_attention(query, key, value, causal_lower_right(count, key.shape[2]))
+        return F.scaled_dot_product_attention(query, key, value, lower_right_bias(count, key.shape[2]))
 
     # With the queries reversed, the mask depends only on row plus column, so one vector can hold it.
     outputs, end = [], earlier

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from ssm_megatron.mixers import AttentionConfig
-from ssm_megatron.mixers.attention import causal_attention, rotate
+from ssm_megatron.mixers.attention import causal_attention, lower_right_bias, rotate
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.context import place
 from support.problems import assert_agree, boundaries
@@ -68,3 +68,10 @@ def _peak_bytes(length):
 def test_no_whole_sequence_scores_or_mask():
     length = 4096
     assert max(run_ranks(2, _peak_bytes, length)) < length * 2 * length / 8  # an eighth of a boolean mask
+
+
+def test_the_gpus_bias_holds_no_matrix():
+    assert lower_right_bias(32768, 2**20).untyped_storage().nbytes() == 0
+    query, key = torch.randn(1, 1, 2, 4), torch.randn(1, 1, 5, 4)
+    masks = (lower_right_bias(2, 5), torch.ones(2, 5, dtype=torch.bool).tril(3))
+    torch.testing.assert_close(*(torch.nn.functional.scaled_dot_product_attention(query, key, key, m) for m in masks))

@@ -94,3 +94,13 @@ def test_failure_and_refusal_lose_nothing(tmp_path):
         prepare([good, bad], prefix, load_tokenizer("bytes"), "text", overwrite=True)
     assert documents(prefix) == [[65, 67, 255], [71, 255]]
     assert not list(tmp_path.glob("*.partial"))
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.fa", ">a\nACNNGT"), ("a.jsonl", '{"text": "ACNNGT"}')])
+def test_characters_without_a_token_are_not_dropped(tmp_path, name, content):
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    tokenizer.train_from_iterator(["ACGT"], trainers.BpeTrainer(special_tokens=["</s>"]))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match="has no token for"):
+        prepare([tmp_path / name], str(tmp_path / "out"), load_tokenizer(str(tmp_path)), "text", overwrite=False)

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -47,7 +47,7 @@ class ByteTokenizer:
 
 
 class JsonTokenizer:
-    """Adds no special token but the end of a document, and reads none from the text."""
+    """Adds no special token but the end of a document."""
 
     def __init__(self, path: Path, end_token: str | None) -> None:
         import tokenizers
@@ -56,6 +56,11 @@ class JsonTokenizer:
             self.inner = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{path} is not a tokenizer.json: {error}") from None
+        self.path = path
+        if isinstance(self.inner.model, tokenizers.models.BPE) and self.inner.model.unk_token is None:
+            self.inner.model.unk_token = (
+                "<unknown character>"  # it is in no vocabulary, so BPE raises where it would drop
+            )
         self.inner.no_truncation()
         self.inner.no_padding()
         self.inner.encode_special_tokens = True
@@ -67,25 +72,28 @@ class JsonTokenizer:
         self.eod, self.vocab_size = vocabulary[found[0]], max(vocabulary.values()) + 1
         self.unique_identifiers = {"sha256": hashlib.sha256(path.read_bytes()).hexdigest(), "eod": found[0]}
 
+    def _encode(self, function: Callable[..., Any], text: str | Sequence[str]) -> Any:
+        try:
+            return function(text, add_special_tokens=False)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"the text holds something that {self.path} has no token for: {error}") from None
+
     def encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [
-            np.array(encoding.ids, np.int64)
-            for encoding in self.inner.encode_batch_fast(texts, add_special_tokens=False)
-        ]
+        return [np.array(encoding.ids, np.int64) for encoding in self._encode(self.inner.encode_batch_fast, texts)]
 
     def encode_long(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
         """Tokens near a block's end could change with what follows, so they wait and are encoded again."""
         text, done = "", 0  # characters of `text` whose tokens are out already; they stay as context
         for block in blocks:
             text += block
-            encoding = self.inner.encode(text, add_special_tokens=False)
+            encoding = self._encode(self.inner.encode, text)
             starts = np.array([start for start, _ in encoding.offsets])
             first, cut = int(np.searchsorted(starts, done)), _cut_before(encoding, len(starts) - _CONTEXT)
             if cut > first:
                 yield np.array(encoding.ids[first:cut], np.int64)
                 kept = encoding.offsets[context - 1][1] if (context := _cut_before(encoding, cut - _CONTEXT)) else 0
                 text, done = text[kept:], encoding.offsets[cut - 1][1] - kept
-        encoding = self.inner.encode(text, add_special_tokens=False)
+        encoding = self._encode(self.inner.encode, text)
         yield np.array(
             [token for token, (start, _) in zip(encoding.ids, encoding.offsets, strict=True) if start >= done], np.int64
         )
@@ -104,8 +112,8 @@ def _end_tokens(path: Path) -> Iterator[Any]:
     if settings.is_file():
         try:
             named = json.loads(settings.read_bytes()).get("eos_token")
-        except ValueError as error:
-            raise UserError(f"{settings} is not JSON: {error}") from None
+        except (ValueError, AttributeError) as error:
+            raise UserError(f"{settings} is not a JSON object: {error}") from None
         yield named.get("content") if isinstance(named, dict) else named
     yield from _USUAL_END_TOKENS
 
