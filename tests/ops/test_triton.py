@@ -158,5 +158,5 @@ def test_every_kernel_compiles_ahead_of_time(target, shared_memory):
 
 def test_new_lengths_compile_nothing_and_hopper_gets_wgmma():
     reports = compiled("sm_90", "many_lengths")
-    assert len(reports) <= 20
+    assert reports == compiled("sm_90", "shipped")  # which is one length
     assert all(report["matmul"] == ["wgmma"] for report in reports if "DTYPE" in report)

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 
 from ssm_megatron.backends.interface import Gradients, by_channel, compute_dtype
 from ssm_megatron.backends.segments import Segments, device_table
@@ -25,10 +24,7 @@ def causal_conv(
     if halo < _WIDE:
         layout = _stream(segments, halo, 1, x.device)
         return _CausalConv.apply(x, by_channel(weight, x.shape[2]), bias, entering, silu, layout)
-    layout = _stream(segments, halo, BLOCK, x.device)
-    return checkpoint(
-        _wide_conv, x, weight, bias, entering, silu, layout, use_reentrant=False, preserve_rng_state=False
-    )
+    return _WideConv.apply(x, weight, bias, entering, silu, _stream(segments, halo, BLOCK, x.device))
 
 
 def _wide_conv(
@@ -38,6 +34,23 @@ def _wide_conv(
     y = convolve_in_blocks(layout.join(x, entering, dtype), weight.to(dtype))
     y = y if bias is None else y + bias
     return layout.collect(F.silu(y) if silu else y).to(x.dtype).contiguous()
+
+
+class _WideConv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        ctx.save_for_backward(*arguments[:4])
+        ctx.options = arguments[4:]
+        return _wide_conv(*arguments).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        leaves: list[Any] = [t if t is None else t.detach().requires_grad_() for t in ctx.saved_tensors]
+        with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
+            y = _wide_conv(*leaves, *ctx.options)
+            gradients = iter(torch.autograd.grad(y, [t for t in leaves if t is not None], dy))
+        return *(t if t is None else next(gradients) for t in leaves), None, None
 
 
 class _RowStream:
