@@ -42,8 +42,7 @@ class CoreAttention(nn.Module):
         """[L,B,heads,P], or [L,heads,P] when packed, to [L,B,heads x P]. It is causal, so `mask` is not read."""
         if rest.get("attention_bias") is not None:
             raise ValueError("this attention takes no attention_bias")
-        flat = query.dim() == 3
-        query, key, value = (t[None] if flat else t.transpose(0, 1) for t in (query, key, value))
+        query, key, value = (t[None] if t.dim() == 3 else t.transpose(0, 1) for t in (query, key, value))
         if self.settings.scale is not None:
             query = query * (self.settings.scale * query.shape[-1] ** 0.5)
         if isinstance(packed_seq_params, CachedPacking):
@@ -60,8 +59,9 @@ class CoreAttention(nn.Module):
         if not self.fused or (cp is not None and cp.group.size() > 1 and cp.layout != megatrons_layout):
             return _tokens_first(causal_attention(query, key, value, placement, backend=self.options.backend))
         packing = None if cu_seqlens is None else _on_device(list(cu_seqlens), query.device)
-        tensors = (t[0] if flat else t.transpose(0, 1) for t in (query, key, value))
-        return self.fused[0].train(self.training)(*tensors, None, packed_seq_params=packing, **rest)
+        tensors = (_plainly_laid_out(t.transpose(0, 1) if packing is None else t[0]) for t in (query, key, value))
+        output = self.fused[0].train(self.training)(*tensors, None, packed_seq_params=packing, **rest)
+        return output if packing is None else output[:, None]
 
     def _cached(self, query: Tensor, key: Tensor, value: Tensor, packing: CachedPacking) -> Tensor:
         places = own_positions(packing.batch, packing.cp, query.device)
@@ -72,6 +72,12 @@ class CoreAttention(nn.Module):
 
 def _tokens_first(output: Tensor) -> Tensor:
     return output.flatten(2).transpose(0, 1).contiguous()
+
+
+def _plainly_laid_out(x: Tensor) -> Tensor:
+    """Transformer Engine compares offsets, and strides on axes of size 1. `contiguous` leaves both as they are."""
+    x = x.clone(memory_format=torch.contiguous_format) if x.storage_offset() else x.contiguous()
+    return x.flatten().view(x.shape)
 
 
 def _on_device(edges: list[Any], device: torch.device) -> PackedSeqParams:
