@@ -1,7 +1,7 @@
 """From a recipe to Megatron's configuration and model."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from ssm_megatron_launch.recipes.layout import vocab_size
 from ssm_megatron_launch.recipes.schema import DTYPES, Kernels, Parallel
 
 
-def transformer_config(recipe: Recipe) -> TransformerConfig:
+def transformer_config(recipe: Recipe, switches: Collection[str] = ()) -> TransformerConfig:
+    """`switches` are the keys of the recipe's `speed` that are on."""
     model, parallel, training = recipe.model, recipe.parallel, recipe.training
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(
@@ -40,12 +41,17 @@ def transformer_config(recipe: Recipe) -> TransformerConfig:
         gradient_accumulation_fusion=apex.uses("gradient_accumulation", recipe.kernels.apex.gradient_accumulation),
         deterministic_mode=recipe.kernels.deterministic,
         variable_seq_lengths=pads_documents(recipe),
+        batch_p2p_sync=False,  # it guards against a race in old versions of torch, by waiting for the device
+        tp_comm_overlap="overlap_tensor" in switches,
+        cross_entropy_loss_fusion="fused_loss" in switches,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even with no experts
         **(recompute if training.recompute else {}),
     )
 
 
-def model_of(recipe: Recipe, config: TransformerConfig, layers: Sequence[Any] | None = None) -> Any:
+def model_of(
+    recipe: Recipe, config: TransformerConfig, layers: Sequence[Any] | None = None, switches: Collection[str] = ()
+) -> Any:
     """`layers` are the settings of those to build, in place of the recipe's."""
     return build_model(
         config,
@@ -62,6 +68,8 @@ def model_of(recipe: Recipe, config: TransformerConfig, layers: Sequence[Any] | 
         seed=recipe.training.seed,
         transformer_engine=recipe.kernels.transformer_engine,
         apex_norms=recipe.kernels.apex.norms,
+        fused_activation="fused_activation" in switches,
+        grouped_gemm="grouped_gemm" in switches,
     )
 
 

@@ -16,6 +16,7 @@ from ssm_megatron_launch.recipes.layout import check_vocabulary, vocab_size
 from ssm_megatron_launch.recipes.schema import LayerName
 from ssm_megatron_launch.run_folder import RunFolder, flat_keys
 from ssm_megatron_launch.stored import StoredModel, open_stored
+from ssm_megatron_launch.switches import check_switches
 
 # What continued training may change: no weight depends on these for its shape or its meaning.
 _ADJUSTABLE = (
@@ -48,6 +49,7 @@ def plan_job(recipe: Recipe) -> Job:
     with recipe.citing():
         check_devices(int(os.environ.get("LOCAL_WORLD_SIZE", recipe.parallel.ranks)))
         backend = check_kernels(recipe, platforms.current())
+        check_switches(recipe)
         check_monitoring(recipe)
         check_vocabulary(recipe)
         corpora = find_corpora(recipe.data, vocab_size(recipe))

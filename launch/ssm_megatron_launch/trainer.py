@@ -11,7 +11,6 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -23,7 +22,10 @@ from ssm_megatron.mcore.checkpoints import Snapshot, load_state
 from ssm_megatron_launch.data.batches import MicroBatch, micro_batches
 from ssm_megatron_launch.device import local_device
 from ssm_megatron_launch.model import model_of, transformer_config
+from ssm_megatron_launch.overlap import prepare_overlapped_gather, start_userbuffers
 from ssm_megatron_launch.recipes import Recipe
+from ssm_megatron_launch.switches import choose_switches
+from ssm_megatron_launch.update import Update
 from ssm_megatron_launch.weights import load_weights
 
 _LEAST_LOSS_SCALE = 1.0
@@ -37,13 +39,23 @@ class Trainer:
         self.skipped_steps = 0  # in a row, apart from fp16's search for its loss scale
         training = recipe.training
         self._seed(0)
-        self.config = config = transformer_config(recipe)
-        self.module = model_of(recipe, config).to(self.device)
+        self.switches = choose_switches(recipe)
+        self.config = config = transformer_config(recipe, self.switches.on)
+        if config.tp_comm_overlap:
+            tokens = training.micro_batch_size * recipe.data.sequence_length // recipe.parallel.context
+            start_userbuffers(config, tokens)
+        self.module = model_of(recipe, config, switches=self.switches.on).to(self.device)
+        self._gathers_late = "overlap_gather" in self.switches.on
         ddp_config = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, overlap_grad_reduce=True, use_distributed_optimizer=True
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=True,
+            use_distributed_optimizer=True,
+            overlap_param_gather=self._gathers_late,
         )
         module = self.module if training.precision == "fp32" else Float16Module(config, self.module)
         self.model = DistributedDataParallel(config, ddp_config, module)
+        if self._gathers_late:
+            prepare_overlapped_gather(self.model)
 
         optimizer_config = OptimizerConfig(
             lr=training.lr,
@@ -59,6 +71,7 @@ class Trainer:
             initial_loss_scale=2**16,
             min_loss_scale=_LEAST_LOSS_SCALE,
             use_distributed_optimizer=True,
+            overlap_param_gather=self._gathers_late,
         )
         overrides = get_standard_config_overrides(optimizer_config) | {
             ParamKey(attr="_no_weight_decay"): {"wd_mult": 0.0}
@@ -85,6 +98,7 @@ class Trainer:
         """Step `step`, counted from 1. Its samples, rate and dropout follow from that number alone.
 
         If its loss or gradient is not finite, no rank changes a weight or a moment, and `grad_norm` is None.
+        It waits for the device once, to learn that.
         """
         training = self.recipe.training
         self.scheduler.step(step - self.scheduler.num_steps)
@@ -93,9 +107,13 @@ class Trainer:
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
         first = (step - 1) * training.global_batch_size
-        loss = self._mean_loss(dataset, first, training.global_batch_size, forward_only=False)
-        can_scale_down = self.config.fp16 and float(self.optimizer.get_loss_scale()) > _LEAST_LOSS_SCALE
-        norm = self._update() if math.isfinite(loss) else None
+        sums = self._loss_sums(dataset, first, training.global_batch_size, forward_only=False)
+        update = Update(self.optimizer)
+        sums = torch.cat([sums, update.squared_norm(self.device).to(sums.dtype)[None]])
+        dist.all_reduce(sums)  # over all ranks, so that they decide alike
+        total, tokens, squared_norm, scale = torch.cat([sums, self.optimizer.get_loss_scale().to(sums.dtype)]).tolist()
+        loss, can_scale_down = total / tokens, scale > _LEAST_LOSS_SCALE
+        norm = update.apply(squared_norm, scale, training.clip_norm) if math.isfinite(loss) else None
         if norm is not None:
             self.skipped_steps = 0
         elif not (can_scale_down and math.isfinite(loss)):
@@ -105,9 +123,17 @@ class Trainer:
     @torch.no_grad()
     def validate(self, dataset: Any) -> float:
         self.model.eval()
-        return self._mean_loss(dataset, 0, len(dataset), forward_only=True)
+        sums = self._loss_sums(dataset, 0, len(dataset), forward_only=True)
+        dist.all_reduce(sums)
+        return float(sums[0] / sums[1])
+
+    def gather_weights(self) -> None:
+        """A collective. With `overlap_gather`, the other ranks' updates otherwise come in the next forward pass."""
+        if self._gathers_late:
+            self.model.start_param_sync(force_sync=True)
 
     def snapshot(self, copy: bool) -> Snapshot:
+        self.gather_weights()
         return Snapshot(self._sharded_state(is_loading=False), copy)
 
     def load(self, folder: Path) -> None:
@@ -126,19 +152,6 @@ class Trainer:
         load_weights(self.module, folder)
         self.optimizer.reload_model_params()  # its float32 copies were made from the initial values
 
-    @torch.no_grad()
-    def _update(self) -> float | None:
-        """The optimizer's `step`, which by itself looks for non-finite gradients only in fp16. Returns their norm."""
-        if self.optimizer.prepare_grads():  # an overflow, which lowers the loss scale
-            return None
-        norm = self.optimizer.get_grad_norm()  # over all ranks, so that they decide alike
-        if not math.isfinite(norm):
-            return None
-        if parameters := self.optimizer.get_parameters():
-            clip_grad_by_total_norm_fp32(parameters, self.recipe.training.clip_norm, norm)
-        self.optimizer.step_with_ready_grads()
-        return float(norm)
-
     def _sharded_state(self, is_loading: bool) -> dict[str, Any]:
         metadata = {
             "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
@@ -148,7 +161,8 @@ class Trainer:
         state = {"model": self.module.sharded_state_dict(metadata=metadata)}
         return state | {"optimizer": self.optimizer.sharded_state_dict(state, is_loading, metadata=metadata)}
 
-    def _mean_loss(self, dataset: Any, first: int, samples: int, forward_only: bool) -> float:
+    def _loss_sums(self, dataset: Any, first: int, samples: int, forward_only: bool) -> Tensor:
+        """This rank's sum of token losses and its count of tokens, on the device."""
         recipe = self.recipe
         rows, length = recipe.training.micro_batch_size, recipe.data.sequence_length
         count = -(-samples // (rows * recipe.parallel.data))
@@ -162,9 +176,7 @@ class Trainer:
             forward_only=forward_only,
         )
         # Only the last stage has losses, and its tensor-parallel ranks count equally in both sums.
-        total = torch.stack([torch.zeros(2, device=self.device), *sums]).to(platforms.current().widest_float).sum(0)
-        dist.all_reduce(total)
-        return float(total[0] / total[1])
+        return torch.stack([torch.zeros(2, device=self.device), *sums]).to(platforms.current().widest_float).sum(0)
 
     def _forward(self, batches: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         batch, packing = next(batches), None

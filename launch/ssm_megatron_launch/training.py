@@ -53,6 +53,7 @@ def train(job: Job) -> int:
         headline = _headline(job, _count_parameters(trainer))
         with consensus.together():
             _announce(headline)
+            _announce(trainer.switches.describe())
             monitor = stack.enter_context(Monitor(job))
         saver = stack.enter_context(Saver(folder, trainer, consensus))
         step = _Loop(job, trainer, monitor, saver, consensus, stop).run(samples, validation)
@@ -84,8 +85,9 @@ class _Loop:
                 figures["validation_loss"] = self.trainer.validate(validation)
             with self.consensus.deferring():
                 self.monitor.record(step, figures)
-            (stopping,) = self.consensus.poll(self.stop.reason is not None)
-            self.saver.advance()
+            stopping, is_writing = self.consensus.poll(self.stop.reason is not None, self.saver.is_busy)
+            if not is_writing:
+                self.saver.advance()
             if stopping or _due(step, self.job.recipe.checkpoint.every, training.steps):
                 with self.consensus.together():
                     self.monitor.sync()  # a checkpoint must not be ahead of the metrics

@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from ssm_megatron import backends, platforms
 from ssm_megatron.backends.switches import NpuOptions
 from ssm_megatron.settings.graft import GraftSettings, graft_settings
-from ssm_megatron_patches import cpu, npu, optimizer, optional
+from ssm_megatron_patches import cpu, multi_tensor, npu, optimizer, optional
 from ssm_megatron_patches import flags as command_line
 from ssm_megatron_patches.declaration import Patch, PatchError, PatchWarning
 from ssm_megatron_patches.deferred import install_with_deferred
@@ -66,7 +66,7 @@ def _declared(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
     finally:
         show_apex()
 
-    patches = [*optimizer.PATCHES, *optional.PATCHES, *command_line.patches(words)]
+    patches = [*optimizer.PATCHES, *multi_tensor.PATCHES, *optional.PATCHES, *command_line.patches(words)]
     patches += adam.patches(settings.apex_adam)
     if adaptation := {"cpu": cpu, "npu": npu}.get(platforms.current().type):
         patches += adaptation.patches()

@@ -27,10 +27,14 @@ class StackOptions:
     transformer_engine: bool
     packed_context_layout: LayoutName | None = None  # where it is not `context_layout`
     apex_norms: bool = False
+    fused_activation: bool = False
+    grouped_gemm: bool = False
 
     def __post_init__(self) -> None:
         if self.transformer_engine and not has_transformer_engine():
             raise ValueError("Transformer Engine was asked for, but it is not installed or there is no GPU")
+        if self.grouped_gemm and not self.transformer_engine:
+            raise ValueError("grouped_gemm needs Transformer Engine")
 
     @property
     def linears(self) -> tuple[type, type]:

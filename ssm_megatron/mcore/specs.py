@@ -28,7 +28,18 @@ from ssm_megatron.mixers.settings import LayerConfig
 from ssm_megatron.mixers.standard_layers import GATED
 from ssm_megatron.parallel.layouts import LayoutName
 
-_ACTIVATIONS = {"swiglu": F.silu, "geglu": F.gelu, "bilinear": lambda gate: gate, "gelu": F.gelu, "relu2": squared_relu}
+_ACTIVATIONS: dict[str, Any] = {
+    "swiglu": F.silu,
+    "geglu": F.gelu,
+    "bilinear": lambda gate: gate,
+    "gelu": F.gelu,
+    "relu2": lambda x: F.relu(x).pow(2),
+}
+# What each changes in its layer's configuration. Megatron's own `squared_relu` is always compiled.
+_FUSED: dict[str, dict[str, Any]] = {
+    "swiglu": {"bias_activation_fusion": True},
+    "relu2": {"activation_func": squared_relu},
+}
 
 
 def stack_spec(
@@ -42,14 +53,25 @@ def stack_spec(
     apex_norms: bool | None = None,
     residual_multiplier: float = 1.0,
     norm_eps_outside: bool = False,
+    fused_activation: bool = False,
+    grouped_gemm: bool = False,
 ) -> ModuleSpec:
     """For `MambaModel(mamba_stack_spec=...)`, from the settings of each layer.
 
     A `context_layout` of None is Megatron's own way of dealing tokens. A `transformer_engine` or `apex_norms` of
-    None uses that package where it is present.
+    None uses that package where it is present. `fused_activation` compiles SwiGLU and squared ReLU with
+    `torch.compile`, and `grouped_gemm` multiplies all of a layer's experts in one call of Transformer Engine.
     """
     use_engine = has_transformer_engine() if transformer_engine is None else transformer_engine
-    options = StackOptions(backend, context_layout, seed, use_engine, apex_norms=apex.uses("norms", apex_norms))
+    options = StackOptions(
+        backend,
+        context_layout,
+        seed,
+        use_engine,
+        apex_norms=apex.uses("norms", apex_norms),
+        fused_activation=fused_activation,
+        grouped_gemm=grouped_gemm,
+    )
     for settings in layers:
         settings.check(hidden_size)
     residual = Residual(residual_multiplier, norm_eps_outside)
@@ -102,14 +124,14 @@ def _feed_forward(settings: MlpConfig | MoeConfig, hidden_size: int, options: St
         "ffn_hidden_size": settings.size or 4 * hidden_size,
         "activation_func": _ACTIVATIONS[settings.activation],
         "gated_linear_unit": settings.activation in GATED,
+        **(_FUSED.get(settings.activation, {}) if options.fused_activation else {}),
     }
 
 
 def _activation(settings: MlpConfig | MoeConfig, options: StackOptions) -> ModuleSpec | None:
     """None leaves it to Megatron."""
-    return (
-        ModuleSpec(SwiGLU, {"backend": options.backend}) if settings.activation == "swiglu" and options.on_npu else None
-    )
+    is_ours = settings.activation == "swiglu" and options.on_npu and not options.fused_activation
+    return ModuleSpec(SwiGLU, {"backend": options.backend}) if is_ours else None
 
 
 def _mlp_parts(settings: MlpConfig | MoeConfig, options: StackOptions) -> MLPSubmodules:
@@ -139,8 +161,9 @@ def _moe(settings: MoeConfig, hidden_size: int, options: StackOptions, residual:
         "moe_shared_expert_intermediate_size": settings.shared_size,
         "moe_aux_loss_coeff": settings.aux_loss_weight,
         "moe_router_dtype": "fp32",
+        "moe_grouped_gemm": options.grouped_gemm,
     }
-    moe = get_moe_module_spec(options.transformer_engine, settings.experts, moe_grouped_gemm=False)
+    moe = get_moe_module_spec(options.transformer_engine, settings.experts, moe_grouped_gemm=options.grouped_gemm)
     slots, parts = versions.submodules_of(moe), _mlp_parts(settings, options)
     slots.shared_experts = ModuleSpec(SharedExpert, {"parts": parts, "bias": settings.shared_bias})
     if not megatron_can_route(settings):

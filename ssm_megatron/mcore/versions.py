@@ -36,6 +36,7 @@ STACK_HARD_CODES_FINAL_NORM = "final_norm" not in {field.name for field in datac
 MAMBA_PARAMETER_NAMES = (
     {"conv1d.weight": "conv1d_weight", "conv1d.bias": "conv1d_bias"} if Version("0.19") <= VERSION else {}
 )
+FUSED_LOSS_ROUNDS_TO_BF16 = Version("0.21") > VERSION  # its gradient, whatever the type of the logits
 PATTERN_ARGUMENTS = ("hybrid_override_pattern", "hybrid_layer_pattern")
 _LAYERS_HAVE_CONFIGS = Version("0.21") <= VERSION
 
@@ -73,6 +74,11 @@ def linear_arguments(pg_collection: Any, name: str | None) -> dict[str, Any]:
     """What a parallel linear takes beyond its sizes, initialisation and configuration."""
     extra = {"pg_collection": pg_collection, "name": name} if Version("0.21") <= VERSION else {}
     return {"tp_group": pg_collection.tp, **extra}
+
+
+def gradients_for_norm(optimizer: Any) -> list[Any]:
+    """This rank's gradient shards, without those of which another rank counts a copy."""
+    return (getattr(optimizer, "get_grads_for_grad_norm", None) or optimizer.get_main_grads_for_grad_norm)()
 
 
 def stack_layouts(config: TransformerConfig) -> tuple[str, str]:

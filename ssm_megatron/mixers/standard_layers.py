@@ -8,6 +8,7 @@ from ssm_megatron.mixers.settings import check_choice, check_positive, undivided
 
 Activation = Literal["swiglu", "geglu", "bilinear", "gelu", "relu2"]
 GATED = ("swiglu", "geglu", "bilinear")
+FUSED = ("swiglu", "relu2")  # Megatron's fused GELUs are the tanh approximation, which is another model
 Scores = Literal["softmax", "sigmoid"]
 
 

@@ -37,7 +37,7 @@ class Monitor:
         self._tokens = recipe.training.global_batch_size * recipe.data.sequence_length
         self._flops_per_token = training_flops(recipe.model, recipe.data.sequence_length, vocab_size(recipe))
         self._peak = self._peak_flops()
-        self._step_seconds = math.nan
+        self._step_seconds, self._peak_bytes = math.nan, 0
         self._first_recorded: tuple[int, float] | None = None  # step and time
         self._recorders: list[Recorder] = []
         self._files: list[AppendedFile] = []
@@ -55,18 +55,17 @@ class Monitor:
 
     @contextlib.contextmanager
     def watching(self, step: int) -> Iterator[None]:
-        """Times the step, and traces it if the recipe asks."""
+        """A collective. Measures the step's time and memory, and traces it if the recipe asks."""
         chosen = step in self._recipe.monitoring.profile_steps
         with traced(self._folder.path, step, dist.get_rank()) if chosen else contextlib.nullcontext():
             began = time.perf_counter()
             yield
-            if self._platform.is_accelerator:
-                self._platform.runtime.synchronize()
+            self._peak_bytes = self._peak_memory()  # its read waits for the device, so the time covers the update
             self._step_seconds = time.perf_counter() - began
 
     def record(self, step: int, figures: Mapping[str, float | None]) -> None:
-        """A collective. `figures` has loss, grad_norm (None for a skipped step), lr, and perhaps validation_loss."""
-        measured = {**figures, **self._speed(), "peak_memory_bytes": self._peak_memory()}
+        """`figures` has loss, grad_norm (None for a skipped step), lr, and perhaps validation_loss."""
+        measured = {**figures, **self._speed(), "peak_memory_bytes": self._peak_bytes}
         measured["seconds_left"] = self._seconds_left(step)
         finite = {name: None if v is None or not math.isfinite(v) else v for name, v in measured.items()}
         for recorder in self._recorders:
@@ -103,7 +102,7 @@ class Monitor:
         return speed if self._peak is None else speed | {"mfu": flops / self._peak}
 
     def _peak_memory(self) -> int:
-        peak = torch.tensor(self._platform.memory(self._device).peak, device=self._device)
+        peak = torch.tensor(self._platform.memory(self._device).peak).to(self._device, non_blocking=True)
         dist.all_reduce(peak, dist.ReduceOp.MAX)
         return int(peak)
 

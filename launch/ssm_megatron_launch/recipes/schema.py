@@ -150,6 +150,20 @@ class Kernels(Section):
         return self
 
 
+class Speed(Section):
+    overlap_gather: bool | None = None
+    """Gather the updated weights from the data- and context-parallel ranks during the next forward pass."""
+    overlap_tensor: bool | None = None
+    """Overlap the projections' products with their TP exchanges. Needs Transformer Engine, `parallel.sequence` and
+    bf16."""
+    fused_loss: bool | None = None
+    """Compile the cross entropy with `torch.compile`, on a GPU."""
+    fused_activation: bool | None = None
+    """Compile `swiglu` and `relu2` with `torch.compile`, on a GPU."""
+    grouped_gemm: bool | None = None
+    """Multiply all of a layer's experts in one call. Needs Transformer Engine."""
+
+
 class Source(Section):
     path: str = Field(min_length=1)
     """A raw file or a `.bin/.idx` prefix."""
@@ -298,6 +312,9 @@ class Recipe(Section):
     """How ranks share the work. A job has tensor x context x pipeline x data of them."""
     kernels: Kernels = Kernels()
     """Which code runs the model."""
+    speed: Speed = Speed()
+    """Megatron's [speed switches](training.md#speed-switches). By default each is on where it is safe and its library
+    is present; true makes anything else an error."""
     data: Data
     """The corpus and its tokens."""
     training: Training

@@ -39,7 +39,8 @@ class Consensus:
 
     def poll(self, *flags: bool) -> list[bool]:
         """A collective. Whether each flag is true on any rank."""
-        votes = torch.tensor([self._failure is not None, *flags], dtype=torch.int32, device=local_device())
+        votes = torch.tensor([self._failure is not None, *flags], dtype=torch.int32)
+        votes = votes.to(local_device(), non_blocking=True)
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         failed, *results = map(bool, votes.tolist())
         if failed:

@@ -54,9 +54,14 @@ class Saver:
         if not self._background:
             self.finish()
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether this rank is still in a stage."""
+        return self._pending is not None and not self._pending[1].done()
+
     def advance(self) -> None:
-        """Starts the next stage if every rank has done the last. It does not wait."""
-        if self._pending is not None and self._consensus.poll(not self._pending[1].done()) == [False]:
+        """Starts the next stage, if there is one. Once no rank is busy, it does not wait."""
+        if self._pending is not None:
             self._next_stage()
 
     def finish(self) -> None:

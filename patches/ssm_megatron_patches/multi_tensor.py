@@ -1,0 +1,111 @@
+"""Gives Megatron's optimizer a few launches for all parameters, where it has several for each."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssm_megatron_patches.declaration import Patch
+
+
+def _norm_on_device(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def norm(chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]], *rest: Any) -> Any:
+        if not (tensors := list(itertools.chain(*tensor_lists))):
+            return original(chunk_size, noop_flag, tensor_lists, *rest)
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)).float()).reshape(1), None
+
+    return norm
+
+
+def _scale_together(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def scale_all(chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]], scale: float) -> None:
+        sources, targets = tensor_lists
+        if sources and sources is targets:
+            torch._foreach_mul_(targets, scale)
+        elif sources and scale == 1:
+            torch._foreach_copy_(targets, sources)
+        else:
+            original(chunk_size, noop_flag, tensor_lists, scale)
+
+    return scale_all
+
+
+def _copy_together(copy: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(copy)
+    def wrapper(self: Any) -> None:
+        if not _has_plain_shards(self):
+            copy(self)
+        # A shard is a view of its parameter, so the float32 ones have been updated in place.
+        elif targets := list(itertools.chain(*self.shard_float16_groups)):
+            with torch.no_grad():
+                torch._foreach_copy_(targets, list(itertools.chain(*self.shard_fp32_from_float16_groups)))
+
+    return wrapper
+
+
+def _has_plain_shards(distributed: Any) -> bool:
+    special = ("use_megatron_fsdp", "fp8_param_gather", "fp4_param_gather")
+    if distributed.is_stub_optimizer or any(getattr(distributed.ddp_config, name, False) for name in special):
+        return False
+    parameters = itertools.chain(*distributed.model_float16_groups)
+    is_quantized = any(type(parameter) is not torch.nn.Parameter for parameter in parameters)
+    return not (is_quantized or distributed.config.use_precision_aware_optimizer)
+
+
+def _with_fused_adam(step: Callable[..., bool]) -> Callable[..., bool]:
+    """The choice lasts for one step, so that no checkpoint carries it to another kind of device."""
+
+    @functools.wraps(step)
+    def wrapper(self: Any) -> bool:
+        adam = self.optimizer
+        groups = adam.param_groups if type(adam) in (torch.optim.Adam, torch.optim.AdamW) else []
+        groups = [group for group in groups if group.get("fused") is None and not group.get("foreach")]
+        groups = [group for group in groups if all(shard.device.type == "cuda" for shard in group["params"])]
+        for group in groups:
+            group["fused"] = True
+            for shard in group["params"]:
+                state = adam.state.get(shard, {})
+                if "step" in state and state["step"].device.type == "cpu":  # as it is made, and as it is loaded
+                    state["step"] = state["step"].to(shard.device, non_blocking=True)
+        try:
+            return step(self)
+        finally:
+            for group in groups:
+                group["fused"] = None
+
+    return wrapper
+
+
+_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+
+PATCHES = [
+    Patch(
+        "megatron.core.utils:local_multi_tensor_l2_norm",
+        _norm_on_device,
+        "it reads each gradient's norm on the host",
+        signature="chunk_size, noop_flag, tensor_lists",
+    ),
+    Patch(
+        "megatron.core.utils:local_multi_tensor_scale",
+        _scale_together,
+        "it launches two kernels for each gradient",
+        signature="chunk_size, noop_flag, tensor_lists, scale",
+    ),
+    Patch(
+        f"{_OPTIMIZER}._copy_main_params_to_model_params",
+        _copy_together,
+        "it launches a kernel for each parameter",
+        signature="self",
+    ),
+    Patch(
+        f"{_OPTIMIZER}.step_with_ready_grads",
+        _with_fused_adam,
+        "on a GPU, torch's Adam makes several passes over its state unless it is fused",
+        signature="self",
+    ),
+]
