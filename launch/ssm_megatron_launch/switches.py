@@ -100,15 +100,6 @@ def _overlap_tensor(recipe: Recipe) -> Obstacle | None:
     return unmet or _engine(recipe) or _userbuffers()
 
 
-def _fused_loss(recipe: Recipe) -> Obstacle | None:
-    if has_gpu() and recipe.training.precision != "bf16":
-        from ssm_megatron.mcore import versions
-
-        if versions.FUSED_LOSS_ROUNDS_TO_BF16:
-            return Obstacle(f"megatron-core {versions.VERSION} would round the loss's gradient to bf16")
-    return _compiled(recipe)
-
-
 def _fused_activation(recipe: Recipe) -> Obstacle | None:
     layers = [layer for layer in recipe.model.layer_settings() if isinstance(layer, MlpConfig | MoeConfig)]
     if not any(layer.activation in FUSED for layer in layers):
@@ -120,15 +111,6 @@ def _grouped_gemm(recipe: Recipe) -> Obstacle | None:
     if "moe" not in recipe.model.layers:
         return Obstacle("the model has no moe layer", is_moot=True)
     return _engine(recipe) if has_gpu() else _NO_GPU
-
-
-_CHECKS: dict[str, Callable[[Recipe], Obstacle | None]] = {
-    "overlap_gather": _overlap_gather,
-    "overlap_tensor": _overlap_tensor,
-    "fused_loss": _fused_loss,
-    "fused_activation": _fused_activation,
-    "grouped_gemm": _grouped_gemm,
-}
 
 
 def has_gpu() -> bool:
@@ -181,3 +163,12 @@ def compiler_obstacle() -> Obstacle | None:
     }
     missing = " and ".join(name for name, is_present in present.items() if not is_present)
     return Obstacle(f"torch.compile needs {missing}", missing) if missing else None
+
+
+_CHECKS: dict[str, Callable[[Recipe], Obstacle | None]] = {
+    "overlap_gather": _overlap_gather,
+    "overlap_tensor": _overlap_tensor,
+    "fused_loss": _compiled,
+    "fused_activation": _fused_activation,
+    "grouped_gemm": _grouped_gemm,
+}

@@ -1,5 +1,6 @@
 """Builds Megatron's own `MambaModel` or `HybridModel`, with initial values that do not depend on the layout."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factor
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
+from ssm_megatron.mcore.loss import fused_cross_entropy
 from ssm_megatron.mcore.specs import stack_spec
 from ssm_megatron.mcore.versions import StockModel
 from ssm_megatron.mixers import MoeConfig
@@ -46,6 +48,8 @@ def build_model(
         model.embedding.register_forward_hook(lambda module, inputs, output: output * embedding_multiplier)
     if model.post_process and logits_divisor != 1:  # the layer has no bias, and its input is the smaller tensor
         model.output_layer.register_forward_pre_hook(lambda module, inputs: (inputs[0] / logits_divisor, *inputs[1:]))
+    if config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl == "native":
+        model.compute_language_model_loss = functools.partial(fused_cross_entropy, group=model.pg_collection.tp)
     _redraw_matrices(model, seed)
     return model
 

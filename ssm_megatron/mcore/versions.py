@@ -36,7 +36,6 @@ STACK_HARD_CODES_FINAL_NORM = "final_norm" not in {field.name for field in datac
 MAMBA_PARAMETER_NAMES = (
     {"conv1d.weight": "conv1d_weight", "conv1d.bias": "conv1d_bias"} if Version("0.19") <= VERSION else {}
 )
-FUSED_LOSS_ROUNDS_TO_BF16 = Version("0.21") > VERSION  # its gradient, whatever the type of the logits
 PATTERN_ARGUMENTS = ("hybrid_override_pattern", "hybrid_layer_pattern")
 _LAYERS_HAVE_CONFIGS = Version("0.21") <= VERSION
 

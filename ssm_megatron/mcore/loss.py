@@ -1,0 +1,56 @@
+"""The cross entropy behind Megatron's `cross_entropy_loss_fusion`, over a vocabulary that is split between ranks.
+
+Megatron's own writes all logits out in float32 and passes over them several times, and 0.16's rounds their gradient to
+bfloat16 whatever their type. Here they stay as they are: one compiled kernel reduces them, and one writes the gradient.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+
+def fused_cross_entropy(labels: Tensor, logits: Tensor, *, group: dist.ProcessGroup) -> Tensor:
+    """Each token's loss [B,L] in float32, from labels [B,L] and this rank's share of the logits [L,B,V]."""
+    columns = labels.T.flatten() - group.rank() * logits.shape[-1]
+    return _CrossEntropy.apply(logits.flatten(0, 1), columns, group).view(logits.shape[:2]).T.contiguous()
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """`columns` has each label's place in `logits` [tokens,V]. It is out of range where another rank has the label."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, columns: Tensor, group: dist.ProcessGroup) -> Tensor:
+        largest, total, chosen = _summarize(logits.detach(), columns)  # detached, validation needs no other kernel
+        if group.size() > 1:
+            own_largest = largest.clone()
+            dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+            sums = torch.stack([total * (own_largest - largest).exp(), chosen])
+            dist.all_reduce(sums, group=group)
+            total, chosen = sums
+        ctx.save_for_backward(logits, columns, largest, total)
+        return total.log() - (chosen - largest)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, None, None]:
+        logits, columns, largest, total = ctx.saved_tensors
+        return _gradient(logits.detach(), columns, largest, total, d_loss.contiguous()), None, None
+
+
+@torch.compile
+def _summarize(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token: the largest logit, the sum of exponentials relative to it, and the label's logit or 0."""
+    wide, inside = logits.float(), columns.clamp(0, logits.shape[1] - 1)
+    largest = wide.amax(1, keepdim=True)
+    chosen = logits.gather(1, inside[:, None])[:, 0].float()
+    return largest[:, 0], (wide - largest).exp().sum(1), torch.where(inside == columns, chosen, 0.0)
+
+
+@torch.compile
+def _gradient(logits: Tensor, columns: Tensor, largest: Tensor, total: Tensor, d_loss: Tensor) -> Tensor:
+    softmax = (logits.float() - largest[:, None]).exp() / total[:, None]
+    is_label = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
+    return ((softmax - is_label.float()) * d_loss[:, None]).to(logits.dtype)
