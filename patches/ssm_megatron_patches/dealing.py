@@ -58,8 +58,7 @@ def own_packed_tokens(cu_seqlens: Tensor, tokens: int, ranks: int, rank: int) ->
     """The places of a rank's tokens when each document is dealt zigzag."""
     edges = cu_seqlens.tolist()
     layout = build_layout("zigzag_per_document", ranks, 1, tokens // ranks, (*edges, *[tokens] * (edges[-1] < tokens)))
-    runs = [torch.arange(segment.position, segment.position + segment.span.size) for segment in layout.held[rank]]
-    return torch.cat(runs).to(cu_seqlens.device)
+    return torch.from_numpy(layout.positions(rank)).to(cu_seqlens.device)
 
 
 def _packed_batch(deal: Callable[..., Any]) -> Callable[..., Any]:

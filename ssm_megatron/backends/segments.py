@@ -4,6 +4,7 @@ The tables are built on the host and cached, so the layers of a model share them
 """
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -64,7 +65,11 @@ class Segments:
 
     def columns(self) -> np.ndarray:
         """[3,S]: rows, starts and ends."""
-        return np.array(self.spans, dtype=np.int64).reshape(-1, 3).T
+        return self._columns.copy()
+
+    @functools.cached_property
+    def _columns(self) -> np.ndarray:
+        return np.fromiter(itertools.chain.from_iterable(self.spans), np.int64).reshape(-1, 3).T
 
 
 class Chunks:
@@ -84,6 +89,21 @@ class Chunks:
 
     def __len__(self) -> int:
         return len(self.segment)
+
+
+def edges_of(sizes: np.ndarray) -> np.ndarray:
+    """Where each of these stretches starts when they are laid end to end, and where the last one ends."""
+    edges = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=edges[1:])
+    return edges
+
+
+def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """`range(start, start + size)` for each pair, end to end."""
+    edges = edges_of(sizes)
+    values = np.repeat(starts - edges[:-1], sizes)
+    values += np.arange(edges[-1])
+    return values
 
 
 def device_table(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -1,21 +1,24 @@
 """The core of Megatron's self-attention: RoPE by our layouts, then our attention or Transformer Engine's."""
 
-import itertools
+import functools
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core.extensions import transformer_engine
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from ssm_megatron.backends.segments import device_table
 from ssm_megatron.mcore.inference import CachedPacking
 from ssm_megatron.mcore.options import StackOptions
-from ssm_megatron.mixers.attention import attend_in_pieces, causal_attention, rotate
+from ssm_megatron.mixers.attention import attend_to_earlier_keys, causal_attention, rotate
 from ssm_megatron.mixers.cache import LayerCache
 from ssm_megatron.mixers.cached_attention import cached_attention, own_positions
 from ssm_megatron.mixers.standard_layers import AttentionConfig
 from ssm_megatron.parallel.context import place
+from ssm_megatron.parallel.layouts import Layout
 
 
 class CoreAttention(nn.Module):
@@ -50,15 +53,18 @@ class CoreAttention(nn.Module):
         if key.shape[1] != query.shape[1]:  # Megatron's inference context has kept the earlier keys, not rotated
             places = torch.arange(key.shape[1], device=key.device)
             query, key = rotate(query, self.settings, places[-query.shape[1] :]), rotate(key, self.settings, places)
-            return _tokens_first(attend_in_pieces([(query, torch.stack([key, value], 2))], 0.0, self.options.backend))
+            return _tokens_first(attend_to_earlier_keys(query, key, value, 0.0, self.options.backend))
 
         cu_seqlens, cp = self.options.sequence(packed_seq_params, self.cp_group, query.shape[1])
         placement = place(query, cu_seqlens, cp)
         query, key = rotate(query, self.settings, placement), rotate(key, self.settings, placement)
         megatrons_layout = "zigzag" if cu_seqlens is None else "zigzag_per_document"
-        if not self.fused or (cp is not None and cp.group.size() > 1 and cp.layout != megatrons_layout):
+        is_megatrons = (
+            cp is not None and cp.group is self.cp_group and (cp.group.size() == 1 or cp.layout == megatrons_layout)
+        )
+        if not self.fused or not is_megatrons:
             return _tokens_first(causal_attention(query, key, value, placement, backend=self.options.backend))
-        packing = None if cu_seqlens is None else _on_device(list(cu_seqlens), query.device)
+        packing = None if cu_seqlens is None else _packing(placement.layout, query.device)
         tensors = (_plainly_laid_out(t.transpose(0, 1) if packing is None else t[0]) for t in (query, key, value))
         output = self.fused[0].train(self.training)(*tensors, None, packed_seq_params=packing, **rest)
         return output if packing is None else output[:, None]
@@ -80,8 +86,9 @@ def _plainly_laid_out(x: Tensor) -> Tensor:
     return x.flatten().view(x.shape)
 
 
-def _on_device(edges: list[Any], device: torch.device) -> PackedSeqParams:
-    boundaries = torch.tensor(edges, dtype=torch.int32).to(device, non_blocking=True)
-    names = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
-    longest = max(end - start for start, end in itertools.pairwise(edges))
-    return PackedSeqParams("thd", max_seqlen_q=longest, max_seqlen_kv=longest, **dict.fromkeys(names, boundaries))
+@functools.lru_cache(maxsize=32)
+def _packing(layout: Layout, device: torch.device) -> PackedSeqParams:
+    """Without padded boundaries, which Transformer Engine would read from the device to compare with these."""
+    edges = np.unique(layout.edges[layout.first])
+    boundaries, longest = device_table(edges, device, torch.int32), int(np.diff(edges).max())
+    return PackedSeqParams("thd", boundaries, boundaries, max_seqlen_q=longest, max_seqlen_kv=longest)

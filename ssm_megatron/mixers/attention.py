@@ -1,7 +1,6 @@
 """Causal attention over packed documents and any context layout, without a whole-sequence score matrix or mask."""
 
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,20 +9,28 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from ssm_megatron import backends
-from ssm_megatron.backends.segments import device_table
+from ssm_megatron.backends import attention as kernels
+from ssm_megatron.backends.attention import Pieces
+from ssm_megatron.backends.segments import device_table, ranges
 from ssm_megatron.mixers.standard_layers import AttentionConfig
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
-from ssm_megatron.parallel.whole_sequence import gather_sequence
+from ssm_megatron.parallel.whole_sequence import gather_pasts
 
 _QUERY_BLOCK = 1024
 
 
 @functools.lru_cache(maxsize=32)
 def _places_in_documents(layout: Layout, rank: int, device: torch.device) -> Tensor:
-    own = (segment for segment in layout.held[rank] if segment.span.row == 0)
-    runs = [s.position - layout.extents[s.document].start + np.arange(s.span.size) for s in own]
-    return device_table(np.concatenate(runs), device, torch.float32)
+    own = layout.held_in_a_row(rank)
+    return device_table(ranges(layout.earlier(own), layout.size[own]), device, torch.float32)
+
+
+@functools.lru_cache(maxsize=32)
+def _pieces(layout: Layout, rank: int) -> Pieces:
+    own = layout.held_in_a_row(rank)
+    own = own[layout.size[own] > 0]
+    return Pieces(layout.size[own], layout.earlier(own) + layout.size[own])
 
 
 def rotate(x: Tensor, settings: AttentionConfig, places: Placement | Tensor) -> Tensor:
@@ -44,29 +51,35 @@ def causal_attention(
     query: Tensor, key: Tensor, value: Tensor, placement: Placement, dropout: float = 0.0, backend: str = "auto"
 ) -> Tensor:
     """query [B,L,H,P]; key and value [B,L,G,P]. Keys and values are gathered from all context ranks."""
-    layout = placement.layout
-    pairs = gather_sequence(torch.stack([key, value], 2), placement)
-    # Rows are cut alike, so the first row's table serves all. One split has one backward, unlike many slices.
-    documents = pairs.split([extent.size for extent in layout.extents if extent.row == 0], 1)
-    own = [segment for segment in layout.held[placement.rank] if segment.span.row == 0]
-    pieces = []
-    for segment, queries in zip(own, query.split([segment.span.size for segment in own], 1), strict=True):
-        seen = segment.position + segment.span.size - layout.extents[segment.document].start
-        pieces.append((queries, documents[segment.document][:, :seen]))
-    return attend_in_pieces(pieces, dropout, backend)
+    if placement.group is not None:
+        key, value = gather_pasts(torch.stack([key, value], 2), placement).unbind(2)
+    pieces = _pieces(placement.layout, placement.rank)
+    whole_rows = placement.group is None and len(pieces.queries) == 1
+    return attend_in_pieces(query, key, value, pieces, dropout, backend, steady_shape=whole_rows)
 
 
-def attend_in_pieces(pieces: Sequence[tuple[Tensor, Tensor]], dropout: float, backend: str) -> Tensor:
-    """Each piece is queries [B,l,H,P], and the keys and values [B,s,2,G,P] up to the last of them."""
-    if (npu := backends.ascend(backend, "attention", *pieces[0])) and backends.NPU.fusion_attention:
-        return npu.attention(pieces, dropout)
+def attend_to_earlier_keys(query: Tensor, key: Tensor, value: Tensor, dropout: float, backend: str) -> Tensor:
+    """Each row is one sequence, and the queries are those of its last keys."""
+    pieces = Pieces(np.array([query.shape[1]]), np.array([key.shape[1]]))
+    return attend_in_pieces(query, key, value, pieces, dropout, backend)
 
-    outputs = []
-    for queries, visible in pieces:
-        # Not every fused kernel takes grouped heads, and the fallback would write out the scores.
-        keys, values = visible.permute(2, 0, 3, 1, 4).repeat_interleave(queries.shape[2] // visible.shape[3], 2)
-        outputs.append(_attend_to_past(queries.transpose(1, 2), keys, values, dropout).transpose(1, 2))
-    return torch.cat(outputs, 1)
+
+def attend_in_pieces(
+    query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, backend: str, steady_shape: bool = False
+) -> Tensor:
+    """query [B,L,H,P] and key and value [B,S,G,P] each hold the pieces end to end.
+
+    Only with a `steady_shape` does torch choose a GPU's kernel. It may prefer cuDNN, which plans anew for each shape.
+    """
+    npu = backends.ascend(backend, "attention", query, key, value)
+    if not query.numel():
+        return query
+    if npu and backends.NPU.fusion_attention:
+        return npu.attention(query, key, value, pieces, dropout)
+    if not steady_shape and (output := kernels.attend_at_once(query, key, value, pieces, dropout)) is not None:
+        return output
+    outputs = [_attend_to_past(*piece, dropout) for piece in pieces.split(query, key, value)]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
 def lower_right_bias(queries: int, keys: int) -> Tensor:
@@ -77,11 +90,20 @@ def lower_right_bias(queries: int, keys: int) -> Tensor:
 
 
 def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-    """All are [B,H,L,P], and the queries are those of the last keys."""
+    """One piece. Unless the flash kernel takes grouped heads, torch would write out their scores."""
+    if not kernels.takes_flash(query, key, dropout):
+        key, value = (kernels.repeat_groups(t, query.shape[2]) for t in (key, value))
+    return _scaled_dot_product(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), dropout).transpose(
+        1, 2
+    )
+
+
+def _scaled_dot_product(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    """All are [B,heads,L,P], and the queries are those of the last keys."""
     count, earlier = query.shape[2], key.shape[2] - query.shape[2]
-    if count == 0:
-        return query
-    attend = functools.partial(F.scaled_dot_product_attention, dropout_p=dropout)
+    attend = functools.partial(
+        F.scaled_dot_product_attention, dropout_p=dropout, enable_gqa=query.shape[1] != key.shape[1]
+    )
     if earlier == 0:
         return attend(query, key, value, is_causal=True)
     if query.device.type == "cuda":

@@ -1,13 +1,21 @@
 """Causal attention that keeps its keys and values in a `StateCache`."""
 
+import contextlib
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ssm_megatron.backends.attention import Pieces
 from ssm_megatron.mixers.attention import attend_in_pieces
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.cached_ops import remember, token_positions
 from ssm_megatron.parallel.context import ContextParallel, place
+
+# Not cuDNN, which would make a new plan for every step, since the keys grow.
+_DECODING = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def own_positions(batch: CacheBatch, cp: ContextParallel | None, device: torch.device) -> Tensor:
@@ -23,13 +31,17 @@ def cached_attention(
     batch, history = cache.batch, remember(cache, torch.stack([key, value], 2), cp)
     if batch.is_decode and cp is None:
         return _attend_once_each(query[0], history, batch)[None]
+    if not query.shape[1]:
+        return query
     placement = place(query, batch.edges, cp)
-    own, pieces = placement.layout.held[placement.rank], []
-    for segment, queries in zip(own, query.split([segment.span.size for segment in own], 1), strict=True):
-        index = segment.document
-        seen = batch.starts[index] + segment.position + segment.span.size - batch.edges[index]
-        pieces.append((queries, history[batch.slots[index], :seen][None]))
-    return attend_in_pieces(pieces, 0.0, backend)
+    layout = placement.layout
+    own = layout.held(placement.rank)
+    own = own[layout.size[own] > 0]
+    sequences = layout.document[own]
+    seen = np.array(batch.starts)[sequences] + layout.earlier(own) + layout.size[own]
+    pasts = [history[batch.slots[index], :count] for index, count in zip(sequences, seen.tolist(), strict=True)]
+    key, value = (pasts[0] if len(pasts) == 1 else torch.cat(pasts))[None].unbind(2)
+    return attend_in_pieces(query, key, value, Pieces(layout.size[own], seen), 0.0, backend)
 
 
 def _attend_once_each(query: Tensor, history: Tensor, batch: CacheBatch) -> Tensor:
@@ -39,4 +51,7 @@ def _attend_once_each(query: Tensor, history: Tensor, batch: CacheBatch) -> Tens
     rows = slice(first, first + len(query)) if in_order else batch.slot_table(query.device)  # a slice copies nothing
     keys, values = history[:, :longest][rows].permute(2, 0, 3, 1, 4)
     visible = torch.arange(longest, device=query.device) <= token_positions(batch, query.device)[:, None, None, None]
-    return F.scaled_dot_product_attention(query.unflatten(1, (keys.shape[1], -1)), keys, values, visible).flatten(1, 2)
+    with sdpa_kernel(_DECODING) if query.device.type == "cuda" else contextlib.nullcontext():
+        return F.scaled_dot_product_attention(query.unflatten(1, (keys.shape[1], -1)), keys, values, visible).flatten(
+            1, 2
+        )

@@ -3,7 +3,6 @@
 A device tensor is read afresh at each call: a collective can refill it without torch noticing.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,9 +27,8 @@ def read_boundaries(cu_seqlens: Boundaries | None, rows: int, total: int) -> tup
     edges = tuple(values.tolist())
     if edges[0] != 0 or edges[-1] != total:
         raise ValueError(f"cu_seqlens must run from 0 to all {total} tokens, not from {edges[0]} to {edges[-1]}")
-    for earlier, later in itertools.pairwise(edges):
-        if later < earlier:
-            raise ValueError(f"cu_seqlens must not decrease, but {later} follows {earlier}")
+    for index in np.flatnonzero(values[1:] < values[:-1])[:1]:
+        raise ValueError(f"cu_seqlens must not decrease, but {edges[index + 1]} follows {edges[index]}")
     return edges
 
 

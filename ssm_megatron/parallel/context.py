@@ -3,14 +3,22 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ssm_megatron.backends.segments import Segments, Span
+from ssm_megatron.backends.segments import Segments, device_table
 from ssm_megatron.parallel.boundaries import Boundaries, read_boundaries, unmasked_runs
 from ssm_megatron.parallel.collectives import Transfer
-from ssm_megatron.parallel.layouts import Layout, LayoutName, build_layout, check_name, length_multiple
+from ssm_megatron.parallel.layouts import (
+    Layout,
+    LayoutName,
+    build_layout,
+    check_name,
+    length_multiple,
+    refuse_inner_padding,
+)
 
 
 @dataclass(frozen=True)
@@ -31,14 +39,17 @@ class ContextParallel:
 
     def shard(self, whole: Tensor, cu_seqlens: Boundaries | None = None) -> Tensor:
         """This rank's tokens of `whole` [B,L,...]."""
-        ranks, length = self.group.size(), whole.shape[1]
+        return whole.index_select(1, device_table(self.positions(whole.shape[1], cu_seqlens), whole.device))
+
+    def positions(self, length: int, cu_seqlens: Boundaries | None = None) -> np.ndarray:
+        """Where this rank's tokens are in a whole row of `length`."""
+        ranks = self.group.size()
         if length % (multiple := length_multiple(self.layout, ranks)):
             raise ValueError(
                 f"the {self.layout} layout on {ranks} ranks needs a length divisible by {multiple}, not {length}"
             )
         layout = build_layout(self.layout, ranks, 1, length // ranks, read_boundaries(cu_seqlens, 1, length))
-        pieces = [whole.narrow(1, segment.position, segment.span.size) for segment in layout.held[self.group.rank()]]
-        return torch.cat(pieces, dim=1)
+        return layout.positions(self.group.rank())
 
 
 class Placement(NamedTuple):
@@ -53,11 +64,11 @@ class Placement(NamedTuple):
 
     @property
     def segments(self) -> Segments:
-        return self.layout.segments[self.rank]
+        return self.layout.segments(self.rank)
 
     @property
     def sequences(self) -> int:
-        return len(self.layout.documents)
+        return self.layout.documents
 
 
 def place(x: Tensor, cu_seqlens: Boundaries | None, cp: ContextParallel | None) -> Placement:
@@ -78,15 +89,11 @@ def without_padding(placement: Placement, mask: Tensor | None, device: torch.dev
         return placement
     layout, group = placement
     runs = unmasked_runs(mask, placement.segments.spans)
-    counts = [len(held) for held in layout.held]
+    counts = np.bincount(layout.rank, minlength=layout.ranks).tolist()
     if group is not None:
         to_all = runs.to(device).repeat(layout.ranks, 1)
         runs = Transfer(to_all, [len(runs)] * layout.ranks, counts, group).wait().cpu()
 
-    spans: list[list[Span]] = [[] for _ in layout.held]
-    for held, of_rank in zip(layout.held, runs.split(counts), strict=True):
-        for segment, (start, end, count) in zip(held, of_rank.tolist(), strict=True):
-            if count != end - start:
-                raise ValueError(f"mask has padding inside sequence {segment.document}; it may only be at either end")
-            spans[segment.rank].append(Span(segment.span.row, start, end))
-    return Placement(layout.narrowed(spans), group)
+    start, end, count = runs.numpy()[np.argsort(layout.by_rank(np.arange(len(layout))))].T
+    refuse_inner_padding(layout.document[count != end - start])
+    return Placement(layout.narrowed(start, count), group)

@@ -1,22 +1,16 @@
 """The halo exchange: each segment gets the W-1 inputs before it as its convolution's entering state."""
 
 import functools
-import itertools
-from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ssm_megatron.backends.segments import device_table
+from ssm_megatron.backends.segments import device_table, ranges
 from ssm_megatron.parallel.collectives import exchange
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
-
-# A source is (owner, index). The owner is a rank, and the index counts its tokens; or it is the given state.
-_STATE = -1
-_Source = tuple[int, int]
 
 
 class _Plan(NamedTuple):
@@ -63,36 +57,60 @@ class _Take(torch.autograd.Function):
         return dx, None
 
 
-def _windows(layout: Layout, halo: int) -> tuple[list[list[list[_Source]]], list[list[_Source]]]:
-    """The sources of the entering state of each rank's segments, and of each document's leaving state."""
-    entering: list[list[list[_Source]]] = [[] for _ in range(layout.ranks)]
-    leaving = []
-    for index, document in enumerate(layout.documents):
-        window = deque(((_STATE, index * halo + slot) for slot in range(halo)), maxlen=halo)
-        for _, rank, (row, start, end), _ in document:
-            entering[rank].append(list(window))
-            window.extend((rank, row * layout.length + token) for token in range(max(start, end - halo), end))
-        leaving.append(list(window))
-    return entering, leaving
+class _Windows(NamedTuple):
+    """[windows,W-1]: what each slot of some states holds."""
+
+    owner: np.ndarray  # a rank, or -1 for the given state
+    place: np.ndarray  # among that rank's tokens, or among that state's rows
+
+
+def _windows(layout: Layout, documents: np.ndarray, ends: np.ndarray, halo: int) -> _Windows:
+    """The `halo` inputs of each document that come before `ends`, which count tokens as `layout.edges` does."""
+    tokens = ends[:, None] + np.arange(-halo, 0)
+    in_document = tokens - layout.edges[layout.first[documents], None]
+    segments, is_token = layout.holding(tokens), in_document >= 0
+    places = layout.row(segments) * layout.length + layout.start[segments] + tokens - layout.edges[segments]
+    given = (documents[:, None] + 1) * halo + in_document
+    return _Windows(np.where(is_token, layout.rank[segments], -1), np.where(is_token, places, given))
+
+
+def _readers(layout: Layout, own: np.ndarray, halo: int) -> np.ndarray:
+    """The segments that start so soon after one of `own`, in the same document, that they may read it."""
+    beyond = np.searchsorted(layout.edges, layout.edges[own + 1] + halo).clip(own + 1, None)
+    return ranges(own + 1, np.minimum(beyond, layout.first[layout.document[own] + 1]) - own - 1)
+
+
+def _crosses_ranks(layout: Layout, return_state: bool) -> bool:
+    """Whether any rank reads another's tokens. It is enough to look at the token just before each segment."""
+    if return_state:
+        return layout.ranks > 1 and bool(layout.edges[-1])
+    latest = np.maximum.accumulate(np.where(layout.size > 0, np.arange(len(layout)), -1))[:-1]
+    return bool(((latest >= layout.first[layout.document[1:]]) & (layout.rank[latest] != layout.rank[1:])).any())
 
 
 @functools.lru_cache(maxsize=32)
 def _plan(layout: Layout, rank: int, halo: int, return_state: bool, device: torch.device) -> _Plan:
-    entering, leaving = _windows(layout, halo)
-    windows = [of_rank + leaving if return_state else of_rank for of_rank in entering]
-    # Overlapping windows share tokens, and each travels once.
-    needed = [sorted({s for s in itertools.chain.from_iterable(of_rank) if s[0] != _STATE}) for of_rank in windows]
-    sent = [[index for owner, index in sources if owner == rank] for sources in needed]
-    taken, order = np.unique(np.array([*itertools.chain(*sent)], dtype=np.int64), return_inverse=True)
+    own, ended = layout.held(rank), np.arange(layout.documents if return_state else 0)
+    readers = _readers(layout, own, halo)
+    entering, read = (_windows(layout, layout.document[s], layout.edges[s], halo) for s in (own, readers))
+    leaving = _windows(layout, ended, layout.edges[layout.first[ended + 1]], halo)
+
+    # One number names a rank and a token, and sorts as they travel. Overlapping windows share tokens, sent once.
+    stride = max(1, layout.rows * layout.length)
+    to_readers = (layout.rank[readers, None] * stride + read.place)[read.owner == rank]
+    to_all = np.arange(layout.ranks)[:, None] * stride + leaving.place[leaving.owner == rank]
+    destinations, sent = np.divmod(np.union1d(to_readers, to_all), stride)
+    taken, order = np.unique(sent, return_inverse=True)
     rows, columns = np.divmod(taken, max(1, layout.length))
 
-    arrived = {source: len(layout.documents) * halo + place for place, source in enumerate(needed[rank])}
-    slots = [[arrived.get(source, source[1]) for source in window] for window in windows[rank]]
+    owners, slots = (np.concatenate(both) for both in zip(entering, leaving, strict=True))
+    needed, arrived = np.unique((owners * stride + slots)[owners >= 0], return_inverse=True)
+    slots[owners >= 0] = layout.documents * halo + arrived
     return _Plan(
         taken=(device_table(rows, device), device_table(columns, device)),
         sent=device_table(order, device),
-        send_counts=[len(indices) for indices in sent],
-        receive_counts=[sum(owner == sender for owner, _ in needed[rank]) for sender in range(layout.ranks)],
-        windows=device_table(np.array(slots, dtype=np.int64).reshape(len(slots), halo), device),
-        crosses_ranks=any(owner != receiver for receiver, sources in enumerate(needed) for owner, _ in sources),
+        send_counts=np.bincount(destinations, minlength=layout.ranks).tolist(),
+        receive_counts=np.bincount(needed // stride, minlength=layout.ranks).tolist(),
+        windows=device_table(slots, device),
+        crosses_ranks=halo > 0 and _crosses_ranks(layout, return_state),
     )

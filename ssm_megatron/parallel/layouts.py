@@ -1,75 +1,115 @@
 """A layout is a table of segments: which rank holds which stretch of which document."""
 
-import bisect
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from dataclasses import dataclass, field, replace
+from typing import Literal, get_args
 
 import numpy as np
 
-from ssm_megatron.backends.segments import Segments, Span
+from ssm_megatron.backends.segments import Segments, Span, edges_of, ranges
 
 LayoutName = Literal["contiguous", "zigzag", "zigzag_per_document"]
 
 
-class Segment(NamedTuple):
-    document: int
-    rank: int
-    span: Span  # in that rank's tensor
-    position: int  # of its first token, in the whole row
-
-
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Every rank builds the same table. Tables are cached, so they hash by identity."""
+    """Each array has an entry for each segment, in sequence order. An empty document keeps one empty segment.
+
+    Every rank builds the same table. Tables are cached, so they hash by identity.
+    """
 
     ranks: int
     rows: int
     length: int  # tokens of a row on each rank
-    documents: tuple[tuple[Segment, ...], ...]  # each document's segments, in sequence order; never none
+    document: np.ndarray
+    rank: np.ndarray
+    start: np.ndarray  # in that rank's row
+    size: np.ndarray
+    position: np.ndarray  # of its first token, in the whole row
+    first: np.ndarray  # not by segment: each document's first segment, and then the number of segments
+    _segments: dict[int, Segments] = field(default_factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+    @property
+    def documents(self) -> int:
+        return len(self.first) - 1
+
+    def row(self, segments: np.ndarray) -> np.ndarray:
+        """All rows are cut alike, so they have the same number of segments."""
+        return segments // max(1, self._per_row)
+
+    @property
+    def _per_row(self) -> int:
+        return len(self) // max(1, self.rows)
+
+    def held(self, rank: int) -> np.ndarray:
+        """The indices of a rank's segments."""
+        return np.flatnonzero(self.rank == rank)
+
+    def held_in_a_row(self, rank: int) -> np.ndarray:
+        """Those in the first row, which stands for all."""
+        return np.flatnonzero(self.rank[: self._per_row] == rank)
+
+    def by_rank(self, segments: np.ndarray) -> np.ndarray:
+        """These segments in the order in which an exchange delivers them."""
+        ranks = self.rank[segments].astype(np.min_scalar_type(self.ranks))  # narrow keys sort in linear time
+        return segments[np.argsort(ranks, kind="stable")]
+
+    def segments(self, rank: int) -> Segments:
+        """A rank's segments, as its kernels take them."""
+        if rank not in self._segments:
+            own = self.held(rank)
+            columns = (self.row(own), self.start[own], self.start[own] + self.size[own])
+            spans = tuple(map(Span, *(column.tolist() for column in columns)))
+            self._segments[rank] = Segments(self.rows, self.length, spans)
+        return self._segments[rank]
+
+    def positions(self, rank: int) -> np.ndarray:
+        """Where a rank's tokens of a row are in the whole row."""
+        own = self.held_in_a_row(rank)
+        return ranges(self.position[own], self.size[own])
+
+    def gathered(self, segments: np.ndarray) -> np.ndarray:
+        """Where these segments' tokens are when all ranks' rows are joined in rank order."""
+        return ranges(self.rank[segments] * self.length + self.start[segments], self.size[segments])
 
     @functools.cached_property
-    def held(self) -> list[list[Segment]]:
-        """Each rank's segments, in sequence order."""
-        held: list[list[Segment]] = [[] for _ in range(self.ranks)]
-        for segment in itertools.chain.from_iterable(self.documents):
-            held[segment.rank].append(segment)
-        return held
+    def edges(self) -> np.ndarray:
+        """The number of tokens before each segment, and then of all."""
+        return edges_of(self.size)
 
-    @functools.cached_property
-    def segments(self) -> list[Segments]:
-        """The same, as each rank's kernels take them."""
-        return [Segments(self.rows, self.length, tuple(segment.span for segment in held)) for held in self.held]
-
-    @functools.cached_property
-    def positions(self) -> list[np.ndarray]:
-        """Where each rank's tokens of a row are in the whole row."""
-        runs = ([s.position + np.arange(s.span.size) for s in held if s.span.row == 0] for held in self.held)
-        return [np.concatenate(of_rank) for of_rank in runs]
+    def earlier(self, segments: np.ndarray) -> np.ndarray:
+        """The number of tokens before each of these segments in its document."""
+        return self.edges[segments] - self.edges[self.first[self.document[segments]]]
 
     @functools.cached_property
     def extents(self) -> list[Span]:
         """Each document's tokens in the whole batch."""
-        starts = (next((s for s in document if s.span.size), document[0]) for document in self.documents)
-        sizes = (sum(segment.span.size for segment in document) for document in self.documents)
-        return [Span(s.span.row, s.position, s.position + size) for s, size in zip(starts, sizes, strict=True)]
+        before, first = self.edges[self.first], self.first[:-1]
+        sizes = np.diff(before)
+        leading = np.where(sizes > 0, self.holding(before[:-1]), first)
+        starts = self.position[leading]
+        return list(map(Span, self.row(first).tolist(), starts.tolist(), (starts + sizes).tolist()))
 
-    def narrowed(self, spans: Sequence[Sequence[Span]]) -> "Layout":
-        """With each rank's segments shrunk to `spans[rank]`, which is how masked tokens drop out."""
-        remaining = [iter(of_rank) for of_rank in spans]
+    def holding(self, tokens: np.ndarray) -> np.ndarray:
+        """The segment that each of these tokens is in. They are counted as in `edges`."""
+        return np.searchsorted(self.edges, tokens, "right") - 1
 
-        def shrink(segment: Segment) -> Segment:
-            span = next(remaining[segment.rank])
-            return segment._replace(span=span, position=segment.position + span.start - segment.span.start)
+    def narrowed(self, start: np.ndarray, size: np.ndarray) -> "Layout":
+        """With each segment shrunk to this start and size, which is how masked tokens drop out."""
+        position = self.position + start - self.start
+        occupied = np.flatnonzero(size)
+        this, following = occupied[:-1], occupied[1:]
+        apart = (self.document[this] == self.document[following]) & (position[this] + size[this] != position[following])
+        refuse_inner_padding(self.document[this[apart]])
+        return replace(self, start=start, size=size, position=position)
 
-        documents = tuple(tuple(map(shrink, document)) for document in self.documents)
-        for index, document in enumerate(documents):
-            occupied = [segment for segment in document if segment.span.size]
-            if any(a.position + a.span.size != b.position for a, b in itertools.pairwise(occupied)):
-                raise ValueError(f"mask has padding inside sequence {index}; it may only be at either end")
-        return Layout(self.ranks, self.rows, self.length, documents)
+
+def refuse_inner_padding(documents: np.ndarray) -> None:
+    if len(documents):
+        raise ValueError(f"mask has padding inside sequence {documents[0]}; it may only be at either end")
 
 
 def check_name(name: str) -> None:
@@ -85,38 +125,49 @@ def length_multiple(name: LayoutName, ranks: int) -> int:
 @functools.lru_cache(maxsize=32)
 def build_layout(name: LayoutName, ranks: int, rows: int, length: int, boundaries: tuple[int, ...] | None) -> Layout:
     """`length` is local. `boundaries` cut the whole sequence into documents; without them each row is one."""
-    edges = boundaries or (0, length * ranks)
-    stretches = list(_stretches(name, ranks, edges))
-    ends = [stretch.position + stretch.span.size for stretch in stretches]
-    documents: list[tuple[Segment, ...]] = []
-    for row, (start, end) in itertools.product(range(rows), itertools.pairwise(edges)):
-        segments: list[Segment] = []
-        for _, rank, span, position in stretches[bisect.bisect_right(ends, start) : bisect.bisect_left(ends, end) + 1]:
-            first, last = max(start, position), min(end, position + span.size)
-            if first >= last:
-                continue
-            if segments and segments[-1].rank == rank:  # the two middle pieces of a zigzag are one stretch
-                first = segments.pop().position
-            shift = span.start - position
-            segments.append(Segment(len(documents), rank, Span(row, first + shift, last + shift), first))
-        documents.append(tuple(segments) or (Segment(len(documents), 0, Span(row, 0, 0), start),))
-    return Layout(ranks, rows, length, tuple(documents))
+    edges = np.array(boundaries or (0, length * ranks), dtype=np.int64)
+    sizes = np.diff(edges)
+    rank, start, size, position = _stretches(name, ranks, edges)
+
+    # A document takes every stretch that it touches, and then trims the two at its ends.
+    ends = position + size
+    leading = np.minimum(np.searchsorted(ends, edges[:-1], "right"), len(ends) - 1)
+    counts = np.where(sizes > 0, np.searchsorted(ends, edges[1:]) + 1 - leading, 1)
+    taken, first = ranges(leading, counts), edges_of(counts)
+    rank, start, size, position = rank[taken], start[taken], size[taken], position[taken]
+    heads, tails = first[:-1], first[1:] - 1
+    skipped = edges[:-1] - position[heads]
+    start[heads] += skipped
+    size[heads] -= skipped
+    position[heads] = edges[:-1]
+    size[tails] = edges[1:] - position[tails]
+    empty = heads[sizes == 0]
+    rank[empty] = start[empty] = 0
+
+    if rows != 1:
+        counts, rank, start, size, position = (np.tile(c, rows) for c in (counts, rank, start, size, position))
+    document = np.repeat(np.arange(len(counts)), counts)
+    return Layout(ranks, rows, length, document, rank, start, size, position, edges_of(counts))
 
 
-def _stretches(name: LayoutName, ranks: int, edges: tuple[int, ...]) -> Iterator[Segment]:
-    """The layout's equal pieces, in sequence order, before documents cut them."""
+def _stretches(name: LayoutName, ranks: int, edges: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The rank, start, size and position of the layout's pieces, in sequence order, before documents cut them."""
     per_document = name == "zigzag_per_document"
     pieces = length_multiple(name, ranks)
-    filled = [0] * ranks
-    for index, (start, end) in enumerate(itertools.pairwise(edges if per_document else (0, edges[-1]))):
-        size, remainder = divmod(end - start, pieces)
-        if remainder:
-            what = f"document {index}" if per_document else "the sequence"
-            raise ValueError(
-                f"the {name} layout on {ranks} ranks cuts {what} into {pieces} equal pieces, but it has "
-                f"{end - start} tokens; pad it to {(size + 1) * pieces}"
-            )
-        for piece in range(pieces):
-            rank = piece if piece < ranks else 2 * ranks - 1 - piece
-            yield Segment(index, rank, Span(0, filled[rank], filled[rank] + size), start + piece * size)
-            filled[rank] += size
+    blocks = edges if per_document else edges[[0, -1]]
+    unit, remainder = np.divmod(np.diff(blocks), pieces)
+    for index in np.flatnonzero(remainder)[:1]:
+        what = f"document {index}" if per_document else "the sequence"
+        raise ValueError(
+            f"the {name} layout on {ranks} ranks cuts {what} into {pieces} equal pieces, but it has "
+            f"{blocks[index + 1] - blocks[index]} tokens; pad it to {(unit[index] + 1) * pieces}"
+        )
+    piece = np.arange(pieces)
+    piece = piece[piece != ranks]  # the two middle pieces of a zigzag are one stretch
+    returning, starts, unit = piece >= ranks, blocks[:-1, None], unit[:, None]
+    return (
+        np.tile(np.where(returning, pieces - 1 - piece, piece), len(unit)),
+        (starts // ranks + unit * returning).ravel(),
+        (unit * np.diff(piece, append=pieces)).ravel(),
+        (starts + unit * piece).ravel(),
+    )

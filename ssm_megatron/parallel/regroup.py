@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ssm_megatron.backends.segments import device_table
+from ssm_megatron.backends.segments import device_table, ranges
 from ssm_megatron.parallel.collectives import exchange
 from ssm_megatron.parallel.context import ContextParallel, Placement
 from ssm_megatron.parallel.layouts import Layout, build_layout
@@ -47,9 +47,8 @@ def regrouping(
     layout, group = placement
     if group is None or cp is None or cp.layout != "zigzag_per_document" or layout.rows != 1:
         return None
-    edges = (*(document[0].position for document in layout.documents), layout.length * layout.ranks)
-    contiguous = build_layout("contiguous", layout.ranks, 1, layout.length, edges)
-    cuts_saved = sum(map(len, layout.documents)) - sum(map(len, contiguous.documents))
+    contiguous = _contiguous(layout)
+    cuts_saved = len(layout) - len(contiguous)
     token_bytes = (layout.ranks - 1) * sum(t.numel() * t.element_size() for t in (*tokens, tokens[0]))
     if cuts_saved * bytes_per_cut <= token_bytes:
         return None
@@ -57,13 +56,22 @@ def regrouping(
 
 
 @functools.lru_cache(maxsize=32)
+def _contiguous(layout: Layout) -> Layout:
+    return build_layout("contiguous", layout.ranks, 1, layout.length, tuple(layout.edges[layout.first].tolist()))
+
+
+@functools.lru_cache(maxsize=32)
 def _route(layout: Layout, rank: int, device: torch.device) -> _Route:
-    positions = layout.positions
-    arriving = [of_rank[of_rank // layout.length == rank] for of_rank in positions]
-    arrival = np.concatenate(arriving) - rank * layout.length
+    low, high = rank * layout.length, (rank + 1) * layout.length
+    leading, last = layout.holding(np.array([low, high - 1]))
+    arriving = layout.by_rank(np.arange(leading, last + 1))
+    starts, ends = layout.edges[arriving].clip(low, high), layout.edges[arriving + 1].clip(low, high)
+    arrival = ranges(starts - low, ends - starts)
+    ordered = np.empty_like(arrival)
+    ordered[arrival] = np.arange(len(arrival))
     return _Route(
-        send_counts=np.bincount(positions[rank] // layout.length, minlength=layout.ranks).tolist(),
-        receive_counts=[len(of_rank) for of_rank in arriving],
-        ordered=device_table(np.argsort(arrival), device),
+        send_counts=np.bincount(layout.positions(rank) // layout.length, minlength=layout.ranks).tolist(),
+        receive_counts=np.bincount(layout.rank[arriving], ends - starts, layout.ranks).astype(np.int64).tolist(),
+        ordered=device_table(ordered, device),
         arrival=device_table(arrival, device),
     )

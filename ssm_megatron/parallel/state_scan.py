@@ -17,7 +17,7 @@ from ssm_megatron.backends.decay import Rate
 from ssm_megatron.backends.segments import device_table
 from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron.parallel.context import Placement
-from ssm_megatron.parallel.layouts import Layout, Segment
+from ssm_megatron.parallel.layouts import Layout
 
 
 class LocalRelay:
@@ -64,23 +64,24 @@ class _Plan(NamedTuple):
 @functools.lru_cache(maxsize=32)
 def _plan(layout: Layout, rank: int, has_state: bool, return_state: bool, device: torch.device) -> _Plan:
     """Without states to honour, a document's ends stay out, and so does a document that one segment holds."""
-    folded = [document for document in layout.documents if len(document) > 1 or has_state or return_state]
-    exits, entries = {}, {}
-    for column, document in enumerate(folded):
-        for depth, segment in enumerate(document):
-            if depth + 1 < len(document) or return_state:
-                exits[segment] = (depth, column)
-            if depth > 0 or has_state:
-                entries[segment] = (depth, column)
+    depths = np.diff(layout.first)
+    is_folded = (depths > 1) | has_state | return_state
+    columns = np.cumsum(is_folded) - 1
+    segments = layout.by_rank(np.flatnonzero(is_folded[layout.document]))
+    documents, own = layout.document[segments], layout.held(rank)
+    depth = segments - layout.first[documents]
 
-    def side(slots: dict[Segment, tuple[int, int]]) -> _Side:
-        local = [index for index, segment in enumerate(layout.held[rank]) if segment in slots]
-        by_rank = [[slots[segment] for segment in held if segment in slots] for held in layout.held]
-        depths, columns = np.array([slot for of_rank in by_rank for slot in of_rank], dtype=np.int64).reshape(-1, 2).T
-        tables = (device_table(depths, device), device_table(columns, device))
-        return _Side(device_table(local, device), [len(of_rank) for of_rank in by_rank], tables)
+    def side(takes_part: np.ndarray) -> _Side:
+        chosen = segments[takes_part]
+        ranks = layout.rank[chosen]
+        return _Side(
+            local=device_table(np.searchsorted(own, chosen[ranks == rank]), device),
+            counts=np.bincount(ranks, minlength=layout.ranks).tolist(),
+            slots=(device_table(depth[takes_part], device), device_table(columns[documents[takes_part]], device)),
+        )
 
-    return _Plan(side(exits), side(entries), max(map(len, folded), default=0), len(folded))
+    exits, entries = side((depth + 1 < depths[documents]) | return_state), side((depth > 0) | has_state)
+    return _Plan(exits, entries, int(depths[is_folded].max(initial=0)), int(is_folded.sum()))
 
 
 class StateScan:

@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ssm_megatron.backends.segments import device_table
+from ssm_megatron.backends.segments import device_table, ranges
 from ssm_megatron.parallel.collectives import exchange
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
@@ -21,8 +21,10 @@ class _Order(NamedTuple):
 
 @functools.lru_cache(maxsize=32)
 def _order(layout: Layout, device: torch.device) -> _Order:
-    positions = np.concatenate(layout.positions)
-    return _Order(device_table(positions, device), device_table(np.argsort(positions), device))
+    segments = np.flatnonzero(layout.row(np.arange(len(layout))) == 0)
+    dealt = layout.by_rank(segments)
+    positions = ranges(layout.position[dealt], layout.size[dealt])
+    return _Order(device_table(positions, device), device_table(layout.gathered(segments), device))
 
 
 class _Permute(torch.autograd.Function):
@@ -38,17 +40,37 @@ class _Permute(torch.autograd.Function):
         return gradient.index_select(1, ctx.inverse), None, None
 
 
-def _in_sequence_order(by_rank: Tensor, placement: Placement) -> Tensor:
+def _in_rank_order(by_rank: Tensor, placement: Placement) -> Tensor:
     """Sends [ranks,B,L,...], one entry to each rank, and joins what arrives as [B,ranks x L,...]."""
     assert placement.group is not None
     ones = [1] * placement.layout.ranks
-    arrived = exchange(by_rank, ones, ones, placement.group).transpose(0, 1).flatten(1, 2)
-    return _Permute.apply(arrived, *_order(placement.layout, by_rank.device)[::-1])
+    return exchange(by_rank, ones, ones, placement.group).transpose(0, 1).flatten(1, 2)
+
+
+def _in_sequence_order(by_rank: Tensor, placement: Placement) -> Tensor:
+    return _Permute.apply(_in_rank_order(by_rank, placement), *_order(placement.layout, by_rank.device)[::-1])
 
 
 def gather_sequence(x: Tensor, placement: Placement) -> Tensor:
     """All ranks' tokens of x [B,L,...]."""
     return x if placement.group is None else _in_sequence_order(x.expand(placement.layout.ranks, *x.shape), placement)
+
+
+@functools.lru_cache(maxsize=32)
+def _pasts(layout: Layout, rank: int, device: torch.device) -> Tensor:
+    own = layout.held_in_a_row(rank)
+    first = layout.first[layout.document[own]]
+    return device_table(layout.gathered(ranges(first, own + 1 - first)), device)
+
+
+def gather_pasts(x: Tensor, placement: Placement) -> Tensor:
+    """For each of this rank's segments of x [B,L,...], its document up to the segment's end. They lie end to end."""
+    if placement.group is None:
+        return x
+    arrived = _in_rank_order(x.expand(placement.layout.ranks, *x.shape), placement)
+    if x.device.type == "npu":  # as for `_Permute`, but a token can be taken twice
+        arrived = arrived.float()
+    return arrived.index_select(1, _pasts(placement.layout, placement.rank, x.device)).to(x.dtype)
 
 
 def split_channels(x: Tensor, placement: Placement) -> Tensor:

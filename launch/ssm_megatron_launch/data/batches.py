@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from ssm_megatron.backends.segments import device_table, edges_of
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.layouts import length_multiple
 from ssm_megatron_launch.recipes import Recipe
+
+_FIELDS = ("tokens", "labels", "loss_mask")
 
 
 class MicroBatch(NamedTuple):
@@ -30,30 +34,46 @@ def micro_batches(recipe: Recipe, dataset: Any, first: int, count: int, device: 
     cp = ContextParallel(parallel_state.get_context_parallel_group(), parallel.context_layout)
     for index in range(count):
         start = first + (index * parallel.data + parallel_state.get_data_parallel_rank()) * rows
-        batch = torch.zeros(rows, recipe.data.sequence_length, 3, dtype=torch.long)
-        for row in range(min(rows, len(dataset) - start)):
-            sample = dataset[start + row]
-            batch[row] = torch.stack([sample["tokens"], sample["labels"], sample["loss_mask"].long()], dim=-1)
-        batch, cu_seqlens = _packed(batch, recipe) if recipe.data.pack else (batch, None)
-        tokens, labels, scored = cp.shard(batch, cu_seqlens).movedim(-1, 0).contiguous().to(device, non_blocking=True)
+        samples = [dataset[place] for place in range(start, min(start + rows, len(dataset)))]
+        if recipe.data.pack:
+            sources, cu_seqlens = _packed(samples, recipe, cp)
+        else:
+            length = recipe.data.sequence_length
+            sources, cu_seqlens = np.arange(rows)[:, None] * length + cp.positions(length), None
+        tokens, labels, scored = device_table(_take(samples, sources), device)
         yield MicroBatch(tokens, labels, scored.float(), cu_seqlens)
 
 
-def _packed(batch: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
-    """One row, in which a document ends after its end token and at the end of each sample."""
-    is_last = batch[..., 0] == recipe.data.load_tokenizer().eod
-    is_last[:, -1] = True
-    row = batch.flatten(0, 1)
-    cu_seqlens = torch.nn.functional.pad(is_last.flatten().nonzero()[:, 0] + 1, (1, 0))
-    if not pads_documents(recipe):
-        return row[None], cu_seqlens.int()
+def _take(samples: list[dict[str, Tensor]], sources: np.ndarray) -> np.ndarray:
+    """[3,*sources.shape]: each field at these places of the samples, end to end. A place past them gives zeros."""
+    taken = np.zeros((len(_FIELDS), *sources.shape), np.int64)
+    for values, name in zip(taken, _FIELDS, strict=True) if samples else ():
+        rows = [sample[name].numpy() for sample in samples]
+        whole = rows[0] if len(rows) == 1 else np.concatenate(rows)
+        values[...] = whole.take(sources, mode="clip") * (sources < len(whole))
+    return taken
 
-    parallel, lengths = recipe.parallel, cu_seqlens.diff()
-    multiple = length_multiple(parallel.context_layout, parallel.context)
-    padded_lengths = lengths + -lengths % multiple
-    if parallel.sequence:
-        padded_lengths[-1] += -padded_lengths.sum() % (multiple * parallel.tensor)
-    padded_edges = torch.nn.functional.pad(padded_lengths.cumsum(0), (1, 0))
-    padded = row.new_zeros(int(padded_edges[-1]), row.shape[1])
-    padded[torch.arange(len(row)) + (padded_edges - cu_seqlens)[:-1].repeat_interleave(lengths)] = row
-    return padded[None], padded_edges.int()
+
+def _packed(samples: list[dict[str, Tensor]], recipe: Recipe, cp: ContextParallel) -> tuple[np.ndarray, Tensor]:
+    """One row, in which a document ends after its end token and at the end of each sample.
+
+    Returns its boundaries, after the places [1,L] that this rank's tokens come from. The whole row is never built.
+    """
+    is_last = np.zeros((recipe.training.micro_batch_size, recipe.data.sequence_length), bool)
+    for row, sample in zip(is_last, samples, strict=False):
+        np.equal(sample["tokens"].numpy(), recipe.data.load_tokenizer().eod, out=row)
+    is_last[:, -1] = True
+    edges = np.concatenate([[0], np.flatnonzero(is_last) + 1])
+
+    parallel, lengths = recipe.parallel, np.diff(edges)
+    if pads_documents(recipe):
+        multiple = length_multiple(parallel.context_layout, parallel.context)
+        lengths += -lengths % multiple
+        if parallel.sequence:
+            lengths[-1] += -lengths.sum() % (multiple * parallel.tensor)
+    padded_edges = edges_of(lengths)
+    cu_seqlens = torch.from_numpy(padded_edges).int()
+    positions = cp.positions(int(padded_edges[-1]), cu_seqlens)
+    documents = np.searchsorted(padded_edges, positions, "right") - 1
+    sources = positions - (padded_edges - edges)[documents]
+    return np.where(sources < edges[documents + 1], sources, is_last.size)[None], cu_seqlens

@@ -4,45 +4,36 @@ Its softmax statistics carry no gradient, so partial results cannot be merged. E
 all its keys in one call.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
-
+import numpy as np
 import torch
 from torch import Tensor
 
+from ssm_megatron.backends.attention import Pieces
 from ssm_megatron.backends.npu import fused
 
-Piece = tuple[Tensor, Tensor]  # queries [B,l,H,P], and the keys and values [B,s,2,G,P] up to the last of them
 
-
-def attention(pieces: Sequence[Piece], dropout: float) -> Tensor:
-    """The outputs of all pieces, end to end."""
-    filled = [piece for piece in pieces if piece[0].shape[1]]
-    if not filled:
-        return pieces[0][0]
-    outputs = [_attend(run, dropout) for run in _runs(filled)]
+def attention(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float) -> Tensor:
+    """query [B,L,H,P] and key and value [B,S,G,P] each hold the pieces end to end."""
+    starts = _run_starts(pieces, len(query))
+    runs = Pieces(np.add.reduceat(pieces.queries, starts), np.add.reduceat(pieces.keys, starts))
+    sizes = zip(np.split(pieces.queries, starts[1:]), np.split(pieces.keys, starts[1:]), strict=True)
+    outputs = []
+    for (q, k, v), (queries, keys) in zip(runs.split(query, key, value), sizes, strict=True):
+        if len(queries) == 1:
+            outputs.append(fused.causal_attention(q, k, v, dropout))
+        else:
+            ends = queries.cumsum().tolist(), keys.cumsum().tolist()
+            outputs.append(fused.causal_attention(q[0], k[0], v[0], dropout, ends)[None])
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
-def _runs(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    """Neighbours that one packed call can take. Only a single row is packed."""
-    run: list[Piece] = []
+def _run_starts(pieces: Pieces, rows: int) -> list[int]:
+    """A run is neighbours that one packed call can take. Only a single row is packed."""
+    starts: list[int] = []
     keys = 0
-    for piece in pieces:
-        rows, size = piece[1].shape[:2]
-        if run and (rows > 1 or len(run) == fused.MAX_SEQUENCES or keys + size > fused.MAX_TOKENS):
-            yield run
-            run, keys = [], 0
-        run.append(piece)
+    for index, size in enumerate(pieces.keys.tolist()):
+        if not starts or rows > 1 or index - starts[-1] == fused.MAX_SEQUENCES or keys + size > fused.MAX_TOKENS:
+            starts.append(index)
+            keys = 0
         keys += size
-    yield run
-
-
-def _attend(run: list[Piece], dropout: float) -> Tensor:
-    if len(run) == 1:
-        ((query, pairs),) = run
-        return fused.causal_attention(query, pairs[:, :, 0], pairs[:, :, 1], dropout)
-    queries, visible = zip(*run, strict=True)
-    query_ends, key_ends = (list(itertools.accumulate(t.shape[1] for t in side)) for side in (queries, visible))
-    key, value = torch.cat(visible, 1)[0].unbind(1)
-    return fused.causal_attention(torch.cat(queries, 1)[0], key, value, dropout, (query_ends, key_ends))[None]
+    return starts

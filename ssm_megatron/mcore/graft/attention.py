@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any
 
-import torch
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
@@ -11,7 +10,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
 from ssm_megatron.mcore.options import StackOptions
-from ssm_megatron.mixers.attention import attend_in_pieces, causal_attention
+from ssm_megatron.mixers.attention import attend_to_earlier_keys, causal_attention
 from ssm_megatron.parallel.context import place
 
 _CAUSAL = (AttnMaskType.causal, AttnMaskType.padding_causal)
@@ -63,7 +62,7 @@ class CausalAttention(nn.Module):
         own_generator = dropout and not self.config.sequence_parallel
         with get_cuda_rng_tracker().fork() if own_generator else contextlib.nullcontext():
             if key.shape[1] != query.shape[1]:  # Megatron's inference context has kept the earlier keys
-                output = attend_in_pieces([(query, torch.stack([key, value], 2))], dropout, self.options.backend)
+                output = attend_to_earlier_keys(query, key, value, dropout, self.options.backend)
             else:
                 output = causal_attention(
                     query, key, value, place(query, cu_seqlens, cp), dropout, self.options.backend
