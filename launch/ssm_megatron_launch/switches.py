@@ -63,6 +63,13 @@ def choose_switches(recipe: Recipe) -> Switches:
     return Switches(obstacles)
 
 
+def planned_switches(recipe: Recipe) -> tuple[str, ...]:
+    """The compiled ones that a GPU would turn on. They change what a pass allocates, and need no library for it."""
+    if recipe.kernels.deterministic or recipe.kernels.backend == "npu":
+        return ()
+    return tuple(name for name in ("fused_loss", "fused_activation") if getattr(recipe.speed, name) is not False)
+
+
 def _refuse(name: str, obstacle: Obstacle | None) -> None:
     if obstacle is not None:
         raise UserError(f"speed.{name} is true, but {obstacle.reason}; leave it unset to train without it")

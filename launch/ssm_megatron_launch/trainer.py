@@ -23,6 +23,7 @@ from ssm_megatron_launch.data.batches import MicroBatch, micro_batches
 from ssm_megatron_launch.device import local_device
 from ssm_megatron_launch.model import model_of, transformer_config
 from ssm_megatron_launch.overlap import prepare_overlapped_gather, start_userbuffers
+from ssm_megatron_launch.pipeline import feed
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.switches import choose_switches
 from ssm_megatron_launch.update import Update
@@ -168,12 +169,12 @@ class Trainer:
         count = -(-samples // (rows * recipe.parallel.data))
         sums = get_forward_backward_func()(
             forward_step_func=self._forward,
-            data_iterator=micro_batches(recipe, dataset, first, count, self.device),
             model=self.model,
             num_microbatches=count,
             seq_length=rows * length if recipe.data.pack else length,
             micro_batch_size=1 if recipe.data.pack else rows,
             forward_only=forward_only,
+            **feed(self.config, micro_batches(recipe, dataset, first, count, self.device)),
         )
         # Only the last stage has losses, and its tensor-parallel ranks count equally in both sums.
         return torch.stack([torch.zeros(2, device=self.device), *sums]).to(platforms.current().widest_float).sum(0)

@@ -36,6 +36,8 @@ def adapt_to_meta() -> Handle:
         *redirection.of_torch(platform),
         *redirection.of_megatron(platform),
         *_attention_patches(),
+        Patch("ssm_megatron.mcore.loss:_summarize", replace(_summaries), "compiled, it allocates only its results"),
+        Patch("ssm_megatron.mcore.loss:_overwrite_with_gradient", replace(ignore), "compiled, it allocates nothing"),
         *([] if isinstance(backends.load("triton"), str) else _triton_patches()),
     ]
     last_of_each = {patch.target: patch for patch in patches}
@@ -51,6 +53,10 @@ def _attention_patches() -> list[Patch]:
         Patch(f"{kernels}:_efficient", replace(_efficient), reason),
         Patch("ssm_megatron.mixers.attention:_scaled_dot_product", replace(_scaled_dot_product), reason),
     ]
+
+
+def _summaries(logits: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
+    return tuple(logits.new_empty(len(logits), dtype=torch.float32) for _ in range(3))
 
 
 def _triton_patches() -> list[Patch]:

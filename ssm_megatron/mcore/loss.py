@@ -1,7 +1,7 @@
 """The cross entropy behind Megatron's `cross_entropy_loss_fusion`, over a vocabulary that is split between ranks.
 
 Megatron's own writes all logits out in float32 and passes over them several times, and 0.16's rounds their gradient to
-bfloat16 whatever their type. Here they stay as they are: one compiled kernel reduces them, and one writes the gradient.
+bfloat16 whatever their type. Here one compiled kernel reduces them, and another writes their gradient over them.
 """
 
 from typing import Any
@@ -13,7 +13,10 @@ from torch.autograd.function import once_differentiable
 
 
 def fused_cross_entropy(labels: Tensor, logits: Tensor, *, group: dist.ProcessGroup) -> Tensor:
-    """Each token's loss [B,L] in float32, from labels [B,L] and this rank's share of the logits [L,B,V]."""
+    """Each token's loss [B,L] in float32, from labels [B,L] and this rank's share of the logits [L,B,V].
+
+    Backward overwrites the logits.
+    """
     columns = labels.T.flatten() - group.rank() * logits.shape[-1]
     return _CrossEntropy.apply(logits.flatten(0, 1), columns, group).view(logits.shape[:2]).T.contiguous()
 
@@ -37,7 +40,8 @@ class _CrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, None, None]:
         logits, columns, largest, total = ctx.saved_tensors
-        return _gradient(logits.detach(), columns, largest, total, d_loss.contiguous()), None, None
+        _overwrite_with_gradient(gradient := logits.detach(), columns, largest, total, d_loss.contiguous())
+        return gradient, None, None
 
 
 @torch.compile
@@ -50,7 +54,7 @@ def _summarize(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]
 
 
 @torch.compile
-def _gradient(logits: Tensor, columns: Tensor, largest: Tensor, total: Tensor, d_loss: Tensor) -> Tensor:
+def _overwrite_with_gradient(logits: Tensor, columns: Tensor, largest: Tensor, total: Tensor, d_loss: Tensor) -> None:
     softmax = (logits.float() - largest[:, None]).exp() / total[:, None]
     is_label = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
-    return ((softmax - is_label.float()) * d_loss[:, None]).to(logits.dtype)
+    logits.copy_((softmax - is_label.float()) * d_loss[:, None])

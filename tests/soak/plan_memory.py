@@ -10,6 +10,7 @@ from support.planned import real_memory
 from support.ranks import run_ranks
 
 COMMON = ["kernels.backend=torch", "training.global_batch_size=2", "training.micro_batch_size=1"]
+COMMON.append("speed={fused_loss: false, fused_activation: false}")  # a CPU has neither
 LONG = "data.sequence_length=4096"
 DEEP = f"{LONG} model.hidden_size=256"
 CASES = [

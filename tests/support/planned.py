@@ -79,6 +79,8 @@ def real_memory(recipe, in_cpu_blocks=False):
     with megatron_groups(recipe):
         with torch.autograd.profiler.profile(profile_memory=True) as profiler:
             trainer = Trainer(recipe)
+            for group in trainer.optimizer.param_groups:
+                group["fused"] = True  # as on a GPU
             for step in (1, 2):
                 trainer.step(step, _Samples(recipe))
         events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]

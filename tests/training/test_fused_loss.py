@@ -24,7 +24,7 @@ def _compare():
             exact, own = whole.double().requires_grad_(), whole.chunk(ranks, -1)[rank].clone().requires_grad_()
             expected = F.cross_entropy(exact.permute(1, 2, 0), labels, reduction="none")
             with torch._dynamo.config.patch(error_on_recompile=length == 9):  # the second length's kernels take any
-                found = fused_cross_entropy(labels, own, group=dist.group.WORLD)
+                found = fused_cross_entropy(labels, own.clone(), group=dist.group.WORLD)
                 found.backward(weights)
             expected.backward(weights.double())
             torch.testing.assert_close(found, expected.float(), rtol=1e-6, atol=1e-6)

@@ -130,3 +130,17 @@ def test_mistakes(plan, overrides, options, message):
 
 def test_sizes_as_people_type_them():
     assert {parse_memory(text) for text in ("80", "80GB", "80 GiB", "80g", "81920MB", "0.078125TB")} == {80 * 2**30}
+
+
+def test_memory_follows_the_compiled_switches(plan):
+    settings = ["model.layers=M-", "model.vocab_size=32768", "training.precision=bf16"]
+    fused, plain, deterministic = (
+        _own_mode(plan("tiny-hybrid", *settings, *more), 0)["memory"]
+        for more in ([], ["speed={fused_loss: false, fused_activation: false}"], ["kernels.deterministic=true"])
+    )
+    logits, weight_gradient = 4 * 192 * 32768, 2 * 128 * 32768
+    assert fused["logits"] == pytest.approx(2 * logits + weight_gradient, rel=0.02)
+    assert plain["logits"] == deterministic["logits"] == pytest.approx(6 * logits, rel=0.02)
+    assert plain["activations"] - fused["activations"] == 2 * (
+        4 * 192 * 256 * 2
+    )  # the gate's SiLU, and a copy of the value

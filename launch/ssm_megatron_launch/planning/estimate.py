@@ -100,7 +100,8 @@ def _tied(head: Part, embedding: Weights) -> Part:
 def _memory(recipe: Recipe, weights: Weights, activations: int, logits: int, peak_of_pass: int) -> Memory:
     sharers = recipe.parallel.data * recipe.parallel.context
     optimizer = _FLOAT32 * (2 * weights.elements + weights.narrow) // sharers  # Adam's two moments, and master weights
-    update = _FLOAT32 * weights.elements // sharers  # torch's Adam takes the roots of all its second moments at once
+    # Unless it is fused, as it is on a GPU, Adam takes the roots of all its second moments at once.
+    update = _FLOAT32 * weights.elements // sharers if recipe.kernels.backend == "npu" else 0
     setup = weights.bytes - optimizer  # before there is an optimizer, the weights are copied into one buffer
     scratch = max(peak_of_pass, update, setup) - activations - logits
     return Memory(weights.bytes, _FLOAT32 * weights.elements, optimizer, activations, logits, max(0, scratch))

@@ -25,6 +25,7 @@ from ssm_megatron_launch.model import count_parameters, model_of, transformer_co
 from ssm_megatron_launch.planning.meter import Meter, Usage
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.schema import Kernels
+from ssm_megatron_launch.switches import planned_switches
 
 _META = torch.device("meta")
 
@@ -74,7 +75,7 @@ def rehearse(recipe: Recipe, context_rank: int) -> Rehearsal:
         "kernels": _plain_kernels(recipe),
         "training": recipe.training.model_copy(update={"recompute": False}),
     }
-    return _rehearse(recipe.model_copy(update=one_stage), context_rank)
+    return _rehearse(recipe.model_copy(update=one_stage), planned_switches(recipe), context_rank)
 
 
 def whole_parameters(recipe: Recipe) -> int:
@@ -89,11 +90,11 @@ def _plain_kernels(recipe: Recipe) -> Kernels:
 
 
 @functools.lru_cache(maxsize=256)
-def _rehearse(recipe: Recipe, context_rank: int) -> Rehearsal:
+def _rehearse(recipe: Recipe, switches: tuple[str, ...], context_rank: int) -> Rehearsal:
     parallel = recipe.parallel
     with _fake_job(parallel.tensor, parallel.context, context_rank), _determinism(recipe.kernels.deterministic):
         try:
-            return _measure(recipe)
+            return _measure(recipe, switches)
         except BackendError as error:
             raise UserError(f"kernels.backend: {error}") from None
 
@@ -126,12 +127,13 @@ def _determinism(wanted: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(before)
 
 
-def _measure(recipe: Recipe) -> Rehearsal:
+def _measure(recipe: Recipe, switches: tuple[str, ...]) -> Rehearsal:
     layers = recipe.model.layer_settings()
     kinds = [layer for index, layer in enumerate(layers) if layer not in layers[:index]]
-    config = dataclasses.replace(transformer_config(recipe), num_layers=len(kinds), perform_initialization=False)
+    config = transformer_config(recipe, switches)
+    config = dataclasses.replace(config, num_layers=len(kinds), perform_initialization=False)
     with _META:
-        model = model_of(recipe, config, kinds)
+        model = model_of(recipe, config, kinds, switches)
     if recipe.training.precision != "fp32":
         Float16Module(config, model)  # casts it
     stack = [*model.decoder.layers, model.decoder.final_norm]
