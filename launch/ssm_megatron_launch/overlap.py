@@ -2,23 +2,23 @@
 
 import functools
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from torch import nn
 
-from ssm_megatron.mixers.base import Mixer
 
-
-def prepare_overlapped_gather(model: Any) -> None:
+def prepare_overlapped_gather(model: Any, layers: Iterable[nn.Module]) -> None:
     """`model` is Megatron's DDP, which waits for a parameter only when the module that holds it is called.
 
-    A mixer may read a child's weight without calling it, so each waits for all of its own.
+    A mixer may read a child's weight without calling it, and a layer calls its norm out of the buckets' order. So each
+    layer first waits for all of its parameters.
     """
-    for mixer in model.modules():
-        if isinstance(mixer, Mixer):
-            groups = dict.fromkeys(model.param_to_bucket_group[p] for p in mixer.parameters() if p.requires_grad)
-            mixer.register_forward_pre_hook(functools.partial(_wait_for, list(groups)))
+    for layer in layers:
+        groups = dict.fromkeys(model.param_to_bucket_group[p] for p in layer.parameters() if p.requires_grad)
+        layer.register_forward_pre_hook(functools.partial(_wait_for, list(groups)))
     # Each bucket starts the next, but a forward pass goes through the float32 and the 16-bit ones side by side.
     for group in model.bucket_groups:
         following = group.next_param_gather_bucket_group

@@ -56,7 +56,7 @@ class Trainer:
         module = self.module if training.precision == "fp32" else Float16Module(config, self.module)
         self.model = DistributedDataParallel(config, ddp_config, module)
         if self._gathers_late:
-            prepare_overlapped_gather(self.model)
+            prepare_overlapped_gather(self.model, self.module.decoder.layers)
 
         optimizer_config = OptimizerConfig(
             lr=training.lr,
