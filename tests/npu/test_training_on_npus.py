@@ -18,11 +18,12 @@ from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.trainer import Trainer
 from ssm_megatron_launch.training import train as train_job
 from ssm_megatron_patches import npu
-from support.ascend import device, operators, wheel
+from support.ascend import operators, wheel
 from support.ascend.documented import documented
 from support.ranks import run_ranks
 from support.runs import QUICK, assert_same_run, layout, run
 from support.scripts import assert_same_figures, train
+from support.simulator import device
 
 SHORT = ["training.steps=3", "training.global_batch_size=2", "training.validation_samples=2"]
 # What Megatron itself uses and Ascend's pages leave out. docs/ascend.md lists the same.
@@ -64,9 +65,9 @@ def test_tiny_hybrid_gives_the_torch_backends_loss(on_torch, tmp_path):
 def test_a_simulated_device_trains_and_resumes(tmp_path):
     small = [*SHORT, "checkpoint.every=2", "kernels.self_test=false", "model.hidden_size=32", "model.mamba2.head_dim=8"]
     hybrid, folder = functools.partial(run, recipe="tiny-hybrid"), tmp_path / "npu"
-    hybrid(folder, *small, *layout(tensor=2, context=2, sequence=True), on_npus=True)
+    hybrid(folder, *small, *layout(tensor=2, context=2, sequence=True), device="npu")
     shutil.rmtree(folder / "checkpoints/step-00000003")
-    assert_same_run(hybrid(folder, *small, *layout(pipeline=2), on_npus=True), hybrid(tmp_path / "cpu", *small))
+    assert_same_run(hybrid(folder, *small, *layout(pipeline=2), device="npu"), hybrid(tmp_path / "cpu", *small))
 
 
 def _wrong_device(folder):
@@ -78,13 +79,13 @@ def _wrong_device(folder):
 
 
 def test_a_wrong_device_stops_the_run_before_it_writes(tmp_path):
-    run_ranks(2, _wrong_device, tmp_path / "run", on_npus=True)
+    run_ranks(2, _wrong_device, tmp_path / "run", device="npu")
     assert not (tmp_path / "run").exists()
 
 
 def test_a_grafted_script_runs_on_a_simulated_device():
     flags = "--hybrid-override-pattern MS*Y --position-embedding-type rope --train-iters 2"
-    assert_same_figures(train(flags, cp=2, on_npus=True), train(flags))
+    assert_same_figures(train(flags, cp=2, device="npu"), train(flags))
 
 
 def _record_a_step(folder, overrides):
@@ -128,16 +129,16 @@ def _record_a_step(folder, overrides):
 )
 def test_a_step_uses_only_documented_operators_and_types(overrides, tmp_path, short_documents):
     (seen, calls), _ = run_ranks(
-        2, _record_a_step, tmp_path, [*overrides, f"data.path={short_documents}"], on_npus=True
+        2, _record_a_step, tmp_path, [*overrides, f"data.path={short_documents}"], device="npu"
     )
     assert seen.keys() == {"mamba2", "mamba1", "hyena", "attention", "mlp", "moe", "step"}
     assert calls.keys() == operators.IMPLEMENTATIONS.keys()
-    used = {(kind, *call) for kind, calls in seen.items() for call in calls if call[0] != "read on the host"}
+    used = {(kind, *call) for kind, calls in seen.items() for call in calls if call[0] != device.READ}
     assert not {dtype for _, _, dtype in used} & {"float64", "complex64", "complex128"}
     undocumented = {(kind, name, dtype) for kind, name, dtype in used if dtype not in documented(name)}
     assert {call for call in undocumented if call[1] not in MEGATRONS_COLLECTIVES} <= MEGATRONS_OWN
     # Megatron's MoE reads the number of tokens for each expert, on any device.
-    assert {kind for kind, calls in seen.items() if any(name == "read on the host" for name, _ in calls)} == {
+    assert {kind for kind, calls in seen.items() if any(name == device.READ for name, _ in calls)} == {
         "step",
         "moe",
     }
@@ -158,7 +159,7 @@ def _patched_beside(loaded):
 def test_what_mindspeed_or_transfer_to_npu_has_adapted_is_left_alone():
     transfer, targets = (
         "torch_npu.contrib.transfer_to_npu",
-        functools.partial(run_ranks, 1, _patched_beside, on_npus=True),
+        functools.partial(run_ranks, 1, _patched_beside, device="npu"),
     )
     (alone,), (beside_transfer,), (beside_mindspeed,) = map(
         targets, ([], [transfer], [transfer, "mindspeed.patch_utils"])

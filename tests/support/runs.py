@@ -28,10 +28,10 @@ def layout(**sizes):
     return [f"parallel.{name}={str(size).lower()}" for name, size in sizes.items()]
 
 
-def run(folder, *overrides, recipe="tiny-mamba2", on_npus=False):
-    """Trains a shortened recipe, and returns its metrics."""
+def run(folder, *overrides, recipe="tiny-mamba2", **machine):
+    """Trains a shortened recipe, and returns its metrics. `machine` is as for `run_ranks`."""
     overrides = [*QUICK, f"output={folder}", *overrides]
-    run_ranks(load_recipe(recipe, overrides).parallel.ranks, _train, recipe, overrides, on_npus=on_npus)
+    run_ranks(load_recipe(recipe, overrides).parallel.ranks, _train, recipe, overrides, **machine)
     return metrics(folder)
 
 

@@ -28,12 +28,12 @@ def _printed(script, words):
     return log.getvalue()
 
 
-def train(flags="", script=EXAMPLES / "pretrain_stock.py", on_npus=False, **sizes):
+def train(flags="", script=EXAMPLES / "pretrain_stock.py", device="cpu", transformer_engine=False, **sizes):
     words, ranks = flags.split(), 1
     for name, size in sizes.items():
         words += [f"--{_SIZES[name]}-size", str(size)]
         ranks *= size
-    return figures(run_ranks(ranks, _printed, script, words, on_npus=on_npus)[-1])
+    return figures(run_ranks(ranks, _printed, script, words, device=device, transformer_engine=transformer_engine)[-1])
 
 
 def assert_same_figures(found, expected, tolerance=1e-4):

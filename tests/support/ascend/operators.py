@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from support.ascend import wheel
+from support.simulator.device import to_device, to_host
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 calls = collections.Counter()
@@ -90,12 +91,11 @@ def _checked(name, operator, shape_function):
     return run
 
 
-# The simulated device puts its own pair here, so that the work inside an operator is not seen as the device's.
-to_host, to_device = (lambda tensor: tensor), (lambda tensor, device: tensor)
-
-
 class _Opaque(torch.autograd.Function):
-    """As in op-plugin's derivatives.yaml, only the first result carries a gradient."""
+    """As in op-plugin's derivatives.yaml, only the first result carries a gradient.
+
+    It works on the host's view of the memory, so that what happens inside is not seen as the device's work.
+    """
 
     @staticmethod
     def forward(ctx, name, names, *values):

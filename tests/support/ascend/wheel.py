@@ -6,31 +6,18 @@ The wheel is downloaded and unzipped into a folder that git ignores. Installing 
 import ast
 import functools
 import math
-import subprocess
-import sys
-import tempfile
-import zipfile
-from pathlib import Path
 
 import torch
-from filelock import FileLock
+
+from support.downloads import unpacked_wheel
 
 VERSION = "2.13.0"
-FOLDER = Path(__file__).parents[3] / f".venv-torch-npu-{VERSION}"
 _SCHEMAS = "torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"
 _SHAPES = "torch_npu/op_plugin/meta/_meta_registrations.py"
 
 
 def path(member):
-    with FileLock(f"{FOLDER}.lock"):
-        if not FOLDER.exists():
-            with tempfile.TemporaryDirectory(dir=FOLDER.parent, prefix=".venv-") as scratch:
-                wanted = ["--no-deps", "--only-binary=:all:", "--python-version=3.11", f"torch-npu=={VERSION}"]
-                subprocess.run([sys.executable, "-m", "pip", "download", "-q", "-d", scratch, *wanted], check=True)
-                with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                    wheel.extractall(f"{scratch}/files", [n for n in wheel.namelist() if n.endswith((".py", ".yaml"))])
-                Path(scratch, "files").rename(FOLDER)
-    return FOLDER / member
+    return unpacked_wheel("torch-npu", VERSION, (".py", ".yaml")) / member
 
 
 @functools.cache
