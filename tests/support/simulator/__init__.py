@@ -32,5 +32,5 @@ def environment(device, transformer_engine=False):
 
 def install(kind):
     """It cannot be undone, and must come before Megatron is imported."""
-    for part in ("device", "runtime", "collectives", "kernels", "transformer_engine"):
+    for part in ("device", "runtime", "collectives", "kernels", "attention", "transformer_engine"):
         importlib.import_module(f"{__name__}.{part}").install(kind)

@@ -2,7 +2,6 @@
 
 import contextlib
 import traceback
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -105,19 +104,6 @@ def _bindings(kind):
     return ways
 
 
-def _attention(query, key, value, *arguments, **options):
-    """torch's own choice of a kernel asks the real device."""
-    return torch.ops.aten._scaled_dot_product_attention_math(
-        query, key, value, *_additive(query, *arguments), **options
-    )[0]
-
-
-def _additive(query, mask=None, *others):
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
-    return mask, *others
-
-
 def _clone(storage):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
@@ -128,14 +114,9 @@ def install(kind):
         torch.utils.generate_methods_for_privateuse1_backend()
     torch.ops.load_library(build.library())
     torch.ops.simulator.install(kind)
-    own, aten = torch.library.Library("simulator", "IMPL"), torch.library.Library("aten", "IMPL")
-    _libraries.extend([own, aten])
+    _libraries.append(own := torch.library.Library("simulator", "IMPL"))
     own.impl("record", _ran, "CPU")
-    with warnings.catch_warnings(action="ignore"):  # a CUDA build's kernels are replaced
-        for how, names in _bindings(kind).items():
-            torch.ops.simulator.bind(how, names)
-        if kind == "cuda":
-            for key in ("CUDA", "AutogradCUDA"):
-                aten.impl("scaled_dot_product_attention", _attention, key)
+    for how, names in _bindings(kind).items():
+        torch.ops.simulator.bind(how, names)
     torch.Tensor.record_stream = lambda tensor, stream: None
     torch.UntypedStorage.clone = _clone  # as `deepcopy` does; torch's would ask the real allocator

@@ -29,9 +29,8 @@ _COMPILED_FOR_A_GPU = (
     "mamba_ssm",
     "causal_conv1d",
 )
-_MEMBER = re.compile(
-    r"\b(DType(?=\.k(?!X))|NVTE\w+|FP8[FB]wdTensors|CommOverlapType|\w+TensorFormat)\.((?:k|NVTE_)\w+|[A-Z][A-Z0-9_]+\b)"
-)
+_ENUMERATIONS = r"DType(?=\.k(?!X))|NVTE\w+|FP8[FB]wdTensors|CommOverlapType|\w+(?:Tensor|Map)Format|QBHistogramMode"
+_MEMBER = re.compile(rf"\b({_ENUMERATIONS})\.((?:k|NVTE_)\w+|[A-Z][A-Z0-9_]+\b)")
 
 
 def folder(version=True):
@@ -57,7 +56,8 @@ def _enumerations(home):
     for path in (home / "pytorch").rglob("*.py"):
         for name, member in _MEMBER.findall(path.read_text()):
             members[name].add(member)
-    return {name: enum.IntEnum(name, sorted(found)) for name, found in members.items()}
+    enumerations = {name: enum.IntEnum(name, sorted(found)) for name, found in members.items()}
+    return {f"NVTE{name}": value for name, value in enumerations.items()} | enumerations  # it shortens some names
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from support.simulator.device import to_host
+from support.simulator.attention import Sequence, draw_seed
 from support.simulator.transformer_engine.calling import kernel, unsupported
 
 # The arguments of the two versions, which their number tells apart.
@@ -66,17 +66,11 @@ def _sequences(call, side):
 
 
 def _pieces(call, seed):
-    """For each sequence: its two indices, q, k and v with all heads, the scores, and dropout's factors."""
-    generator = torch.Generator().manual_seed(seed)
+    generator, dropout = torch.Generator().manual_seed(int(seed[0])), call.dropout * getattr(call, "training", True)
     for queries, keys in zip(_sequences(call, "q"), _sequences(call, "kv"), strict=True):
-        q, k, v = call.q[queries].float(), call.k[keys].float(), call.v[keys].float()
-        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
-        scores = torch.einsum("ihd,jhd->hij", q, k) * call.scale
-        if "CAUSAL" in call.mask.name:
-            shift = len(k) - len(q) if "BOTTOM_RIGHT" in call.mask.name else 0
-            scores.masked_fill_(torch.ones(len(q), len(k), dtype=torch.bool).triu(1 + shift), -torch.inf)
-        dropout = call.dropout * getattr(call, "training", True)
-        yield queries, keys, q, k, v, scores, (torch.rand(scores.shape, generator=generator) >= dropout) / (1 - dropout)
+        q, k, v = call.q[queries], call.k[keys], call.v[keys]
+        shift = (len(k) - len(q)) * ("BOTTOM_RIGHT" in call.mask.name) if "CAUSAL" in call.mask.name else None
+        yield queries, keys, Sequence(q, k, v, call.scale, shift, dropout, generator)
 
 
 def _like_queries(sums, call):
@@ -88,31 +82,22 @@ def _like_queries(sums, call):
 def fused_attn_fwd(*arguments):
     call = _named(_FORWARD, arguments)
     unsupported(pages=call.pages, max_logit=call.max_logit)
-    seed = torch.randint(2**31, [2], device="cuda") if call.dropout and call.training else torch.zeros(2).long()
-    seed = to_host(seed)
-    sizes = dict(zip(call.format, call.q.shape, strict=True))
+    seed, sizes = draw_seed(call.dropout * call.training), dict(zip(call.format, call.q.shape, strict=True))
     sums = torch.zeros([*(sizes[axis] for axis in ("th" if call.format == "thd" else "bhs")), 1])
-    output = call.q.new_zeros(*call.q.shape[:-1], call.v.shape[-1])
-    for queries, _, _, _, v, scores, factors in _pieces(call, int(seed[0])):
-        _like_queries(sums, call)[queries] = scores.logsumexp(-1).T
-        output[queries] = torch.einsum("hij,jhd->ihd", scores.softmax(-1) * factors, v).to(output.dtype)
-    return [output, sums, seed]
+    output = torch.zeros(*call.q.shape[:-1], call.v.shape[-1])
+    for queries, _, sequence in _pieces(call, seed):
+        output[queries], _like_queries(sums, call)[queries] = sequence.forward()
+    return [output.to(call.q.dtype), sums, seed]
 
 
 @kernel
 def fused_attn_bwd(*arguments):
-    """Under context parallelism the output and the log sums are those over all ranks' keys."""
     call = _named(_BACKWARD, arguments)
-    sums, seed = call.kept[:2]
-    dq, dk, dv = (t.new_zeros(t.shape) for t in (call.q, call.k, call.v))
-    for queries, keys, q, k, v, scores, factors in _pieces(call, int(seed[0])):
-        weights = (scores - _like_queries(sums, call)[queries].T[..., None]).exp()
-        o, do = call.o[queries].float(), call.do[queries].float()
-        ds = call.scale * weights * (torch.einsum("ihd,jhd->hij", do, v) * factors - (o * do).sum(-1).T[..., None])
-        dq[queries] = torch.einsum("hij,jhd->ihd", ds, k).to(dq.dtype)
-        for total, left, right in ((dk, ds, q), (dv, weights * factors, do)):
-            total[keys] = torch.einsum("hij,ihd->jhd", left, right).unflatten(1, (dk.shape[-2], -1)).sum(2).to(dk.dtype)
-    return [dq, dk, dv, None, None]
+    sums, seed = _like_queries(call.kept[0], call), call.kept[1]
+    dq, dk, dv = (torch.zeros(t.shape) for t in (call.q, call.k, call.v))
+    for queries, keys, sequence in _pieces(call, seed):
+        dq[queries], dk[keys], dv[keys] = sequence.backward(call.o[queries], sums[queries], call.do[queries])
+    return [*(t.to(call.q.dtype) for t in (dq, dk, dv)), None, None]
 
 
 def _half(ends, which):
