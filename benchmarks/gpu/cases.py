@@ -38,14 +38,13 @@ def real() -> list[Case]:
         *_decode_steps(64, [MAMBA2, MAMBA1], EVO2),
         *(_deterministic(shape, 32 * K) for shape in (MAMBA2, NEMOTRON)),
         *operators(8 * K),
-        _step(training.with_trainer, MAMBA2, 8 * K, 8),
+        _step(MAMBA2, 8 * K, 8),
         *operators(2 * K),
         *operators(128 * K),
         *_decode_steps(1, [MAMBA2, MAMBA1], EVO2),
         *(_conv(conv.inner_conv(EVO2, kind), 32 * K) for kind in ("short", "medium")),
-        _step(training.with_trainer, EVO2, 8 * K, 8),
-        _step(training.with_trainer, NEMOTRON, 8 * K, 8),
-        _step(training.with_stack, MAMBA2, 8 * K, 8),
+        _step(EVO2, 8 * K, 8),
+        _step(NEMOTRON, 8 * K, 8),
     ]
 
 
@@ -57,8 +56,7 @@ def toy() -> list[Case]:
         Case("Selective scan", "beside plain torch", selective.beside_mamba_ssm, (mamba1, 8, True)),
         *_decode_steps(1, [mamba2, mamba1], hybrid),
         _deterministic(mamba2, 16),
-        _step(training.with_stack, hybrid, 16, 1),
-        _step(training.with_trainer, shapes.TOY_RECIPE, 16, 1),
+        _step(shapes.TOY_RECIPE, 16, 1),
     ]
 
 
@@ -92,6 +90,6 @@ def _decode_steps(batch: int, mambas: list[Shape], hyena: Shape) -> list[Case]:
     return [Case(name, f"{own.name}, batch {batch}", decode.measure, (build, own, batch)) for name, build, own in steps]
 
 
-def _step(function: Callable[..., Iterator[Figure]], shape: Shape, length: int, rows: int) -> Case:
-    label = f"{shape.name}, {rows} x {length:,} tokens" + ", plain" * (function is training.with_stack)
-    return Case("Training step", label, function, (shape, length, rows), function is training.with_trainer)
+def _step(shape: Shape, length: int, rows: int) -> Case:
+    label = f"{shape.name}, {rows} x {length:,} tokens"
+    return Case("Training step", label, training.with_trainer, (shape, length, rows), ends_process=True)

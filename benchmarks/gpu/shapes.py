@@ -1,4 +1,4 @@
-"""The models whose shapes are measured. They repeat the recipes, which cannot be read without pydantic."""
+"""The models whose shapes are measured. A test holds them to the recipes."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -27,7 +27,7 @@ def beside_mamba_ssm(device: Device, name: str, case: str, shape: Shape, length:
     }
     error = device.agree(name, ours, *theirs.values())
     place: dict[str, Any] = {"x": length, "series": shape.name}
-    yield timed(name, case, device.times({"ours": ours, **theirs}), error, "mamba-ssm", target=(">=", 1.5), **place)
+    yield timed(name, case, device.times({"ours": ours, **theirs}), error, "mamba-ssm", target=(">=", 2), **place)
 
     peaks = {key: device.peak_bytes(call) / 2**20 for key, call in theirs.items()}
     best, own = min(peaks, key=peaks.__getitem__), device.peak_bytes(ours) / 2**20

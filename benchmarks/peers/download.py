@@ -1,15 +1,19 @@
-"""Fetches pinned packages with pip, and unpacks them without running any of their code."""
+"""Fetches packages with pip into `.wheels/`, and unpacks them into `.peers/` without running any of their code."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import tarfile
 import tempfile
+import tomllib
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2] / ".peers"
+CHECKOUT = Path(__file__).parents[2]
+WHEELS, UNPACKED = CHECKOUT / ".wheels", CHECKOUT / ".peers"
 
 
 class Unavailable(Exception):
@@ -18,28 +22,30 @@ class Unavailable(Exception):
 
 @dataclass(frozen=True)
 class Peer:
-    name: str  # of its folder, so it changes with the pins
+    name: str  # of its folders, so it changes with the pins
     requirements: tuple[str, ...]
-    pip_options: tuple[str, ...] = ()
+    pip_options: tuple[str, ...] = ("--no-deps", "--only-binary=:all:")
 
 
-MAMBA_SSM = Peer("mamba-ssm-2.3.2.post1", ("mamba-ssm==2.3.2.post1",), ("--no-build-isolation", "--use-pep517"))
-FLA = Peer("fla-core-0.6.2", ("fla-core==0.6.2",), ("--only-binary=:all:",))
-# What our trainer needs beyond the usual contents of a GPU image, for Python 3.12 on x86-64 Linux.
-TRAINER = Peer(
-    "trainer-megatron-0.16.1-cp312",
-    (
-        "megatron-core==0.16.1",
-        "pydantic==2.14.4",
-        "pydantic-core==2.50.5",
-        "annotated-types==0.8.0",
-        "typing-inspection==0.4.5",
-        "typing-extensions==4.16.0",
-        "ruamel.yaml==0.19.1",
-    ),
-    ("--only-binary=:all:", "--python-version=3.12", *(f"--platform=manylinux_2_{n}_x86_64" for n in (17, 24, 28))),
+MAMBA_SSM = Peer(
+    "mamba-ssm-2.3.2.post1", ("mamba-ssm==2.3.2.post1",), ("--no-deps", "--no-build-isolation", "--use-pep517")
 )
-EVERY = (MAMBA_SSM, FLA, TRAINER)
+FLA = Peer("fla-core-0.6.2", ("fla-core==0.6.2",))
+_ON_THE_MACHINE = ("torch", "triton", "numpy")
+
+
+def runtime(python: str, processor: str) -> tuple[Peer, Peer]:
+    """What this project and its GPU tests need on a Linux machine that has only torch, Triton and numpy."""
+    declared = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    needed = [line for line in declared if not line.startswith((*_ON_THE_MACHINE, "megatron-core", "matplotlib"))]
+    platforms = (f"--platform=manylinux_2_{glibc}_{processor}" for glibc in (17, 24, 26, 27, 28))
+    options = ("--only-binary=:all:", f"--python-version={python}", f"--platform=manylinux2014_{processor}", *platforms)
+    machine = f"python{python}-{processor}"
+    return (
+        Peer(f"libraries-{machine}", (*needed, "hypothesis", "pytest", "pytest-xdist"), options),
+        Peer(f"megatron-core-0.16.1-{machine}", ("megatron-core==0.16.1",), ("--no-deps", *options)),
+    )
+
 
 # pip asks an sdist's build backend for its metadata, and mamba-ssm's setup.py wants nvcc for that.
 # This takes the place of setuptools, and answers from the PKG-INFO that every sdist holds.
@@ -55,37 +61,51 @@ def prepare_metadata_for_build_wheel(metadata_directory, config_settings=None):
 """
 
 
+def archives(peer: Peer) -> list[Path]:
+    """Downloads on first use."""
+    if not (WHEELS / peer.name).exists():
+        with _made_whole(WHEELS / peer.name) as target:
+            _fetch(peer, target)
+    return sorted((WHEELS / peer.name).iterdir())
+
+
 def folder(peer: Peer) -> Path:
-    """What to put on `sys.path`. Downloads on first use."""
-    target = ROOT / peer.name
-    if not target.exists():
-        ROOT.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=ROOT) as scratch:
-            files = Path(scratch, "files")
-            for archive in _fetch(peer, Path(scratch)):
-                _unpack(archive, files)
-            try:
-                files.rename(target)
-            except OSError:
-                if not target.exists():  # otherwise another process was quicker
-                    raise
-    return target
+    """What to put on `sys.path`. Unpacks on first use."""
+    if not (UNPACKED / peer.name).exists():
+        with _made_whole(UNPACKED / peer.name) as target:
+            for archive in archives(peer):
+                _unpack(archive, target)
+    return UNPACKED / peer.name
 
 
-def _fetch(peer: Peer, scratch: Path) -> list[Path]:
-    backend = scratch / "backend" / "setuptools"
+@contextlib.contextmanager
+def _made_whole(final: Path) -> Iterator[Path]:
+    final.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=final.parent) as scratch:
+        yield (partial := Path(scratch, "files"))
+        try:
+            partial.rename(final)
+        except OSError:
+            if not final.exists():  # otherwise another process was quicker
+                raise
+
+
+def _fetch(peer: Peer, target: Path) -> None:
+    backend = target.parent / "backend" / "setuptools"
     backend.mkdir(parents=True)
     (backend / "__init__.py").touch()
     (backend / "build_meta.py").write_text(_BACKEND)
     # Few retries, so that a machine with no network soon says so.
-    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--retries=1", "--timeout=20"]
-    command += ["--dest", str(scratch / "archives"), *peer.pip_options, *peer.requirements]
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--retries=1", "--timeout=20"]
+    command += ["--dest", str(target), *peer.pip_options, *peer.requirements]
     environment = os.environ | {"PYTHONPATH": str(backend.parent)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2]
-        raise Unavailable(f"no {peer.name} in {ROOT}: run `python -m benchmarks.peers` with a network ({reason})")
-    return sorted((scratch / "archives").iterdir())
+        raise Unavailable(f"no {peer.name} in {WHEELS}: run `python -m benchmarks.peers` with a network ({reason})")
+    for archive in list(target.iterdir()):
+        if archive.name.partition("-")[0] in _ON_THE_MACHINE:
+            archive.unlink()
 
 
 def _unpack(archive: Path, target: Path) -> None:

@@ -5,8 +5,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-
-from torch import Tensor
+from typing import Any
 
 from benchmarks.peers import download, importing
 
@@ -17,10 +16,10 @@ _SCAN = "mamba_ssm.ops.selective_scan_interface"
 
 @dataclass(frozen=True)
 class MambaSsm:
-    mamba_chunk_scan_combined: Callable[..., Tensor]
-    selective_state_update: Callable[..., Tensor]
-    selective_scan_fn: Callable[..., Tensor] | None  # None without its CUDA extension
-    selective_scan_ref: Callable[..., Tensor]  # the same signature, in plain torch
+    mamba_chunk_scan_combined: Callable[..., Any]
+    selective_state_update: Callable[..., Any]
+    selective_scan_fn: Callable[..., Any] | None  # None without its CUDA extension
+    selective_scan_ref: Callable[..., Any]  # the same signature, in plain torch
     modules: dict[str, ModuleType]
 
 

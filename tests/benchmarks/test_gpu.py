@@ -1,4 +1,4 @@
-"""The GPU section, rehearsed in Triton's interpreter beside the real peers. No time is asserted."""
+"""The GPU section's cases and their schedule. test_proof.py rehearses them."""
 
 import os
 import sys
@@ -21,14 +21,8 @@ def record(tmp_path):
     return figures.Record(tmp_path / "gpu.jsonl", toy=True)
 
 
-def test_the_rehearsal_measures_every_kind_of_case(record):
-    gpu.run(record)
-    found = figures.read(record.path)
-    assert [figure for figure in found if figure.ours is None] == []
-    assert {case.name for case in cases.real()} <= {figure.name for figure in found}
+def test_the_rehearsal_has_every_kind_of_case():
     assert {case.function for case in cases.real()} == {case.function for case in cases.toy()}
-    assert {"mamba-ssm", "flash-linear-attention", "filter and FFT", "copy"} <= {f.peer for f in found if f.ratio}
-    assert any("our trainer" in figure.note for figure in found)
 
 
 def _disagrees(device, name, case):

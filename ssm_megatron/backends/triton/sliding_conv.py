@@ -49,12 +49,25 @@ class SlidingConv(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        x, weight, bias, entering = ctx.saved_tensors
-        (channels, taps), (programs, chunks, arguments) = weight.shape, _plan(weight, ctx.segments, backward=True)
-        dx, d_entering = gradient_of(x, ctx.segments), None if entering is None else torch.empty_like(entering)
-        sums, tokens = x.new_empty(chunks, taps + 1, channels, dtype=torch.float32), (x, with_adjacent_channels(dy), dx)
-        grid(slide_backward, programs)(
-            *strided(*tokens), weight, bias, entering, d_entering, sums, SILU=ctx.silu, **arguments
-        )
-        sums = sums.sum(0)
-        return dx, sums[:taps].T, None if bias is None else sums[taps], d_entering, None, None
+        x, *parameters = ctx.saved_tensors
+        dx = gradient_of(x, ctx.segments)
+        return dx, *slide_back(x, dy, dx, ctx.silu, ctx.segments, *parameters), None, None
+
+
+def slide_back(
+    x: Tensor,
+    dy: Tensor,
+    dx: Tensor,
+    silu: bool,
+    segments: Segments,
+    weight: Tensor,
+    bias: Tensor | None,
+    entering: Tensor | None,
+) -> Gradients:
+    """Fills `dx`, and returns the gradients of the last three."""
+    (channels, taps), (programs, chunks, arguments) = weight.shape, _plan(weight, segments, backward=True)
+    d_entering = None if entering is None else torch.empty_like(entering)
+    sums, tokens = x.new_empty(chunks, taps + 1, channels, dtype=torch.float32), (x, with_adjacent_channels(dy), dx)
+    grid(slide_backward, programs)(*strided(*tokens), weight, bias, entering, d_entering, sums, SILU=silu, **arguments)
+    sums = sums.sum(0)
+    return sums[:taps].T, None if bias is None else sums[taps], d_entering
