@@ -81,6 +81,8 @@ def _ran(name, tensors, may_wait):
     name = name.removeprefix("aten::")
     if name in _INDEXERS:  # only a mask has to be counted first
         may_wait = any(t.dtype == torch.bool and is_on_device(t) for t in tensors[1 : None if name == "index" else -1])
+        if name != "index" and len(tensors) == 3 and not is_on_device(tensors[-1]):
+            may_wait = False  # torch runs `x[mask] = number` as masked_fill_
     fetches = name == "_local_scalar_dense" or (name == "copy_" and not is_on_device(tensors[0]))
     if not fetches:
         note(name, tensors)

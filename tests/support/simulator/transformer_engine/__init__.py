@@ -19,7 +19,7 @@ from pathlib import Path
 from support.downloads import unpacked_wheel
 
 _FOR_MEGATRON = {"0.16": "2.9.0", "0.21": "2.21.0"}
-_STAND_INS = ("attention", "dense", "optimizers")
+_STAND_INS = ("attention", "dense", "optimizers", "userbuffers")
 _COMPILED_FOR_A_GPU = (
     "transformer_engine",
     "apex",

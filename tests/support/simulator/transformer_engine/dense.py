@@ -29,7 +29,9 @@ def generic_gemm(
     workspace_size, accumulate, split_accumulator, comm_overlap=None, comm_type=None, extra_output=None,
     bulk_overlap=False, alpha=1.0, beta=None,
 ):  # fmt: skip
-    unsupported(quantizer=quantizer, gelu=gelu, comm_overlap=comm_overlap)
+    unsupported(quantizer=quantizer, gelu=gelu, bulk_overlap=bulk_overlap)
+    if comm_overlap is not None and comm_type.name == "AG":
+        comm_overlap.gather()
     product, bias_gradient = alpha * _product(A, transpose_a, B, transpose_b), None
     if bias is not None and grad:
         bias_gradient = B.flatten(0, -2).float().sum(0).to(bias.dtype)
@@ -39,7 +41,9 @@ def generic_gemm(
         out = product.to(A.dtype if out_dtype is None else torch_dtype(out_dtype))
     else:
         out.copy_(product.view(out.shape) + ((1.0 if beta is None else beta) * out if accumulate else 0))
-    return [out, bias_gradient, None, None]
+    if comm_overlap is not None and comm_type.name == "RS":
+        comm_overlap.scatter(out, extra_output)
+    return [out, bias_gradient, None, extra_output]
 
 
 @kernel
