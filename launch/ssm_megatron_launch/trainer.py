@@ -135,7 +135,10 @@ class Trainer:
 
     def snapshot(self, copy: bool) -> Snapshot:
         self.gather_weights()
-        return Snapshot(self._sharded_state(is_loading=False), copy)
+        state = self._sharded_state(is_loading=False)
+        if scaler := state["optimizer"].get("grad_scaler"):
+            scaler["scale"] = scaler["scale"].cpu()  # every rank unpickles the first one's, and would open its GPU
+        return Snapshot(state, copy)
 
     def load(self, folder: Path) -> None:
         state = load_state(self._sharded_state(is_loading=True), folder)
