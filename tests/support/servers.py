@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import sys
 import threading
 from multiprocessing import forkserver, resource_tracker
 from unittest import mock
@@ -49,6 +50,9 @@ def fork(target, arguments, device="cpu", transformer_engine=False):
     process = warm_server.Process(target=target, args=arguments)
     with _starting, contextlib.ExitStack() as stack:
         if device != "cpu":  # multiprocessing knows of only one server
+            # It also gives a child, and from Python 3.12 a server, this process's path in place of their own.
+            folders = variables(device, transformer_engine)["PYTHONPATH"].split(os.pathsep)
+            stack.enter_context(mock.patch.object(sys, "path", [*sys.path, *folders]))
             connect = _server(device, transformer_engine).connect_to_new_process
             stack.enter_context(mock.patch.object(forkserver, "connect_to_new_process", connect))
         process.start()
