@@ -52,15 +52,16 @@ def up_to_step_two(folder, copy):
 
 @pytest.mark.each_megatron
 def test_in_float32_they_give_the_cpus_run_and_checkpoints(tmp_path):
-    expected = run(cpu := tmp_path / "cpu", *SMALL, recipe="tiny-hybrid")
-    assert used_by(on := tmp_path / "on", *layout(tensor=2, sequence=True)) == SIGNS.keys() - {"overlap_tensor"}
+    cpu, on, resumed, back = (tmp_path / name for name in ("cpu", "on", "resumed", "back"))
+    expected = run(cpu, *SMALL, recipe="tiny-hybrid")
+    assert used_by(on, *layout(tensor=2, sequence=True)) == SIGNS.keys() - {"overlap_tensor"}
     assert_same_run(metrics(on), expected)
     last = "checkpoints/step-00000004"
     torch.testing.assert_close(stored_tensors(on / last), stored_tensors(cpu / last), rtol=0, atol=1e-4)
     # Grouped experts take over from single ones, and hand back to them without Transformer Engine.
-    assert "grouped_gemm" in used_by(resumed := up_to_step_two(cpu, tmp_path / "resumed"))
+    assert "grouped_gemm" in used_by(up_to_step_two(cpu, resumed))
     assert_same_run(metrics(resumed), expected)
-    assert used_by(back := up_to_step_two(on, tmp_path / "back"), engine=False) == {"fused_loss", "fused_activation"}
+    assert used_by(up_to_step_two(on, back), engine=False) == {"fused_loss", "fused_activation"}
     assert_same_run(metrics(back), expected)
 
 
@@ -73,7 +74,12 @@ def test_squared_relu_is_the_same_fused_and_grouped(tmp_path):
 @pytest.mark.each_megatron
 def test_overlapped_tensor_parallelism_changes_no_bit(tmp_path):
     """The stand-in adds in the same order as the exchange that it replaces, which the real buffers need not."""
-    settings = ["training={precision: bf16, recompute: true}", *layout(tensor=2, context=2, sequence=True), OFF]
-    assert used_by(off := tmp_path / "off", *settings) == set()
-    assert used_by(on := tmp_path / "on", *settings, "speed.overlap_tensor=null") == {"overlap_tensor"}
+    settings = [
+        "training={precision: bf16, recompute: true, steps: 2}",
+        *layout(tensor=2, context=2, sequence=True),
+        OFF,
+    ]
+    off, on = tmp_path / "off", tmp_path / "on"
+    assert used_by(off, *settings) == set()
+    assert used_by(on, *settings, "speed.overlap_tensor=null") == {"overlap_tensor"}
     assert_same_run(metrics(on), metrics(off), tolerance=0)

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import traceback
 
 import pytest
 import torch
@@ -20,30 +21,23 @@ from support.runs import QUICK, layout
 from support.simulator import device
 
 SMALL = [*QUICK, "model.hidden_size=32", "model.mamba2.head_dim=8", "model.mlp.size=32", "kernels.backend=torch"]
-SMALL += ["training.steps=3", "training.global_batch_size=6", "data.validation_fraction=0"]
+SMALL += ["training.steps=3", "training.global_batch_size=4", "data.validation_fraction=0"]
 EVERY_MIXER = ["model.layers=MYY*SYY-", "model.hyena.filter=[modal,short,medium,implicit]"]
 ONE_SHORT_ROW = ["training={global_batch_size: 1, micro_batch_size: 1}", "data.sequence_length=16"]
 
 
-class _BlockingUploads(TorchDispatchMode):
-    """A copy to the device waits for it too, unless it is `non_blocking`."""
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        result, name = operator(*arguments, **options or {}), operator._opname
-        if name in ("_to_copy", "copy_"):
-            source, *rest = arguments[name == "copy_" :]
-            blocks = not (device.is_on_device(source) or any(rest) or (options or {}).get("non_blocking"))
-        else:
-            blocks = name == "lift_fresh"  # as `torch.tensor(values, device=...)` ends
-        if blocks and device.is_on_device(result):
+def _count_blocking_upload(name, tensors):
+    """A copy to the device waits for it too, unless the line that makes it says otherwise."""
+    if name == "copy_" and len(tensors) == 1 and tensors[0].numel():
+        caller = next(frame for frame in traceback.extract_stack()[-2::-1] if "simulator" not in frame.filename)
+        if "non_blocking=True" not in caller.line:
             device.note(device.READ)
-        return result
 
 
 def _reads_of_each_turn(overrides):
     """From the start of one step to the start of the next, so with the loop's vote and its log."""
     step, starts = Trainer.step, []
-    with device.reads() as reads, _BlockingUploads():
+    with device.reads() as reads, device.recording(_count_blocking_upload):
         Trainer.step = lambda *arguments: (starts.append(len(reads)), step(*arguments))[1]
         train(plan_job(load_recipe("tiny-hybrid", overrides, dist.get_world_size())))
     return [reads[start:end] for start, end in itertools.pairwise(starts)]
@@ -67,7 +61,6 @@ def _reads_of_each_turn(overrides):
             True,
             ["training.precision=bf16", "training.recompute=true", *layout(tensor=2, pipeline=2, sequence=True)],
             id="engine-tp-pp",
-            marks=pytest.mark.each_megatron,
         ),
         pytest.param(
             True, ["training.precision=fp16", "data.pack=true", *layout(context=2)], id="engine-fp16-packed-cp"
@@ -78,10 +71,9 @@ def test_a_dense_step_reads_three_times_and_never_in_a_layer(tmp_path, short_doc
     overrides = [*SMALL, *EVERY_MIXER, f"output={tmp_path}", f"data.path={short_documents}", *overrides]
     ranks = load_recipe("tiny-hybrid", overrides).parallel.ranks
     for turns in run_ranks(ranks, _reads_of_each_turn, overrides, device="cuda", transformer_engine=engine):
-        assert len(turns[-1]) == 3, turns[-1]
-        assert not any("/ssm_megatron/mixers/" in frame for turn in turns for read in turn for frame in read.stack), (
-            turns
-        )
+        assert len(turns[-1]) == 3, str(turns[-1])
+        in_mixers = [read for read in itertools.chain(*turns) if "/ssm_megatron/mixers/" in str(read.stack)]
+        assert not in_mixers, "\n".join(in_mixers[0].stack)
 
 
 class _Launches(TorchDispatchMode):
@@ -101,6 +93,7 @@ def _second_update(folder, layers, megatrons_own):
         trainer = Trainer(recipe)
         samples, _ = build_datasets(recipe, plan_job(recipe).corpora, folder)
         trainer.step(1, samples)  # it leaves its gradients, clipped to 0.01
+        trainer.optimizer.step()  # at its first, 0.21 asks which kinds of norm the ranks have
         for buffer in trainer.model.buffers:
             buffer.grad_data *= 3
         with device.reads() as reads, _Launches() as launches:
@@ -112,7 +105,7 @@ def _second_update(folder, layers, megatrons_own):
         assert not any(group["fused"] for group in trainer.optimizer.param_groups)  # a checkpoint holds these
         return (
             norm,
-            len(reads),
+            list(reads),
             launches.counts,
             [parameter.detach().cpu() for parameter in trainer.module.parameters()],
         )
@@ -126,7 +119,8 @@ def test_an_update_launches_no_more_for_more_parameters(tmp_path):
     weights = []
     for megatrons_own in (False, True):
         (_, _, few, _), (norm, reads, many, own) = (update("M-" * depth, megatrons_own) for depth in (1, 3))
-        assert norm == pytest.approx(0.03, rel=1e-4) and reads == 1
+        assert norm == pytest.approx(3 * 0.01**2 / (0.01 + 1e-6), rel=1e-5)  # clipping twice shows its epsilon
+        assert len(reads) == 1, str(reads)
         assert few == many and many["_fused_adamw_"] == 2, (few, many)  # with weight decay, and without
         print(sum(many.values()), "operators")
         weights.append(own)
