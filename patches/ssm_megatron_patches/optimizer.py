@@ -1,4 +1,4 @@
-"""Repairs to the checkpoints of Megatron's distributed optimizer, on any device."""
+"""Repairs to the checkpoints of Megatron's optimizers, on any device."""
 
 import functools
 import itertools
@@ -22,12 +22,15 @@ def _index_mixed_types(distributed: Any) -> None:
             distributed.model_param_group_index_map[parameter] = (group, order)
 
 
+def _moments(shard: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {name: torch.zeros_like(shard, requires_grad=False) for name in ("exp_avg", "exp_avg_sq")}
+
+
 def _create_adam_state(adam: torch.optim.Optimizer) -> None:
     """Megatron cannot save or load until torch's Adam has a state, which it would get at its first step."""
     for group in adam.param_groups:
         for shard in group["params"]:
-            moments = {name: torch.zeros_like(shard, requires_grad=False) for name in ("exp_avg", "exp_avg_sq")}
-            adam.state[shard] = {"step": torch.tensor(0.0), **moments}
+            adam.state[shard] = {"step": torch.tensor(0.0), **_moments(shard)}
 
 
 def _ready_to_checkpoint(init: Callable[..., None]) -> Callable[..., None]:
@@ -38,6 +41,44 @@ def _ready_to_checkpoint(init: Callable[..., None]) -> Callable[..., None]:
             _index_mixed_types(self)
             if _uses_torch_adam(self):
                 _create_adam_state(self.optimizer)
+
+    return wrapper
+
+
+def _create_fused_state(adam: Any) -> None:
+    """What Transformer Engine's or apex's Adam would make at its first step."""
+    for group in adam.param_groups:
+        if not getattr(adam, "capturable", False):
+            group.setdefault("step", 0)
+        for shard in (shard for shard in group["params"] if not adam.state.get(shard)):
+            if hasattr(adam, "initialize_state"):
+                adam.initialize_state(shard, adam.store_param_remainders and shard.dtype == torch.bfloat16)
+            else:
+                adam.state[shard] = _moments(shard)
+
+
+def _with_adam_state(read: Callable[..., Any]) -> Callable[..., Any]:
+    """The state is not made sooner because it may hold a copy of the weights, and those may yet be loaded."""
+
+    @functools.wraps(read)
+    def wrapper(self: Any, *arguments: Any, **options: Any) -> Any:
+        if type(self.optimizer).__name__ == "FusedAdam":
+            _create_fused_state(self.optimizer)
+        elif _uses_torch_adam(self) and not self.optimizer.state:
+            _create_adam_state(self.optimizer)
+        return read(self, *arguments, **options)
+
+    return wrapper
+
+
+def _from_step_zero(load: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(load)
+    def wrapper(self: Any, state_dict: dict[str, Any]) -> None:
+        state = state_dict.get("optimizer", state_dict).get("state", {})
+        if _uses_torch_adam(self) and "common_step" not in state:
+            for moments in state.values():
+                moments.setdefault("step", torch.tensor(0.0))
+        load(self, state_dict)
 
     return wrapper
 
@@ -84,8 +125,24 @@ def _unpadded_offsets(describe: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _TARGET = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+_UNSHARDED = [
+    f"megatron.core.optimizer.optimizer:{name}" for name in ("Float16OptimizerWithFloat16Params", "FP32Optimizer")
+]
 
 PATCHES = [
+    *(
+        Patch(target, _with_adam_state, "it cannot save Adam's state before the first update has made it")
+        for target in (f"{_TARGET}.get_parameter_state_dp_zero", *(f"{o}.state_dict" for o in (_TARGET, *_UNSHARDED)))
+    ),
+    *(
+        Patch(
+            f"{optimizer}.load_state_dict",
+            _from_step_zero,
+            "it does not save the step of torch's Adam while that is 0",
+            signature="self, state_dict",
+        )
+        for optimizer in _UNSHARDED
+    ),
     Patch(
         f"{_TARGET}.__init__",
         _ready_to_checkpoint,

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from support import servers
 from support.servers import warm_server  # noqa: F401
 from support.simulator import COLLECTIVES
+from support.simulator.transformer_engine.calling import calls
 
 WITH_NPU_OPERATORS = "TESTS_BIND_NPU_OPERATORS"
 
@@ -42,13 +43,18 @@ def run_ranks(count, function, *arguments, timeout=240, device="cpu", transforme
 
 
 def run_command(count, *words, timeout=240, device="cpu", transformer_engine=False):
-    """`ssm-megatron WORDS` on each rank, as torchrun would start it. The status is that of the first to fail."""
+    """`ssm-megatron WORDS` on each rank, as torchrun would start it. The status is that of the first to fail.
+
+    The result's `stand_ins` are the names of the simulator's stand-ins for compiled functions that the ranks called.
+    """
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     with tempfile.TemporaryDirectory() as name:
         folder, words = Path(name), list(map(str, words))
         with _started(count, _command, (count, folder, store.port, words), device, transformer_engine) as ranks:
             status = next((status for _, status in _as_they_end(ranks, timeout) if status), 0)
-        return subprocess.CompletedProcess(words, status, *((folder / stream).read_text() for stream in "12"))
+        result = subprocess.CompletedProcess(words, status, *((folder / stream).read_text() for stream in "12"))
+        result.stand_ins = {name for path in folder.glob("*.calls") for name in path.read_text().split()}
+        return result
 
 
 @contextlib.contextmanager
@@ -56,7 +62,8 @@ def _started(count, target, arguments, device, transformer_engine):
     environment, ranks = os.environ | servers.variables(device, transformer_engine), []
     try:
         for rank in range(count):
-            ranks.append(servers.fork(_begin, (environment, target, rank, arguments), device, transformer_engine))
+            start = (environment, transformer_engine, target, rank, arguments)
+            ranks.append(servers.fork(_begin, start, device, transformer_engine))
         yield ranks
     finally:
         for process in ranks:
@@ -77,7 +84,8 @@ def _as_they_end(ranks, timeout):
         yield rank, ranks[rank].exitcode
 
 
-def _begin(environment, target, rank, arguments):
+def _begin(environment, transformer_engine, target, rank, arguments):
+    assert not transformer_engine or sys.modules.get("transformer_engine.pytorch"), "Transformer Engine did not import"
     os.setpgrp()  # Megatron starts helper processes, which must end with the rank
     gc.freeze()  # Megatron collects garbage as it saves, which would copy every inherited page
     os.environ.update(environment)
@@ -112,4 +120,7 @@ def _command(rank, count, folder, port, words):
     for stream in (1, 2):
         os.dup2(os.open(folder / str(stream), os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
     sys.argv = ["ssm-megatron", *words]
-    importlib.import_module("ssm_megatron_launch.cli").main()
+    try:
+        importlib.import_module("ssm_megatron_launch.cli").main()
+    finally:
+        (folder / f"{rank}.calls").write_text(" ".join(calls))

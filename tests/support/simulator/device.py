@@ -106,8 +106,10 @@ def _bindings(kind):
     return ways
 
 
-def _clone(storage):
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
+def _copy(storage, device=None, non_blocking=False):
+    """For `deepcopy` and unpickling. torch's own would ask the real allocator."""
+    source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return source.to(device or storage.device, copy=True).untyped_storage()
 
 
 def install(kind):
@@ -121,4 +123,5 @@ def install(kind):
     for how, names in _bindings(kind).items():
         torch.ops.simulator.bind(how, names)
     torch.Tensor.record_stream = lambda tensor, stream: None
-    torch.UntypedStorage.clone = _clone  # as `deepcopy` does; torch's would ask the real allocator
+    torch.UntypedStorage.clone = _copy
+    torch.storage._to = lambda storage, device, *_: storage if storage.device == device else _copy(storage, device)

@@ -120,6 +120,7 @@ def _install_cuda():
     assert functions.keys() <= vars(torch.cuda).keys()
     for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
         vars(module).update({name: value for name, value in functions.items() if name in vars(module)})
+    torch.backends.cuda.is_built = lambda: True
     torch.cuda.nccl.version = lambda: (2, 29, 7)
     vars(torch.cuda.nvtx).update(range_push=_ignore, range_pop=_ignore, mark=_ignore)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from support.simulator.transformer_engine.calling import kernel, unsupported
+from support.simulator.transformer_engine.calling import kernel
 
 
 def _columns(lists):
@@ -33,10 +33,11 @@ def multi_tensor_scale_tensor(chunk, overflow, lists, scale):
 
 @kernel
 def multi_tensor_adam(chunk, overflow, lists, lr, first, second, eps, step, decoupled, corrects, decay):
-    unsupported(master_weights=len(lists) > 4)
-    for gradient, weight, mean, square in _columns(lists):
+    for gradient, narrow, mean, square, *master in _columns(lists):
+        weight = master[0] if master else narrow
         gradient = gradient.float() if decoupled else gradient.float() + decay * weight
         mean.lerp_(gradient, 1 - first)
         square.lerp_(gradient.square(), 1 - second)
         change = (mean / (1 - corrects * first**step)) / ((square / (1 - corrects * second**step)).sqrt() + eps)
         weight.sub_(lr * (change + decay * weight if decoupled else change))
+        narrow.copy_(weight)
