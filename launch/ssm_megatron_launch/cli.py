@@ -134,7 +134,7 @@ def prepare(
     from ssm_megatron_launch.data import corpus, preparation, tokenizers
     from ssm_megatron_patches.optional import hide_broken_packages
 
-    hide_broken_packages()
+    hide_broken_packages(needs_transformer_engine=False)
     files = [path for name in inputs for path in corpus.raw_files(name)]
     ends = preparation.prepare(files, output, tokenizers.load_tokenizer(tokenizer, eod_token), text_key, overwrite)
     print(f"Wrote {ends[-1]:,} tokens in {len(ends):,} documents to {output}.bin and {output}.idx")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from ssm_megatron import apex
+from ssm_megatron import apex, platforms
 from ssm_megatron_patches.declaration import Patch
 
 
@@ -32,8 +32,9 @@ PATCHES = [
     ),
 ]
 
+_ENGINE = "transformer_engine"
 # Megatron tries each of these, and survives only an ImportError.
-_OPTIONAL = ("transformer_engine", "apex", "mamba_ssm", "causal_conv1d", "flash_attn", "triton")
+_OPTIONAL = (_ENGINE, "apex", "mamba_ssm", "causal_conv1d", "flash_attn", "triton")
 
 
 def mindspeed_is_loaded() -> bool:
@@ -55,14 +56,35 @@ def hide_unusable_apex() -> Callable[[], None]:
     return show
 
 
-def hide_broken_packages() -> None:
-    """Makes each one that raises on import look absent. Call it before Megatron is imported."""
-    for name in _OPTIONAL:
-        if name in sys.modules or importlib.util.find_spec(name) is None:
-            continue
+def hide_broken_packages(needs_transformer_engine: bool = True) -> None:
+    """Makes each one that raises on import look absent. Call it before Megatron is imported.
+
+    Raises a `VersionError` if Transformer Engine imports, but Megatron cannot be imported beside it.
+    """
+    if _is_waiting(_ENGINE) and not (needs_transformer_engine and platforms.current() is platforms.CUDA):
+        _hide(_ENGINE)  # Megatron would take its Adam and norms, which run only on a GPU
+    for name in filter(_is_waiting, _OPTIONAL):
         try:
             importlib.import_module(name)
+            if name == _ENGINE:  # the package hides this part's failure, and Megatron then trips over it
+                importlib.import_module(f"{_ENGINE}.pytorch")
         except Exception as error:
-            sys.modules[name] = None  # type: ignore[assignment]
+            _hide(name)
             reason = f"{type(error).__name__}: {error}"
             logging.getLogger("ssm_megatron").warning("running without %s, whose import fails with %s", name, reason)
+    if sys.modules.get(_ENGINE) is not None:
+        show_apex = hide_unusable_apex()
+        try:
+            importlib.import_module("ssm_megatron.mcore")
+        finally:
+            show_apex()
+
+
+def _is_waiting(name: str) -> bool:
+    """Whether it is installed, and not yet imported."""
+    return name not in sys.modules and importlib.util.find_spec(name) is not None
+
+
+def _hide(package: str) -> None:
+    parts = [name for name in sys.modules if name.startswith(f"{package}.")]
+    sys.modules.update(dict.fromkeys([package, *parts]))  # type: ignore[arg-type]
