@@ -9,19 +9,24 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are imported
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 pytest.register_assert_rewrite("support")
-importlib.import_module("support.interpreter")
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=12, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(pluginmanager):
+    # No other hook comes before the conftest files further down, which import the kernels.
+    importlib.import_module("support.gpus").choose_devices(pluginmanager)
+    if not torch.cuda.is_available():
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # read when the kernels are imported
+    importlib.import_module("support.interpreter")
+    importlib.import_module("support.usable")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -53,5 +58,5 @@ def npu_operators(request, monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

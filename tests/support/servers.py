@@ -17,6 +17,7 @@ _PRELOADED = [
     "torch._dynamo",
     "pytest",
     "hypothesis",
+    "support.usable",
     "ssm_megatron.backends.triton",
     "ssm_megatron_launch.training",
     "ssm_megatron_launch.launcher",
