@@ -10,7 +10,7 @@ import pickle
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,15 +31,26 @@ def start_server() -> None:
 
 def on_ranks(count: int, function: Callable[..., Result], *arguments: Any, backend: str = "gloo") -> list[Result]:
     """Each rank's result. The first failure ends them all, since the others would wait for it."""
+    return _on_some(range(count), count, backend, function, arguments)
+
+
+def as_fake_rank(rank: int, count: int, function: Callable[..., Result], *arguments: Any) -> Result:
+    """One rank's result, in a job whose other ranks do not exist."""
+    return _on_some([rank], count, "fake", function, arguments)[0]
+
+
+def _on_some(
+    ranks: Sequence[int], count: int, backend: str, function: Callable[..., Result], arguments: Any
+) -> list[Result]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        processes = [
-            _context.Process(target=_rank, args=(rank, count, backend, folder, function, arguments))
-            for rank in range(count)
-        ]
+        processes = {
+            rank: _context.Process(target=_rank, args=(rank, count, backend, folder, function, arguments))
+            for rank in ranks
+        }
         running = {}
         try:
-            for rank, process in enumerate(processes):
+            for rank, process in processes.items():
                 process.start()
                 running[process.sentinel] = rank
             while running:
@@ -52,7 +63,7 @@ def on_ranks(count: int, function: Callable[..., Result], *arguments: Any, backe
             for rank in running.values():
                 processes[rank].kill()
                 processes[rank].join()
-        return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
+        return [pickle.loads((folder / str(rank)).read_bytes()) for rank in ranks]
 
 
 def _rank(rank: int, count: int, backend: str, folder: Path, function: Callable[..., Any], arguments: Any) -> None:

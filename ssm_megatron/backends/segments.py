@@ -4,8 +4,7 @@ The tables are built on the host and cached, so the layers of a model share them
 """
 
 import functools
-import itertools
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,24 +24,31 @@ class Span(NamedTuple):
         return self.end - self.start
 
 
-@dataclass(frozen=True)
 class Segments:
-    """Disjoint spans, each with a state of its own. A span may be empty; a token in none gives zero."""
+    """Disjoint spans, each with a state of its own. A span may be empty; a token in none gives zero.
 
-    rows: int
-    length: int
-    spans: tuple[Span, ...]
+    They do not change, and hash by value. `spans` may be given as an array [S,3].
+    """
+
+    def __init__(self, rows: int, length: int, spans: Sequence[Span] | np.ndarray) -> None:
+        self.rows, self.length = rows, length
+        self._table = np.array(spans, dtype=np.int64).reshape(-1, 3)
+        self._key = rows, length, self._table.tobytes()
+        sizes = self._table[:, 2] - self._table[:, 1]
+        self.tokens, self.longest = int(sizes.sum()), int(sizes.max(initial=0))
 
     def __len__(self) -> int:
-        return len(self.spans)
+        return len(self._table)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Segments) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
     @functools.cached_property
-    def tokens(self) -> int:
-        return sum(span.size for span in self.spans)
-
-    @functools.cached_property
-    def longest(self) -> int:
-        return max((span.size for span in self.spans), default=0)
+    def spans(self) -> tuple[Span, ...]:
+        return tuple(map(Span._make, self._table.tolist()))
 
     @property
     def has_gaps(self) -> bool:
@@ -50,7 +56,7 @@ class Segments:
 
     @functools.cached_property
     def whole_rows(self) -> bool:
-        return self.spans == tuple(Span(row, 0, self.length) for row in range(self.rows))
+        return len(self) == self.rows and self.spans == tuple(Span(row, 0, self.length) for row in range(self.rows))
 
     @functools.cached_property
     def equal_pieces(self) -> int:
@@ -65,11 +71,7 @@ class Segments:
 
     def columns(self) -> np.ndarray:
         """[3,S]: rows, starts and ends."""
-        return self._columns.copy()
-
-    @functools.cached_property
-    def _columns(self) -> np.ndarray:
-        return np.fromiter(itertools.chain.from_iterable(self.spans), np.int64).reshape(-1, 3).T
+        return self._table.copy().T
 
 
 class Chunks:
@@ -98,12 +100,18 @@ def edges_of(sizes: np.ndarray) -> np.ndarray:
     return edges
 
 
-def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """`range(start, start + size)` for each pair, end to end."""
+def ranges(starts: np.ndarray, sizes: np.ndarray, dtype: type = np.int64) -> np.ndarray:
+    """`range(start, start + size)` for each pair, end to end. It sums steps in place, since new memory is slow."""
+    if not sizes.all():
+        starts, sizes = starts[sizes > 0], sizes[sizes > 0]
     edges = edges_of(sizes)
-    values = np.repeat(starts - edges[:-1], sizes)
-    values += np.arange(edges[-1])
-    return values
+    steps: np.ndarray = np.ones(edges[-1], dtype)
+    steps[:1] = starts[:1]
+    jumps = np.diff(starts)
+    jumps -= sizes[:-1]
+    jumps += 1
+    steps[edges[1:-1]] = jumps
+    return np.cumsum(steps, dtype=dtype, out=steps)
 
 
 def device_table(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -80,12 +80,17 @@ def _readers(layout: Layout, own: np.ndarray, halo: int) -> np.ndarray:
     return ranges(own + 1, np.minimum(beyond, layout.first[layout.document[own] + 1]) - own - 1)
 
 
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """In order. Newer numpy's `unique` hashes, which is several times slower."""
+    values = np.sort(values)
+    return values[np.diff(values, prepend=-1) > 0]
+
+
 def _crosses_ranks(layout: Layout, return_state: bool) -> bool:
-    """Whether any rank reads another's tokens. It is enough to look at the token just before each segment."""
+    """Whether any rank reads another's tokens. Neighbouring segments of a document are never on one rank."""
     if return_state:
         return layout.ranks > 1 and bool(layout.edges[-1])
-    latest = np.maximum.accumulate(np.where(layout.size > 0, np.arange(len(layout)), -1))[:-1]
-    return bool(((latest >= layout.first[layout.document[1:]]) & (layout.rank[latest] != layout.rank[1:])).any())
+    return bool(((layout.size[:-1] > 0) & (layout.document[:-1] == layout.document[1:])).any())
 
 
 @functools.lru_cache(maxsize=32)
@@ -99,7 +104,7 @@ def _plan(layout: Layout, rank: int, halo: int, return_state: bool, device: torc
     stride = max(1, layout.rows * layout.length)
     to_readers = (layout.rank[readers, None] * stride + read.place)[read.owner == rank]
     to_all = np.arange(layout.ranks)[:, None] * stride + leaving.place[leaving.owner == rank]
-    destinations, sent = np.divmod(np.union1d(to_readers, to_all), stride)
+    destinations, sent = np.divmod(_distinct(np.append(to_readers, to_all)), stride)
     taken, order = np.unique(sent, return_inverse=True)
     rows, columns = np.divmod(taken, max(1, layout.length))
 

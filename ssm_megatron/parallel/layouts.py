@@ -61,8 +61,7 @@ class Layout:
         """A rank's segments, as its kernels take them."""
         if rank not in self._segments:
             own = self.held(rank)
-            columns = (self.row(own), self.start[own], self.start[own] + self.size[own])
-            spans = tuple(map(Span, *(column.tolist() for column in columns)))
+            spans = np.stack([self.row(own), self.start[own], self.start[own] + self.size[own]], 1)
             self._segments[rank] = Segments(self.rows, self.length, spans)
         return self._segments[rank]
 
@@ -73,7 +72,9 @@ class Layout:
 
     def gathered(self, segments: np.ndarray) -> np.ndarray:
         """Where these segments' tokens are when all ranks' rows are joined in rank order."""
-        return ranges(self.rank[segments] * self.length + self.start[segments], self.size[segments])
+        starts = self.rank[segments] * self.length
+        starts += self.start[segments]
+        return ranges(starts, self.size[segments], np.int32)
 
     @functools.cached_property
     def edges(self) -> np.ndarray:
@@ -129,10 +130,23 @@ def build_layout(name: LayoutName, ranks: int, rows: int, length: int, boundarie
     sizes = np.diff(edges)
     rank, start, size, position = _stretches(name, ranks, edges)
 
-    # A document takes every stretch that it touches, and then trims the two at its ends.
-    ends = position + size
+    if name == "zigzag_per_document" and sizes.all():  # no stretch is cut, and there may be very many
+        counts = np.full(len(sizes), len(size) // len(sizes))
+    else:
+        counts, rank, start, size, position = _cut(edges, rank, start, size, position)
+    if rows != 1:
+        counts, rank, start, size, position = (np.tile(c, rows) for c in (counts, rank, start, size, position))
+    document = np.repeat(np.arange(len(counts)), counts)
+    return Layout(ranks, rows, length, document, rank, start, size, position, edges_of(counts))
+
+
+def _cut(
+    edges: np.ndarray, rank: np.ndarray, start: np.ndarray, size: np.ndarray, position: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Each document's number of segments, and their columns. It takes every stretch that it touches, trimmed to fit."""
+    ends, is_empty = position + size, edges[1:] == edges[:-1]
     leading = np.minimum(np.searchsorted(ends, edges[:-1], "right"), len(ends) - 1)
-    counts = np.where(sizes > 0, np.searchsorted(ends, edges[1:]) + 1 - leading, 1)
+    counts = np.where(is_empty, 1, np.searchsorted(ends, edges[1:]) + 1 - leading)
     taken, first = ranges(leading, counts), edges_of(counts)
     rank, start, size, position = rank[taken], start[taken], size[taken], position[taken]
     heads, tails = first[:-1], first[1:] - 1
@@ -141,13 +155,8 @@ def build_layout(name: LayoutName, ranks: int, rows: int, length: int, boundarie
     size[heads] -= skipped
     position[heads] = edges[:-1]
     size[tails] = edges[1:] - position[tails]
-    empty = heads[sizes == 0]
-    rank[empty] = start[empty] = 0
-
-    if rows != 1:
-        counts, rank, start, size, position = (np.tile(c, rows) for c in (counts, rank, start, size, position))
-    document = np.repeat(np.arange(len(counts)), counts)
-    return Layout(ranks, rows, length, document, rank, start, size, position, edges_of(counts))
+    rank[heads[is_empty]] = start[heads[is_empty]] = 0
+    return counts, rank, start, size, position
 
 
 def _stretches(name: LayoutName, ranks: int, edges: np.ndarray) -> tuple[np.ndarray, ...]:

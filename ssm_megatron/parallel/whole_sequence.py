@@ -60,7 +60,7 @@ def gather_sequence(x: Tensor, placement: Placement) -> Tensor:
 def _pasts(layout: Layout, rank: int, device: torch.device) -> Tensor:
     own = layout.held_in_a_row(rank)
     first = layout.first[layout.document[own]]
-    return device_table(layout.gathered(ranges(first, own + 1 - first)), device)
+    return device_table(layout.gathered(ranges(first, own + 1 - first)), device, torch.int32)
 
 
 def gather_pasts(x: Tensor, placement: Placement) -> Tensor:
