@@ -129,3 +129,18 @@ def test_on_one_rank(case):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_context_ranks_that_share_a_gpu(ranks):
     run_ranks(ranks, context_layouts)
+
+
+def _simulated():
+    torch.manual_seed(0)
+    for case in ON_ONE_RANK:
+        if case not in (whole_rows, determinism):  # the stand-ins have neither torch's choice of kernel nor atomics
+            case()
+
+
+def test_on_a_simulated_device():
+    run_ranks(1, _simulated, device="cuda")
+
+
+def test_context_ranks_on_simulated_devices():
+    run_ranks(2, context_layouts, device="cuda")
