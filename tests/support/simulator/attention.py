@@ -49,7 +49,8 @@ def draw_seed(dropout):
 def _sequences(q, k, v, q_ends, k_ends, longest_q, longest_k, dropout, causal, scale, seed):
     assert q.dim() == 3 and q.dtype == k.dtype == v.dtype and q.shape[-1] % 8 == 0
     assert q_ends.dtype == k_ends.dtype == torch.int32 and all(t.stride(-1) == 1 for t in (q, k, v))
-    assert (q_ends[-1], k_ends[-1]) == (len(q), len(k))
+    assert (q_ends[-1], k_ends[-1]) == (len(q), len(k)) and len(q_ends) == len(k_ends) <= 2**16
+    assert all(step * t.itemsize % 16 == 0 for t in (q, k, v) for step in (t.storage_offset(), *t.stride()[:2]))
     generator = torch.Generator().manual_seed(int(seed[0]))
     spans = ([slice(*span) for span in itertools.pairwise(ends.tolist())] for ends in (q_ends, k_ends))
     for queries, keys in zip(*spans, strict=True):
@@ -87,16 +88,25 @@ def _flash_attention_backward(gradient, q, k, v, output, sums, *rest, scale=None
 def _efficient_attention_forward(q, k, v, bias, q_ends, k_ends, longest_q, longest_k, dropout, mask, *_, scale=None):
     unsupported(bias=bias, mask_from_the_first_key=mask == 1)
     assert len(q) == 1 and q.shape[2] == k.shape[2]
-    seed = draw_seed(dropout)
-    output, sums = _forward(q[0], k[0], v[0], q_ends, k_ends, longest_q, longest_k, dropout, mask, scale, seed)
-    return output[None], sums, seed, torch.empty(0), longest_q, longest_k
+    assert q_ends is None or not dropout, "with several sequences, backward draws another mask than forward"
+    seed, sizes = draw_seed(dropout), _or_one_sequence(q, k, q_ends, k_ends, longest_q, longest_k)
+    output, sums = _forward(q[0], k[0], v[0], *sizes, dropout, mask, scale, seed)
+    return output[None], sums, seed, torch.empty(0), *sizes[2:]
 
 
 @kernel
 def _efficient_attention_backward(gradient, q, k, v, bias, output, *rest, scale=None):
     *sizes, sums, dropout, seed, _, mask, _ = rest
+    sizes = _or_one_sequence(q, k, *sizes)
+    assert sizes[2] <= q.shape[1] and sizes[3] <= k.shape[1]
     gradients = _backward(output[0], sums, gradient[0], q[0], k[0], v[0], *sizes, dropout, mask, scale, seed)
     return *(part[None] for part in gradients), torch.empty(0)
+
+
+def _or_one_sequence(q, k, q_ends, *others):
+    if q_ends is not None:
+        return q_ends, *others
+    return *(torch.tensor([0, t.shape[1]], dtype=torch.int32) for t in (q, k)), q.shape[1], k.shape[1]
 
 
 def _scaled_dot_product(query, key, value, mask=None, *arguments, **options):
