@@ -147,6 +147,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TensorRanks = Annotated[int | None, typer.Option(help="Ranks that share the weights. Under torchrun, by default all.")]
 ContextRanks = Annotated[int, typer.Option(help="Ranks that share long inputs.")]
 BackendOption = Annotated[str, typer.Option(help="auto, triton, npu, torch or reference.")]
+NpuOption = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A switch of the npu backend.")]
 PrecisionOption = Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. By default the model's; fp32 on a CPU.")]
 
 
@@ -173,6 +174,7 @@ def generate(
     context_parallel: ContextRanks = 1,
     backend: BackendOption = "auto",
     precision: PrecisionOption = None,
+    npu: NpuOption = None,
 ) -> None:
     """Continue one prompt or many, printing the text as it comes."""
     from ssm_megatron_launch.inference import commands
@@ -185,7 +187,7 @@ def generate(
         "seed": seed,
     }
     settings |= {"batch_size": batch_size, "prefill_tokens": prefill_tokens}
-    where = commands.Where(run, tensor_parallel, context_parallel, backend, precision)
+    where = commands.Where(run, tensor_parallel, context_parallel, backend, precision, npu or [])
     raise typer.Exit(commands.generate(where, prompt, tokens, prompts, stop_tokens, settings, as_json))
 
 
@@ -201,11 +203,12 @@ def evaluate(
     context_parallel: ContextRanks = 1,
     backend: BackendOption = "auto",
     precision: PrecisionOption = None,
+    npu: NpuOption = None,
 ) -> None:
     """Give the loss, perplexity and bits per byte of documents of any length, and the loss by position."""
     from ssm_megatron_launch.inference import commands
 
-    where = commands.Where(run, tensor_parallel, context_parallel, backend, precision)
+    where = commands.Where(run, tensor_parallel, context_parallel, backend, precision, npu or [])
     options = {"window": window, "piece_tokens": piece_tokens, "text_key": text_key}
     raise typer.Exit(commands.evaluate(where, data, options, as_json))
 
@@ -243,7 +246,7 @@ def run(
 @app.command()
 def doctor(
     backend: Annotated[str, typer.Option(help="The backend to check.")] = "auto",
-    npu: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A switch of the npu backend.")] = None,
+    npu: NpuOption = None,
 ) -> None:
     """Report versions, devices and backends, and check every operator against the reference.
 

@@ -22,6 +22,7 @@ from ssm_megatron_launch.recipes.schema import Parallel
 from ssm_megatron_patches.optional import hide_broken_packages, hide_unusable_apex
 
 _SECONDS_WITHOUT_A_RECIPE = 60.0  # how long a rank that cannot read its recipe waits to tell the others
+_HCCL_TICK = 68  # seconds; the first Atlas training products count in these
 
 
 def launch_training(name: str, overrides: Sequence[str]) -> int:
@@ -99,12 +100,20 @@ def _prepare_process(recipe: Recipe) -> None:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ.setdefault("HCCL_DETERMINISTIC", "true")
         os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")  # Transformer Engine's attention insists
-    # HCCL has limits of its own beside a process group's, and accepts only some values.
-    seconds = math.ceil(recipe.parallel.timeout_seconds)
-    os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(min(seconds, 17340)))
-    os.environ.setdefault("HCCL_CONNECT_TIMEOUT", str(min(max(seconds, 120), 7200)))
+    for name, seconds in hccl_timeouts(recipe.parallel.timeout_seconds).items():
+        os.environ.setdefault(name, str(seconds))
     hide_broken_packages()
     hide_unusable_apex()
+
+
+def hccl_timeouts(timeout: float) -> dict[str, int]:
+    """HCCL has limits of its own beside a process group's, and accepts only some values."""
+    # An operation must give up before the group's watchdog does, or HCCL logs no cause.
+    earlier = max(1, math.ceil(timeout) - 1)
+    return {
+        "HCCL_EXEC_TIMEOUT": min(earlier // _HCCL_TICK, 255) * _HCCL_TICK or earlier,
+        "HCCL_CONNECT_TIMEOUT": min(max(math.ceil(timeout), 120), 7200),
+    }
 
 
 def _has_finished(job: Job) -> bool:

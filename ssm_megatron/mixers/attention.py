@@ -12,6 +12,7 @@ from ssm_megatron import backends
 from ssm_megatron.backends import attention as kernels
 from ssm_megatron.backends.attention import Pieces
 from ssm_megatron.backends.segments import device_table, ranges
+from ssm_megatron.backends.torch.attention import attend_in_blocks
 from ssm_megatron.mixers.standard_layers import AttentionConfig
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
@@ -78,7 +79,8 @@ def attend_in_pieces(
         return npu.attention(query, key, value, pieces, dropout)
     if not steady_shape and (output := kernels.attend_at_once(query, key, value, pieces, dropout)) is not None:
         return output
-    outputs = [_attend_to_past(*piece, dropout) for piece in pieces.split(query, key, value)]
+    attend = attend_in_blocks if npu or query.device.type == "npu" else _attend_to_past
+    outputs = [attend(*piece, dropout) for piece in pieces.split(query, key, value)]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ssm_megatron.backends.attention import Pieces
+from ssm_megatron.backends.torch.attention import attend_to_visible
 from ssm_megatron.mixers.attention import attend_in_pieces
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.cached_ops import remember, token_positions
@@ -49,9 +50,11 @@ def _attend_once_each(query: Tensor, history: Tensor, batch: CacheBatch) -> Tens
     first, longest = batch.slots[0], max(batch.starts) + 1
     in_order = batch.slots == tuple(range(first, first + len(query)))
     rows = slice(first, first + len(query)) if in_order else batch.slot_table(query.device)  # a slice copies nothing
-    keys, values = history[:, :longest][rows].permute(2, 0, 3, 1, 4)
-    visible = torch.arange(longest, device=query.device) <= token_positions(batch, query.device)[:, None, None, None]
+    pairs = history[:, :longest][rows]
+    visible = token_positions(batch, query.device)[:, None, None] >= torch.arange(longest, device=query.device)
+    if query.device.type == "npu":
+        return attend_to_visible(query[:, None], *pairs.unbind(2), visible)[:, 0]
+    keys, values = pairs.permute(2, 0, 3, 1, 4)
+    grouped = query.unflatten(1, (keys.shape[1], -1))
     with sdpa_kernel(_DECODING) if query.device.type == "cuda" else contextlib.nullcontext():
-        return F.scaled_dot_product_attention(query.unflatten(1, (keys.shape[1], -1)), keys, values, visible).flatten(
-            1, 2
-        )
+        return F.scaled_dot_product_attention(grouped, keys, values, visible[:, None]).flatten(1, 2)

@@ -15,8 +15,7 @@ class Transfer:
     def __init__(
         self, rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], group: ProcessGroup
     ) -> None:
-        self._dtype, self._row_shape = rows.dtype, rows.shape[1:]
-        self._sent = _as_float32(rows) if rows.device.type == "npu" else rows.contiguous()
+        self._sent = rows.contiguous()
         self._received = self._sent.new_empty(sum(receive_counts), *self._sent.shape[1:])
         self._work = dist.all_to_all_single(
             self._received, self._sent, list(receive_counts), list(send_counts), group=group, async_op=True
@@ -24,18 +23,7 @@ class Transfer:
 
     def wait(self) -> Tensor:
         self._work.wait()
-        received = self._received
-        if received.device.type != "npu":
-            return received
-        if received.dtype != self._dtype and self._dtype.itemsize >= 4:
-            received = received.view(self._dtype)
-        return received.to(self._dtype).view(len(received), *self._row_shape)
-
-
-def _as_float32(rows: Tensor) -> Tensor:
-    """Ascend documents this collective for float32 alone. It holds narrower values, and the bits of wider ones."""
-    flat = rows.reshape(len(rows), rows.shape[1:].numel()).contiguous()
-    return flat.float() if rows.itemsize < 4 else flat.view(torch.float32)
+        return self._received
 
 
 def exchange(rows: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int], group: ProcessGroup) -> Tensor:

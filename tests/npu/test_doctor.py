@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from ssm_megatron import backends, platforms
 from ssm_megatron_launch.doctor import examine
 from ssm_megatron_launch.doctor.collectives import check_collectives
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.launcher import hccl_timeouts
 from ssm_megatron_launch.recipes import load_recipe
 from support.ranks import run_ranks
 from support.runs import QUICK, command, metrics
@@ -59,6 +61,36 @@ def test_a_wrong_collective_is_found():
     failed, *_ = run_ranks(3, _with_a_wrong_collective)
     assert {"all_reduce (TP)", "ssd under CP"} <= failed
     assert not failed & {"all_to_all_single (CP, TP)", "attention under CP"}
+
+
+def _with_empty_buffers_lost():
+    original = dist.all_to_all_single
+
+    def faulty(received, sent, *counts, **options):
+        original(received, sent, *counts, **options).wait()
+        received *= len(sent) > 0
+        return SimpleNamespace(wait=lambda: None)
+
+    dist.all_to_all_single = faulty
+    return {outcome.check for outcome in check_collectives("torch", torch.device("cpu")) if not outcome.passed}
+
+
+def test_a_fault_that_only_the_contiguous_layout_meets_is_found():
+    _, failed = run_ranks(2, _with_empty_buffers_lost)
+    assert {
+        "all_to_all_single, empty buffers",
+        "ssd under CP, contiguous",
+        "causal_conv under CP, contiguous",
+    } <= failed
+    assert "ssd under CP" not in failed
+
+
+@pytest.mark.parametrize(
+    ("timeout", "operation", "connection"),
+    [(600, 544, 600), (544, 476, 544), (68.5, 68, 120), (10, 9, 120), (1e5, 17340, 7200)],
+)
+def test_hccl_gives_up_before_the_process_group(timeout, operation, connection):
+    assert hccl_timeouts(timeout) == {"HCCL_EXEC_TIMEOUT": operation, "HCCL_CONNECT_TIMEOUT": connection}
 
 
 def _report():

@@ -64,7 +64,10 @@ def _attention_in_a_step(folder, overrides):
         for module in trainer.module.modules():
             if isinstance(module, CoreAttention) and module.fused:
                 module.fused[0].register_forward_hook(lambda *_: ran.update(["Transformer Engine"]))
-        with device.reads() as reads, device.recording(lambda name, _: ran.update([name] * ("attention" in name))):
+        with (
+            device.reads() as reads,
+            device.recording(lambda name, _: ran.update([name] * name.endswith("attention_forward"))),
+        ):
             trainer.step(1, samples)
     return dict(ran), [read for read in reads if any("mcore/attention.py" in frame for frame in read.stack)]
 

@@ -5,29 +5,23 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-from pydantic import ValidationError
 
 from ssm_megatron import backends, platforms
-from ssm_megatron.settings.keys import checked_keys, describe
-from ssm_megatron.settings.reading import merge, parse_override
 from ssm_megatron_launch.device import join_job
 from ssm_megatron_launch.doctor import machine
 from ssm_megatron_launch.doctor.collectives import check_collectives
 from ssm_megatron_launch.doctor.operators import check_operators
 from ssm_megatron_launch.doctor.results import Outcome, outcome_table, worst_of_ranks
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import DTYPES, Kernels
+from ssm_megatron_launch.kernel_options import checked_kernels, parse_switches
+from ssm_megatron_launch.recipes.schema import DTYPES
 
 __all__ = ["examine", "self_test"]
 
 
 def examine(backend: str, npu_switches: Sequence[str]) -> int:
     """Prints the report, and returns the exit status."""
-    kernels, platform = _kernels(backend, npu_switches), platforms.current()
-    if npu_switches and backend != "npu" and platform is not platforms.NPU:
-        raise UserError(
-            f"--npu would have no effect: it sets the npu backend's switches, and this is a {platform.noun}"
-        )
+    kernels, platform = checked_kernels(backend, parse_switches(npu_switches)), platforms.current()
     in_job, leads = "RANK" in os.environ, os.environ.get("RANK", "0") == "0"
 
     def show(text: str) -> None:
@@ -67,13 +61,3 @@ def self_test(backend: str, precision: str) -> None:
         )
     if dist.get_rank() == 0:
         print(f"Self-test: all {len(outcomes)} checks passed", flush=True)
-
-
-def _kernels(backend: str, npu_switches: Sequence[str]) -> Kernels:
-    raw = {"backend": backend}
-    for switch in npu_switches:
-        raw = merge(raw, {"npu": parse_override(switch, "triton=true")})
-    try:
-        return Kernels.model_validate(checked_keys(raw, "command line", Kernels))
-    except ValidationError as error:
-        raise UserError(describe(error)) from None

@@ -9,8 +9,11 @@ from torch import Tensor
 
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.collectives import Transfer
+from ssm_megatron.parallel.layouts import LayoutName
 from ssm_megatron_launch.doctor.problems import Problem, sequence_problems
 from ssm_megatron_launch.doctor.results import Outcome, Tensors, compare
+
+_LAYOUTS: dict[LayoutName, str] = {"zigzag": "under CP", "contiguous": "under CP, contiguous"}
 
 
 def _values(rank: int, rows: int) -> Tensor:
@@ -22,9 +25,18 @@ def _values(rank: int, rows: int) -> Tensor:
 Place = Callable[[Tensor], Tensor]
 
 
-def _all_to_all(place: Place, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-    """Uneven, and with pairs that send nothing, as in the halo exchange."""
-    counts = [[(source + 2 * target) % 3 for target in range(ranks)] for source in range(ranks)]
+def _uneven(source: int, target: int) -> int:
+    """With pairs that send nothing, as in the halo exchange."""
+    return (source + 2 * target) % 3
+
+
+def _to_the_next(source: int, target: int) -> int:
+    """As in the contiguous layout, the first rank receives an empty buffer, and the last sends one."""
+    return 2 * (target == source + 1)
+
+
+def _all_to_all(count: Callable[[int, int], int], place: Place, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
+    counts = [[count(source, target) for target in range(ranks)] for source in range(ranks)]
     sent = [_values(source, sum(row)) for source, row in enumerate(counts)]
     arrived = Transfer(place(sent[rank]), counts[rank], [row[rank] for row in counts], _world()).wait()
     return arrived, torch.cat([rows.split(row)[rank] for rows, row in zip(sent, counts, strict=True)])
@@ -56,7 +68,8 @@ def _ring(place: Place, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
 
 
 _COLLECTIVES = {
-    "all_to_all_single (CP, TP)": _all_to_all,
+    "all_to_all_single (CP, TP)": partial(_all_to_all, _uneven),
+    "all_to_all_single, empty buffers": partial(_all_to_all, _to_the_next),
     "all_reduce (TP)": _all_reduce,
     "all_gather_into_tensor (TP, DP)": _all_gather,
     "reduce_scatter_tensor (TP, DP)": _reduce_scatter,
@@ -76,25 +89,28 @@ def _exchanged(
     return {"result": found}, {"result": expected}
 
 
-def _split_over_ranks(problem: Problem, backend: str, device: torch.device) -> tuple[Tensors, Tensors]:
-    cp = ContextParallel(_world(), "zigzag")
+def _split_over_ranks(
+    problem: Problem, truth: Tensors, layout: LayoutName, backend: str, device: torch.device
+) -> tuple[Tensors, Tensors]:
+    cp = ContextParallel(_world(), layout)
     found = problem.solve(backend, device, torch.float32, cp)
     shared = [f"d_{name}" for name in problem.parameters]
     for name in shared:
         dist.all_reduce(total := found[name].contiguous())
         found[name] = total
-    return found, {name: t if name in shared else cp.shard(t) for name, t in problem.truth().items()}
+    return found, {name: t if name in shared else cp.shard(t) for name, t in truth.items()}
 
 
 def check_collectives(backend: str, device: torch.device) -> list[Outcome]:
     outcomes = [
         compare(name, dtype, partial(_exchanged, collective, device, dtype))
         for name, collective in _COLLECTIVES.items()
-        for dtype in (torch.float32, torch.bfloat16)
+        for dtype in (torch.float32, torch.bfloat16, torch.float16)
     ]
     pieces = 2 * dist.get_world_size()
     for name, problem in sequence_problems(pieces * max(1, 48 // pieces), packed=False).items():
-        outcomes.append(
-            compare(f"{name} under CP", torch.float32, partial(_split_over_ranks, problem, backend, device))
-        )
+        truth = problem.truth()
+        for layout, title in _LAYOUTS.items():
+            check = partial(_split_over_ranks, problem, truth, layout, backend, device)
+            outcomes.append(compare(f"{name} {title}", torch.float32, check))
     return outcomes

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +16,7 @@ from ssm_megatron_launch.inference.evaluation import Evaluation
 from ssm_megatron_launch.inference.generation import Completion, Prompt, Token, completions
 from ssm_megatron_launch.inference.loading import load_model, recipe_for
 from ssm_megatron_launch.inference.sampling import Settings
+from ssm_megatron_launch.kernel_options import parse_switches
 from ssm_megatron_launch.launcher import start_ranks
 from ssm_megatron_launch.preflight import check_devices
 from ssm_megatron_launch.stored import open_stored
@@ -32,6 +33,7 @@ class Where(NamedTuple):
     context_parallel: int
     backend: str
     precision: str | None
+    npu: Sequence[str] = ()  # each is KEY=VALUE
 
 
 def generate(
@@ -71,13 +73,14 @@ def evaluate(where: Where, data: str, options: dict[str, Any], as_json: bool) ->
 
 
 def _on_ranks(where: Where, work: Callable[["LanguageModel", bool], None]) -> int:
+    npu = parse_switches(where.npu)
     if "RANK" not in os.environ:
         sizes = (1 if where.tensor_parallel is None else where.tensor_parallel, where.context_parallel)
-        ranks = recipe_for(open_stored(where.path), *sizes, where.backend, where.precision).parallel.ranks
+        ranks = recipe_for(open_stored(where.path), *sizes, where.backend, where.precision, npu).parallel.ranks
         if ranks > 1:
             check_devices(ranks)
             return start_ranks(ranks, sys.argv[1:])
-    with load_model(**where._asdict()) as model:
+    with load_model(**where._asdict() | {"npu": npu}) as model:
         try:
             work(model, os.environ.get("RANK", "0") == "0")
         except BackendError as error:  # some limits depend on the input

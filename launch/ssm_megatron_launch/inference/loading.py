@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,11 @@ import torch.distributed as dist
 from pydantic import ValidationError
 
 import ssm_megatron_patches
-from ssm_megatron import platforms
+from ssm_megatron import backends, platforms
 from ssm_megatron.settings.keys import describe
 from ssm_megatron_launch.device import join_job
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.kernel_options import checked_kernels
 from ssm_megatron_launch.preflight import check_kernels
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.stored import StoredModel, open_stored
@@ -33,17 +35,19 @@ def load_model(
     context_parallel: int = 1,
     backend: str = "auto",
     precision: str | None = None,
+    npu: Mapping[str, bool] | None = None,
 ) -> "LanguageModel":
     """`path` is a run folder, a checkpoint in one, or what `convert` wrote.
 
     In a job of several ranks, all call this and every method alike, and all get the same results.
     `tensor_parallel` is by default what `context_parallel` leaves of the job. `precision` is by default the
-    model's own on an accelerator, and fp32 on a CPU. `close()`, or leaving a `with` block, undoes the patches.
+    model's own on an accelerator, and fp32 on a CPU. `npu` gives this model's switches of the npu backend; by
+    default it follows the process's. `close()`, or leaving a `with` block, undoes the patches.
     """
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     tensor_parallel = max(1, ranks // max(1, context_parallel)) if tensor_parallel is None else tensor_parallel
     stored = open_stored(path, checksums=True)
-    recipe = recipe_for(stored, tensor_parallel, context_parallel, backend, precision)
+    recipe = recipe_for(stored, tensor_parallel, context_parallel, backend, precision, npu)
     if recipe.parallel.ranks != ranks:
         sizes = f"tensor {tensor_parallel} x context {context_parallel}"
         advice = "start it with torchrun" if ranks == 1 else "change the sizes or the job"
@@ -59,12 +63,21 @@ def load_model(
         from ssm_megatron_launch.model import model_of, transformer_config
         from ssm_megatron_launch.weights import load_weights
 
-        module = model_of(recipe, transformer_config(recipe)).to(platforms.current().current_device())
+        switches = recipe.kernels.npu if npu else None
+        with backends.npu_options(switches or backends.NPU):
+            module = model_of(recipe, transformer_config(recipe)).to(platforms.current().current_device())
         load_weights(module, stored.folder)
-        return LanguageModel(module.eval().requires_grad_(False), stored, stack.pop_all())
+        return LanguageModel(module.eval().requires_grad_(False), stored, stack.pop_all(), switches)
 
 
-def recipe_for(stored: StoredModel, tensor: int, context: int, backend: str, precision: str | None) -> Recipe:
+def recipe_for(
+    stored: StoredModel,
+    tensor: int,
+    context: int,
+    backend: str,
+    precision: str | None,
+    npu: Mapping[str, bool] | None = None,
+) -> Recipe:
     """A recipe that builds the model. It raises what can be known before any rank starts."""
     platform, model = platforms.current(), stored.description.model
     precision = precision or (stored.description.precision if platform.is_accelerator else "fp32")
@@ -76,6 +89,8 @@ def recipe_for(stored: StoredModel, tensor: int, context: int, backend: str, pre
         "data": {"path": "unused", "sequence_length": 1},
         "training": {"steps": 1, "global_batch_size": 1, "lr": 1, "precision": precision},
     }
+    if npu:
+        raw["kernels"]["npu"] = checked_kernels(backend, npu).npu
     try:
         recipe = Recipe.model_validate(raw)
     except ValidationError as error:

@@ -11,6 +11,8 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from ssm_megatron import backends
+from ssm_megatron.backends.switches import NpuOptions
 from ssm_megatron.mcore.inference import CachedPacking
 from ssm_megatron.mixers.cache import Slots, StateCache
 from ssm_megatron.parallel import ContextParallel
@@ -28,8 +30,10 @@ from ssm_megatron_launch.stored import StoredModel
 class LanguageModel:
     """`module` is this rank's part of Megatron's model."""
 
-    def __init__(self, module: Any, stored: StoredModel, resources: contextlib.ExitStack) -> None:
-        self.module, self.stored, self._resources = module, stored, resources
+    def __init__(
+        self, module: Any, stored: StoredModel, resources: contextlib.ExitStack, npu: NpuOptions | None = None
+    ) -> None:
+        self.module, self.stored, self._resources, self._npu = module, stored, resources, npu
         self.vocab_size, self.device = stored.vocab_size, next(module.parameters()).device
         self.context_group, self._is_closed = parallel_state.get_context_parallel_group(), False
 
@@ -117,7 +121,8 @@ class LanguageModel:
         if not len(tokens):
             return next(self.module.parameters()).new_empty(0, self.module.config.hidden_size)
         embedded = self.module.embedding(tokens[None], None)
-        return self.module.decoder(embedded, None, packed_seq_params=packing)[:, 0]
+        with backends.npu_options(self._npu or backends.NPU):
+            return self.module.decoder(embedded, None, packed_seq_params=packing)[:, 0]
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:

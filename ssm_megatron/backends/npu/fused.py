@@ -46,7 +46,8 @@ def _require(operator: str, limits: dict[str, bool]) -> None:
     for limit, holds in limits.items():
         if not holds:
             switch = operator.removeprefix("npu_")
-            raise BackendError(f"{operator} needs {limit}; set kernels.npu.{switch} to false for plain torch")
+            advice = f"set kernels.npu.{switch} to false, or give --npu {switch}=false, for plain torch"
+            raise BackendError(f"{operator} needs {limit}; {advice}")
 
 
 def rms_norm(x: Tensor, gamma: Tensor, eps: float) -> Tensor:

@@ -1,7 +1,8 @@
 """The types that Ascend documents for each aten operator on Atlas A2 training products.
 
 The source is Ascend/pytorch, docs/zh/api/native_api/pytorch_2-13-0 at commit 9e73e708a, but for `aclnn` names, which
-are CANN's operator reference. Each entry names the page's API. A backward operator has that of its forward.
+are CANN's operator reference, and `Hccl` names, which are HCCL's (docs/zh/api_ref at commit 09300b70).
+Each entry names the page's API. A backward operator has that of its forward.
 Wider types are left out, and so is any operator that a training step does not use.
 """
 
@@ -25,7 +26,7 @@ _PAGES = {
     "addmm": ("torch.addmm", "f32 f16"),
     "allgather_": ("torch.distributed.all_gather", "f32 f16 bf16 i32 bool"),
     "allreduce_": ("torch.distributed.all_reduce", "f32 f16 bf16 i32 i64 bool"),
-    "alltoall_base_": ("torch.distributed.all_to_all_single", "f32"),
+    "alltoall_base_": ("HcclAlltoAllV", "f32 f16 bf16 i32 i64 u8"),
     "arange": ("torch.arange", "f32 f16 bf16 i32 i64"),
     "baddbmm": ("torch.baddbmm", "f32 f16 bf16"),
     "bitwise_or": ("torch.bitwise_or", "i32 i64 bool u8"),
@@ -46,6 +47,7 @@ _PAGES = {
     "floor_divide": ("torch.floor_divide", "f32 f16 i32 i64 u8"),
     "gather": ("torch.gather", "f32 f16 i32 i64 bool"),
     "ge": ("torch.ge", "f32 f16 bf16 i32 i64 bool u8"),
+    "index_add": ("torch.index_add", "f32 f16 i64 bool"),
     "index_add_": ("Tensor.index_add_", "f32 f16 i64 bool"),
     "index_copy": ("torch.index_copy", "f32"),
     "index_copy_": ("Tensor.index_copy_", "f32 f16 i32 bool"),
@@ -85,6 +87,7 @@ _PAGES = {
     "triu": ("torch.triu", "f32 f16 bf16 i32 i64 bool u8"),
     "triu_": ("Tensor.triu_", "f32 f16 bf16 i32 i64 bool u8"),
     "unfold_backward": ("Tensor.unfold", "f32 f16 i32 i64 bool u8"),
+    "where": ("torch.where", "f32 f16 bf16 i32 i64 bool u8"),
     "zero_": ("Tensor.zero_", "f32 f16 bf16 i32 i64 bool u8"),
     # The page of Tensor.index_put_ lists only int64, and indexing has none. These are the kernels behind them.
     "_index_put_impl_": ("aclnnIndexPutImpl", "f32 f16 bf16 i32 i64 bool u8"),

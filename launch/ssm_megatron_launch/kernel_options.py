@@ -1,0 +1,31 @@
+"""`--backend` and `--npu`, for the commands that take no recipe."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from ssm_megatron import platforms
+from ssm_megatron.settings.keys import checked_keys, describe
+from ssm_megatron.settings.reading import merge, parse_override
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes.schema import Kernels
+
+
+def parse_switches(words: Sequence[str]) -> dict[str, Any]:
+    switches: dict[str, Any] = {}
+    for word in words:
+        switches = merge(switches, parse_override(word, "triton=true"))
+    return switches
+
+
+def checked_kernels(backend: str, npu: Mapping[str, Any]) -> Kernels:
+    try:
+        kernels = Kernels.model_validate(checked_keys({"backend": backend, "npu": dict(npu)}, "command line", Kernels))
+    except ValidationError as error:
+        raise UserError(describe(error)) from None
+    if npu and backend != "npu" and (platform := platforms.current()) is not platforms.NPU:
+        raise UserError(
+            f"--npu would have no effect: it sets the npu backend's switches, and this is a {platform.noun}"
+        )
+    return kernels

@@ -1,0 +1,33 @@
+"""Attention from float32 matrix products, for Ascend, where torch's own attention is one more fused operator."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+_BLOCK_SCORES = 2**26
+
+
+def attend_to_visible(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, dropout: float = 0.0) -> Tensor:
+    """query [B,L,H,P]; key and value [B,S,G,P]; visible [B,L,S], or what broadcasts to it."""
+    grouped = query.float().unflatten(2, (key.shape[2], -1)) * query.shape[3] ** -0.5
+    scores = torch.einsum("bigrp,bjgp->bgrij", grouped, key.float())
+    weights = torch.where(visible[:, None, None], scores, -torch.inf).softmax(-1)
+    weights = F.dropout(weights, dropout) if dropout else weights
+    return torch.einsum("bgrij,bjgp->bigrp", weights, value.float()).flatten(2, 3).to(query.dtype)
+
+
+def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    """Causal, and the queries are those of the last keys. Backward computes each block's scores again."""
+    (rows, count, heads, _), keys = query.shape, key.shape[1]
+    key, value, outputs, end = key.float(), value.float(), [], keys - count
+    for block in query.split(max(1, _BLOCK_SCORES // (rows * heads * keys)), 1):
+        end += block.shape[1]
+        seen = block, key[:, :end], value[:, :end], dropout
+        outputs.append(checkpoint(_attend_causally, *seen, use_reentrant=False, preserve_rng_state=dropout > 0))
+    return torch.cat(outputs, 1)
+
+
+def _attend_causally(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    places = torch.arange(key.shape[1], device=key.device)
+    return attend_to_visible(query, key, value, places[None, -query.shape[1] :, None] >= places, dropout)
