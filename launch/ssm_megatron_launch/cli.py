@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from ssm_megatron_launch.cluster import exits, signals, streams
+from ssm_megatron_launch.cluster import exits, save_timer, signals, streams
 from ssm_megatron_launch.errors import UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -59,11 +59,14 @@ def launch(
     rdzv_id: Annotated[str, typer.Option(help="The job's name, the same on every node.")] = "ssm-megatron",
     local_addr: Annotated[str | None, typer.Option(help="Where other nodes reach this one, if elastic.")] = None,
     max_restarts: Annotated[int, typer.Option(min=0, help="How often to start again after a failure.")] = 0,
+    save_minutes: Annotated[float | None, typer.Option(help="Also save when the last checkpoint is this old.")] = None,
 ) -> None:
     """Start one node's ranks of a training job. Run it on every node.
 
     This is torchrun's agent, but it lets a signal end in a checkpoint, and exits with the ranks' own status.
     """
+    if save_minutes is not None:
+        save_timer.ask_ranks_to_save_every(save_minutes)
     with _stoppable():
         from ssm_megatron_launch.cluster.nodes import Nodes
         from ssm_megatron_launch.launcher import default_ranks, launch_node

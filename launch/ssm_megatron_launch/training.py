@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 
 from ssm_megatron import apex, platforms
 from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED
+from ssm_megatron_launch.cluster.save_timer import SaveTimer
 from ssm_megatron_launch.doctor import self_test
 from ssm_megatron_launch.groups import megatron_groups
 from ssm_megatron_launch.monitoring import Monitor
@@ -78,6 +79,7 @@ class _Loop:
     def run(self, samples: Any, validation: Any) -> int:
         """Returns the last step, which is saved. It takes at least one, so that a requeued job always gains."""
         training, step, stopping = self.job.recipe.training, self.job.start, False
+        timer = SaveTimer()
         while step < training.steps and not stopping:
             step += 1
             figures = self._step(step, samples)
@@ -85,13 +87,15 @@ class _Loop:
                 figures["validation_loss"] = self.trainer.validate(validation)
             with self.consensus.deferring():
                 self.monitor.record(step, figures)
-            stopping, is_writing = self.consensus.poll(self.stop.reason is not None, self.saver.is_busy)
+            flags = self.stop.reason is not None, self.saver.is_busy, timer.is_due
+            stopping, is_writing, is_late = self.consensus.poll(*flags)
             if not is_writing:
                 self.saver.advance()
-            if stopping or _due(step, self.job.recipe.checkpoint.every, training.steps):
+            if stopping or is_late or _due(step, self.job.recipe.checkpoint.every, training.steps):
                 with self.consensus.together():
                     self.monitor.sync()  # a checkpoint must not be ahead of the metrics
                 self.saver.save(step)
+                timer.restart()
         self.saver.finish()
         return step
 
