@@ -18,4 +18,5 @@ exec ssm-megatron launch \
     --rdzv-endpoint "$MASTER_ADDR:${MASTER_PORT:-29500}" \
     --max-restarts "${MAX_RESTARTS:-10}" \
     ${NPROC_PER_NODE:+--nproc-per-node "$NPROC_PER_NODE"} \
+    ${SAVE_MINUTES:+--save-minutes "$SAVE_MINUTES"} \
     "$@"

@@ -1,5 +1,6 @@
 # Trains on two nodes of a Kubernetes cluster (1.31 or later): kubectl apply -f launch/kubernetes.yaml
-# Set the image, the volume claim and the arguments. The image needs this library, and launch/ in /opt/ssm-megatron.
+# Set the image, the volume claim, the requests and the arguments.
+# The image needs this library, and launch/ in /opt/ssm-megatron.
 apiVersion: v1
 kind: Service
 metadata:
@@ -42,7 +43,9 @@ spec:
             - {name: NNODES, value: "2"}
             - {name: MASTER_ADDR, value: ssm-megatron-0.ssm-megatron}
             - {name: XDG_CACHE_HOME, value: /shared/cache}
+            - {name: SAVE_MINUTES, value: "30"}  # a node that shuts down may not grant the grace period
           resources:
+            requests: {cpu: 32, memory: 256Gi}  # a pod that asks for no memory is the first to be evicted
             limits: {nvidia.com/gpu: 8}
           volumeMounts:
             - {name: shared, mountPath: /shared}

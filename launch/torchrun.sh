@@ -20,4 +20,5 @@ exec ssm-megatron launch \
     --rdzv-endpoint "${MASTER_ADDR:-127.0.0.1}:${MASTER_PORT:-29500}" \
     --max-restarts "${MAX_RESTARTS:-0}" \
     ${NPROC_PER_NODE:+--nproc-per-node "$NPROC_PER_NODE"} \
+    ${SAVE_MINUTES:+--save-minutes "$SAVE_MINUTES"} \
     "$@"
