@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from support.problems import (
     ssd_problem,
 )
 from support.ranks import run_ranks
+from support.steps import STEP_PROBLEMS, check_steps
 from support.targets import fast_targets, triton_targets
 
 TESTS = Path(__file__).parent.parent
@@ -90,6 +92,37 @@ def test_offsets_beyond_32_bits(target, order):
     )
 
 
+@pytest.fixture
+def gpu_tiles(monkeypatch):
+    """The interpreter otherwise takes tiles of its own for some kernels."""
+    monkeypatch.setattr(tiles, "INTERPRETED", False)
+
+
+@triton_targets
+@pytest.mark.parametrize("name", [*SEQUENCE_PROBLEMS, "conv-9"])
+def test_the_tiles_that_a_gpu_gets(target, name, gpu_tiles):
+    SEQUENCE_PROBLEMS.get(name, partial(conv_problem, W=9))(documents=[21, 0, 2]).check(target, torch.bfloat16)
+
+
+@triton_targets
+@pytest.mark.parametrize("name", STEP_PROBLEMS)
+def test_the_decode_tiles_that_a_gpu_gets(target, name, gpu_tiles):
+    check_steps(STEP_PROBLEMS[name], target)
+
+
+@triton_targets
+def test_a_convolutions_runs_lie_over_32_bits_apart(target, gpu_tiles, monkeypatch):
+    """A micro-batch of 320 in Nemotron-H's projection has this stride, and gets the longest runs."""
+    monkeypatch.setattr(tiles, "_ENOUGH_PROGRAMS", 0)
+    x = torch.empty(1, 392, 320 * 18560, dtype=torch.bfloat16, device=target.device)[..., :8]
+    x.copy_(torch.randn(x.shape, generator=torch.Generator().manual_seed(0)))
+    found = []
+    for tokens in (x, x.contiguous()):
+        y, _ = ops.causal_conv(tokens.requires_grad_(), x.new_tensor([[0.5, -1]]), backend="triton")
+        found.append(torch.cat([y, *torch.autograd.grad(y, tokens, tokens)]))
+    assert torch.equal(*found)
+
+
 @triton_targets
 def test_norm_offsets_beyond_32_bits(target):
     x = torch.empty(300, 2**23, dtype=torch.bfloat16, device=target.device)[:, :8]
@@ -117,7 +150,7 @@ def test_bytes_around_the_buffers_are_untouched(target, monkeypatch):
     for problem in (ssd_problem(1, 65, 3, 24, 1, 20, chunk_size=40), conv_problem(1, 65, 10, 5), norm_problem((3, 20))):
         problem.check(target)
     for make in SEQUENCE_PROBLEMS.values():
-        make(1, 5).check(target)
+        make(documents=[0, 5, 0]).check(target)  # and nothing reads the NaNs that an empty document leaves
     assert len(guarded) > 15
     assert all(whole[:margin].isnan().all() and whole[-margin:].isnan().all() for whole in guarded)
 

@@ -22,6 +22,12 @@ from ssm_megatron.backends.triton.shared_kernels import (
 
 
 @helper
+def _wide(place):
+    """For addresses. Runs lie further apart than the tokens of a tile, whose offsets are 32-bit."""
+    return place.to(tl.int64)
+
+
+@helper
 def _parameters(weight, bias, c, C: tl.constexpr, W: tl.constexpr):
     taps = ()
     for tap in tl.static_range(W):
@@ -39,7 +45,7 @@ def _window_before(x, x_token, entering, segment, start, end, first, place, c, C
     for tap in tl.static_range(W - 1):
         source = first + (tap - (W - 1))
         window = window + (
-            inputs_from(x, x_token, entering, segment, start, end, source, place, c, (c < C)[None, :], C, W),
+            inputs_from(x, x_token, entering, segment, start, end, source, _wide(place), c, (c < C)[None, :], C, W),
         )
     return window
 
@@ -50,7 +56,7 @@ def _loaded(pointer, token_stride, first, end, place, c, C: tl.constexpr, COUNT:
     tiles = ()
     for step in tl.static_range(COUNT):
         mask = tile_mask(place < end - first - step, c, C)
-        tiles = tiles + (load_tile(pointer, first + step, token_stride, place, c, mask),)
+        tiles = tiles + (load_tile(pointer, first + step, token_stride, _wide(place), c, mask),)
     return tiles
 
 
@@ -91,7 +97,8 @@ def slide_forward(
             out = _filtered(window, taps, offset, W)
             if SILU:
                 out *= sigmoid(out)
-            store_tile(y, first + step, y_token, place, c, tile_mask(place < chunk_end - first - step, c, C), out)
+            own = tile_mask(place < chunk_end - first - step, c, C)
+            store_tile(y, first + step, y_token, _wide(place), c, own, out)
 
 
 @helper
@@ -147,7 +154,8 @@ def slide_backward(
             window, d_window, d_input, d_taps = _step_back(
                 window, d_window, inputs[step], d_outs[step], taps, offset, d_taps, True, SILU, W
             )
-            store_tile(dx, first + step, dx_token, place, c, tile_mask(place < chunk_end - first - step, c, C), d_input)
+            in_run = tile_mask(place < chunk_end - first - step, c, C)
+            store_tile(dx, first + step, dx_token, _wide(place), c, in_run, d_input)
 
     for index in tl.static_range(W + 1):
         tl.store(sums + (chunk * (W + 1) + index) * C + c, tl.sum(d_taps[index], 0), mask=c < C)
