@@ -6,6 +6,8 @@ import torch
 
 from ssm_megatron.backends import attention as kernels
 from ssm_megatron.mixers.attention import attend_in_pieces, attend_to_earlier_keys
+from ssm_megatron.mixers.cache import LayerCache, StateCache
+from ssm_megatron.mixers.cached_attention import cached_attention
 from support.attention import LAYOUTS, Kernels, check, problems_for
 from support.problems import TOLERANCE, assert_agree
 from support.ranks import run_ranks
@@ -68,6 +70,21 @@ def queries_after_earlier_keys():
             assert ran.calls == _one_call(dtype)
 
 
+def prompts_and_decoding():
+    """Two sequences gain tokens together. Decoding, whose keys grow at each step, must not go to cuDNN."""
+    for dtype in _dtypes():
+        ours, theirs = StateCache(2), StateCache(2)
+        for counts in ([70, 3], [1, 9], [1, 1]):
+            tensors = [torch.randn(1, sum(counts), heads, 64).to(dtype) for heads in (4, 2, 2)]
+            on_gpu, on_cpu = (LayerCache.of(cache.batch([1, 0], counts), 0) for cache in (ours, theirs))
+            with Kernels() as ran:
+                y = cached_attention(*(t.to("cuda") for t in tensors), on_gpu, None, "auto")
+            expected = cached_attention(*(t.double() for t in tensors), on_cpu, None, "auto")
+            assert_agree({"y": y.cpu()}, {"y": expected}, TOLERANCE[dtype])
+            assert ran.calls == _one_call(dtype) if max(counts) > 1 else "cudnn" not in str(ran.calls)
+            assert ran.reads == 0
+
+
 def dropout():
     """With the identity for values, the output is the weights after dropout. Backward must drop the same ones."""
     pieces = kernels.Pieces(np.array([24, 8]), np.array([24, 40]))
@@ -113,6 +130,7 @@ ON_ONE_RANK = (
     whole_rows,
     more_documents_than_a_call_takes,
     queries_after_earlier_keys,
+    prompts_and_decoding,
     dropout,
     determinism,
 )
