@@ -53,7 +53,7 @@ def _attend_once_each(query: Tensor, history: Tensor, batch: CacheBatch) -> Tens
     pairs = history[:, :longest][rows]
     visible = token_positions(batch, query.device)[:, None, None] >= torch.arange(longest, device=query.device)
     if query.device.type == "npu":
-        return attend_to_visible(query[:, None], *pairs.unbind(2), visible)[:, 0]
+        return attend_to_visible(query[:, None], pairs[:, :, 0], pairs[:, :, 1], visible)[:, 0]
     keys, values = pairs.permute(2, 0, 3, 1, 4)
     grouped = query.unflatten(1, (keys.shape[1], -1))
     with sdpa_kernel(_DECODING) if query.device.type == "cuda" else contextlib.nullcontext():

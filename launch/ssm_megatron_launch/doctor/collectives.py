@@ -67,7 +67,7 @@ def _ring(place: Place, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
     return arrived, _values(before, 2)
 
 
-_COLLECTIVES = {
+_COLLECTIVES: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
     "all_to_all_single (CP, TP)": partial(_all_to_all, _uneven),
     "all_to_all_single, empty buffers": partial(_all_to_all, _to_the_next),
     "all_reduce (TP)": _all_reduce,

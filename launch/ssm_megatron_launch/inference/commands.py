@@ -80,7 +80,8 @@ def _on_ranks(where: Where, work: Callable[["LanguageModel", bool], None]) -> in
         if ranks > 1:
             check_devices(ranks)
             return start_ranks(ranks, sys.argv[1:])
-    with load_model(**where._asdict() | {"npu": npu}) as model:
+    arguments: dict[str, Any] = where._asdict() | {"npu": npu}
+    with load_model(**arguments) as model:
         try:
             work(model, os.environ.get("RANK", "0") == "0")
         except BackendError as error:  # some limits depend on the input
