@@ -16,6 +16,7 @@ from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.trainer import Trainer
 from ssm_megatron_launch.training import train
 from ssm_megatron_launch.update import Update
+from support import scripts
 from support.ranks import run_ranks
 from support.runs import QUICK, layout
 from support.simulator import device
@@ -125,3 +126,16 @@ def test_an_update_launches_no_more_for_more_parameters(tmp_path):
         print(sum(many.values()), "operators")
         weights.append(own)
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.each_megatron
+def test_a_script_resumes_exactly_with_the_fused_adam(tmp_path):
+    """Its step counters are on the device, and come back from a checkpoint on the host."""
+
+    def train_script(more=""):
+        flags = "--hybrid-override-pattern M-M- --ssm-backend torch --bf16 --dist-ckpt-optim-format dp_reshardable"
+        return scripts.train(f"{flags} --train-iters 4 {more}", device="cuda")
+
+    whole = train_script()
+    assert len(whole) == 4
+    assert train_script(f"--train-iters 2 --save {tmp_path}") + train_script(f"--load {tmp_path}") == whole
