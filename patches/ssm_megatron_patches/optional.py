@@ -8,6 +8,7 @@ import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ssm_megatron import apex, platforms
 from ssm_megatron_patches.declaration import Patch
@@ -18,7 +19,24 @@ def _unless_shipped(compile_helpers: Callable[[], None]) -> Callable[[], None]:
     return functools.wraps(compile_helpers)(lambda: compile_helpers() if has_makefile else None)
 
 
+def _only_with_nvcc(load: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(load)
+    def wrapper(*arguments: Any) -> None:
+        from torch.utils.cpp_extension import CUDA_HOME
+
+        if platforms.current() is platforms.CUDA and CUDA_HOME and Path(CUDA_HOME, "bin/nvcc").exists():
+            load(*arguments)
+
+    return wrapper
+
+
 PATCHES = [
+    Patch(
+        "megatron.legacy.fused_kernels:load",
+        _only_with_nvcc,
+        "it compiles nothing, but asks nvcc for its version, and torch's wheels bring no nvcc",
+        on_import=True,
+    ),
     Patch(
         "megatron.core.datasets.utils:compile_helpers",
         _unless_shipped,

@@ -101,7 +101,6 @@ def of_megatron(platform: Platform) -> list[Patch]:
         Patch(f"{RANDOM}:_get_cuda_rng_state", replace(lambda *_, **__: platform.get_rng_state()), _GENERATOR),
         Patch(f"{RANDOM}:_set_cuda_rng_state", replace(lambda s, *_, **__: platform.set_rng_state(s)), _GENERATOR),
         Patch("torch._dynamo:config.disable", replace(True), "Megatron's fusions would need a compiler"),
-        Patch("megatron.legacy.fused_kernels:load", replace(ignore), "it looks for nvcc", on_import=True),
         Patch(
             "megatron.training.initialize:_warmup_jit_function",
             replace(ignore),
