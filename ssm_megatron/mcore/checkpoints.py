@@ -8,7 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace, merge, nested_values
+from megatron.core.dist_checkpointing.dict_utils import (
+    dict_list_map_inplace,
+    dict_list_map_outplace,
+    merge,
+    nested_values,
+)
 from megatron.core.dist_checkpointing.mapping import (
     ShardedObject,
     ShardedTensor,
@@ -32,6 +37,9 @@ class Snapshot:
     """
 
     def __init__(self, state: dict[str, Any], copy: bool) -> None:
+        # Megatron sends rank 0's unsharded tensors, such as the loss scale, to all ranks. Unpickled, one that was on
+        # a GPU would make each of them start a context on GPU 0.
+        state = dict_list_map_outplace(lambda value: value.cpu() if isinstance(value, Tensor) else value, state)
         shards, common = save_preprocess(state)
         self.common = serialized(common)
         weights, optimizer = (TensorFile(f"{kind}__{dist.get_rank()}_") for kind in ("", OPTIMIZER))

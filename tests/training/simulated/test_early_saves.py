@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -11,8 +12,13 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 
 import ssm_megatron_patches
+from ssm_megatron_launch.preflight import plan_job
+from ssm_megatron_launch.recipes import load_recipe
+from ssm_megatron_launch.training import train
 from support import apex_stand_in
 from support.ranks import run_ranks
+from support.runs import QUICK, metrics, run
+from support.simulator import device
 
 pytestmark = pytest.mark.each_megatron
 FORMATS = ("fully_reshardable", "dp_reshardable")
@@ -77,3 +83,21 @@ def _save_and_load_each_optimizer(folder, adam):
 def test_megatrons_optimizers_save_and_load_before_their_first_step(adam, tmp_path):
     engine = adam == "transformer_engine"
     run_ranks(1, _save_and_load_each_optimizer, tmp_path, adam, device="cuda", transformer_engine=engine)
+
+
+def _train_on_own_device(overrides):
+    used = set()
+    with device.recording(lambda name, tensors: used.update(tensor.device.index for tensor in tensors)):
+        train(plan_job(load_recipe("tiny-mamba2", overrides, dist.get_world_size())))
+    assert used == {dist.get_rank()}  # a tensor on another's GPU would cost a context there
+
+
+def test_a_run_that_overflows_at_once_saves_and_resumes(tmp_path):
+    settings = [*QUICK, "training.precision=fp16", "training.schedule=constant", "training.warmup_fraction=0"]
+    settings += ["model.init_std=0.05", "data.sequence_length=2", "training.global_batch_size=2", "parallel.tensor=2"]
+    for steps in (1, 6):
+        overrides = [*settings, "kernels.backend=torch", f"training.steps={steps}", f"output={tmp_path / 'cuda'}"]
+        run_ranks(2, _train_on_own_device, overrides, device="cuda", transformer_engine=True)
+    found, expected = metrics(tmp_path / "cuda"), run(tmp_path / "cpu", *settings, "training.steps=6")
+    assert found[0]["grad_norm"] is None and found[-1]["grad_norm"] is not None
+    assert [step["loss"] for step in found] == pytest.approx([step["loss"] for step in expected], abs=2e-3)
