@@ -17,7 +17,6 @@ SMALL = [
     "model.mamba2={head_dim: 8, state_size: 16, ssm_size: 32}",
     "model.layers=[mamba2, attention, hyena, mlp, mamba1, attention]",
     "model.mlp.size=32",
-    "data.sequence_length=16",
     "training={global_batch_size: 2, validation_samples: 1, schedule: constant, warmup_fraction: 0}",
     "training.adam_eps=1e-4",  # or Adam makes a whole step of the rounding in a gradient that is nearly zero
 ]
@@ -68,7 +67,8 @@ def succeed(*words, ranks=1, **machine):
 def test_a_run_agrees_with_the_cpus(case, tmp_path, short_documents):
     on_cuda = functools.partial(succeed, device="cuda", transformer_engine=case.engine)
     train = ["train", "tiny-hybrid", *SMALL, f"data.path={short_documents}", f"data.pack={case.packed}"]
-    train.append(f"training.micro_batch_size={case.micro_batch}")
+    # With fewer tokens on a rank, fp16's first loss scale overflows, and a step is skipped.
+    train += [f"training.micro_batch_size={case.micro_batch}", f"data.sequence_length={16 * case.context}"]
     succeed(*train, "training.steps=3", "training.validate_every=2", f"output={tmp_path / 'cpu'}")  # in float32
 
     run, ranks = tmp_path / "cuda", case.tensor * case.context * case.pipeline
