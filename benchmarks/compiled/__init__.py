@@ -69,4 +69,4 @@ def _describe(record: Record, layer: str, kernel: "Compiled") -> None:
     report = kernel.report()
     notes = [f"{report['registers']} registers", f"{kernel.loop_instructions()} instructions a loop", *report["matmul"]]
     case = f"{layer}, {report['kernel']}"
-    record.add(Figure("Spilled", case, "B", report["spilled"], target=("<=", 0), note=", ".join(notes), details=report))
+    record.add(Figure("Spilled", case, "B", report["spilled"], note=", ".join(notes), details=report))

@@ -24,6 +24,8 @@ class Compiled:
     def report(self) -> dict[str, Any]:
         registers, spilled, products = self._amd() if "cubin" not in self.kernel.asm else self._nvidia()
         found = {"kernel": self.kernel.name, "shared": self.kernel.metadata.shared, "registers": registers}
+        if code := self.kernel.asm.get("ptx"):
+            found |= {"asynchronous": "cp.async" in code, "atomics": bool(re.search(r"\b(atom|red)\.", code))}
         return found | {"spilled": spilled, "matmul": products, **self.constants}
 
     def loop_instructions(self) -> int:

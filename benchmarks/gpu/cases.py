@@ -36,7 +36,6 @@ def real() -> list[Case]:
     return [
         *operators(32 * K),
         *_decode_steps(64, [MAMBA2, MAMBA1], EVO2),
-        *(_deterministic(shape, 32 * K) for shape in (MAMBA2, NEMOTRON)),
         *operators(8 * K),
         _step(MAMBA2, 8 * K, 8),
         *operators(2 * K),
@@ -55,7 +54,6 @@ def toy() -> list[Case]:
         *_operators(8, [mamba2], convs, hybrid, mamba1),
         Case("Selective scan", "beside plain torch", selective.beside_mamba_ssm, (mamba1, 8, True)),
         *_decode_steps(1, [mamba2, mamba1], hybrid),
-        _deterministic(mamba2, 16),
         _step(shapes.TOY_RECIPE, 16, 1),
     ]
 
@@ -75,10 +73,6 @@ def _operators(length: int, mamba2: list[Shape], convs: list[conv.Conv], hyena: 
 
 def _conv(settings: conv.Conv, length: int) -> Case:
     return Case("Causal convolution", _label(settings.name, length), conv.beside_copy_and_fla, (settings, length))
-
-
-def _deterministic(shape: Shape, length: int) -> Case:
-    return Case("Deterministic SSD", _label(shape.name, length), ssd.deterministic, (shape, length))
 
 
 def _decode_steps(batch: int, mambas: list[Shape], hyena: Shape) -> list[Case]:

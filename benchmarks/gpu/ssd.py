@@ -1,17 +1,13 @@
-"""SSD beside mamba-ssm's, and the price of determinism."""
+"""SSD beside mamba-ssm's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from benchmarks import peers
 from benchmarks.figures import Figure
 from benchmarks.gpu.device import Device
 from benchmarks.gpu.problem import Problem, step_biases, timed
 from benchmarks.gpu.shapes import Shape
-from benchmarks.measure import Disagreement
 from ssm_megatron import ops
 
 
@@ -34,29 +30,6 @@ def beside_mamba_ssm(device: Device, name: str, case: str, shape: Shape, length:
     yield Figure(
         f"{name}, peak memory", case, "MiB", own, "mamba-ssm", peaks[best], "ours/theirs", ("<=", 1), best, **place
     )
-
-
-def deterministic(device: Device, name: str, case: str, shape: Shape, length: int) -> Iterator[Figure]:
-    usual = _problem(device, shape, length).call(ops.ssd, dt_softplus=True, backend="triton")
-
-    def ours() -> Mapping[str, Tensor]:
-        torch.use_deterministic_algorithms(True)
-        try:
-            return usual()
-        finally:
-            torch.use_deterministic_algorithms(False)
-
-    def twice() -> Mapping[str, Tensor]:
-        first, second = ours(), ours()
-        if changed := [key for key in first if not torch.equal(first[key], second[key])]:
-            raise Disagreement(f"{name}: {', '.join(changed)} changed between two runs")
-        return first
-
-    error, base = device.agree(name, twice, usual), "default mode"
-    place: dict[str, Any] = {"x": length, "series": shape.name, "ratio_of": "ours/theirs"}
-    yield timed(name, case, device.times({"ours": ours, base: usual}), error, base, **place)
-    own, default = (device.peak_bytes(call) / 2**20 for call in (ours, usual))
-    yield Figure(f"{name}, peak memory", case, "MiB", own, base, default, **place)
 
 
 def _problem(device: Device, shape: Shape, length: int) -> Problem:

@@ -73,34 +73,21 @@ def without_running() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _deterministic() -> Iterator[None]:
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
 def run(record: Record) -> None:
     peers.mamba_ssm()
     quicken()
     length, heads, their_chunks = (64, 2, [64]) if record.toy else (512, 16, [128, 256, 512])
     peer = {size: count(partial(_theirs, size), length, heads) for size in their_chunks}
-    short = count(ours, length, heads)
+    with patch.object(backend.tiles, "ssd_teams", lambda spans, members: 1):  # as for a long sequence
+        short = count(ours, length, heads)
     for size, theirs in peer.items():
         check_agreement(f"SSD beside chunk {size}", short.results, theirs.results, torch.bfloat16)
     _bytes(record, f"{length} tokens", short, peer)
 
     # A short sequence is one chunk, which flatters it. Several chunks cost the same for each token at any length.
-    for size in (16,) if record.toy else (1024, 512):
-        several = count(partial(ours, size), 2 * size, heads)
-        _bytes(record, f"chunks of {size}", several, peer)
-    with _deterministic():
-        repeatable = count(partial(ours, size), 2 * size, heads)
-    check_agreement("deterministic SSD", repeatable.results, several.results, torch.bfloat16)
-    ratios = (repeatable.ratio("backward"), "default", several.ratio("backward"))
-    record.add(Figure("Deterministic SSD, bytes", f"backward, chunks of {size}", "x minimum", *ratios, "ours/theirs"))
+    for size in (128,) if record.toy else (1024, 512):
+        with patch.object(backend.tiles, "ssd_teams", lambda spans, members: 1):
+            _bytes(record, f"chunks of {size}", count(partial(ours, size), 2 * size, heads), peer)
     with without_running():
         _at_full_size(record)
 
@@ -150,6 +137,3 @@ def _at_full_size(record: Record) -> None:
                     series=model,
                 )
             )
-        with _deterministic():
-            repeatable = peak(ours).peak / 2**20
-        record.add(Figure("Deterministic SSD, memory", case, "MiB", repeatable, "default", mine, "ours/theirs"))

@@ -10,6 +10,7 @@ import triton.language as tl
 from benchmarks.traffic import scan
 from benchmarks.traffic.meter import Launch, metered
 from benchmarks.traffic.mixer import between_projections
+from ssm_megatron.backends.triton import tiles
 from ssm_megatron.backends.triton.platform import INTERPRETED
 from ssm_megatron.mixers import Mamba1, Mamba1Config, Mamba2, Mamba2Config
 
@@ -32,16 +33,17 @@ def test_the_meter_on_known_work():
     assert (meter.held, meter.peak) == (64, 64 + 320)
 
 
-def test_bytes_with_the_shortest_default_chunk():
+def test_bytes_with_the_shortest_default_chunk(monkeypatch):
+    monkeypatch.setattr(tiles, "ssd_teams", lambda spans, members: 1)  # as for a long sequence
     counted = scan.count(partial(scan.ours, 512), 1024)
     assert 2 < counted.ratio("forward") <= 2.5
-    assert 3 < counted.ratio("backward") <= 4
+    assert 5 < counted.ratio("backward") <= 5.7  # a state for each span, and its gradient, pass through memory
 
 
 def test_launches_and_programs_on_one_rank_of_a_long_sequence():
     with scan.without_running():
         launches = scan.count(scan.ours, 32768, device="meta").launches
-    assert (len(launches["forward"]), len(launches["backward"])) == (3, 6)
+    assert (len(launches["forward"]), len(launches["backward"])) == (4, 10)
     assert min(launch.programs for own in launches.values() for launch in own if launch.programs is not None) >= 256
 
 
@@ -51,8 +53,7 @@ def test_mamba2_copies_nothing_between_its_projections(rows, norm):
     with torch.device("meta"):
         mixer = Mamba2(2048, Mamba2Config(state_size=128, head_dim=64, groups=2, norm=norm), backend="triton")
     launches, size = between_projections(mixer.bfloat16(), 65536, rows)
-    rounding_of_keys = Launch("copy_", 65536 * rows * 256 * (4 + 2))
-    assert [own for own in launches if own.moved > size / 100 and own.name != "sum"] == [rounding_of_keys] * 2
+    assert [own for own in launches if own.moved > size / 100 and own.name != "sum"] == []
     assert sum(own.moved for own in launches if own.name == "sum") < size / 50
 
 

@@ -90,7 +90,7 @@ def test_huge_steps_cost_later_tokens_nothing(target, huge):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_paths_that_cross_whole_tiles(target, dtype):
     """Each head forgets at its own pace. Their gradients differ too much in size to be judged together."""
-    problem = ssd_problem(1, 320 if dtype == torch.bfloat16 else 160, 4, 16, 1, 16, extras=False, chunk_size=512)
+    problem = ssd_problem(1, 400 if dtype == torch.bfloat16 else 200, 4, 16, 1, 16, extras=False, chunk_size=512)
     problem.shared["A"] = -torch.tensor([0.002, 0.2, 0.5, 2]) / problem.tokens["dt"].mean()
     problem.tokens["dt"][:, 70, 0] = 1e3
     problem = problem.rounded(dtype)

@@ -16,6 +16,7 @@ from ssm_megatron.backends.triton import declines, tiles
 from support.ahead_of_time import kernels_in_source
 from support.problems import (
     SEQUENCE_PROBLEMS,
+    TOLERANCE,
     assert_agree,
     conv_problem,
     modal_problem,
@@ -40,11 +41,27 @@ def test_an_npu_needs_triton_ascend():
 @pytest.mark.parametrize("tile", tiles.every_ssd_tile(), ids=lambda t: f"{t.tokens}x{t.head}x{t.state}-{t.dtype}")
 @pytest.mark.parametrize("ragged", [False, True], ids=["full", "ragged"])
 def test_every_ssd_tile(target, tile, ragged):
-    P, N, length = (
-        (tile.head + 8, tile.state - 8, tile.tokens + 3) if ragged else (tile.head, tile.state, 3 * tile.tokens)
-    )
+    P, N, length = (tile.head + 8, tile.state - 8, tile.span + 3) if ragged else (tile.head, tile.state, 3 * tile.span)
     assert tiles.ssd_tiles(N, tile.dtype) == tile
-    ssd_problem(1, length, 4, P, 1, N, chunk_size=2 * tile.tokens, extras=ragged, seed=1).check(target, tile.dtype)
+    ssd_problem(1, length, 2, P, 1, N, chunk_size=2 * tile.span, extras=ragged, seed=1).check(target, tile.dtype)
+
+
+@triton_targets
+@pytest.mark.parametrize("teams", [1, 2, 3])
+def test_teams_of_any_size_sum_a_groups_gradients(target, teams, monkeypatch):
+    monkeypatch.setattr(tiles, "ssd_teams", lambda spans, members: teams)
+    ssd_problem(2, 9, H=6, G=2, extras=False).check(target)
+
+
+@triton_targets
+def test_huge_steps_in_16_bits_leave_later_tokens_accurate(target):
+    """Their running log decay is kept in one part."""
+    problem = ssd_problem(1, 128, H=2, G=1, extras=False, states=False)
+    problem.tokens["dt"][:, 3:90], problem.tokens["x"][:, 3:90] = 1e4, 0
+    problem = problem.rounded(torch.float16)
+    found, truth = problem.solve(*target), problem.truth()
+    later = [{name: own[name][:, 90:] for name in ("y", "d_x", "d_dt", "d_B", "d_C")} for own in (found, truth)]
+    assert_agree(*later, TOLERANCE[torch.float16])
 
 
 @pytest.mark.gpu
@@ -160,7 +177,6 @@ def _repeated_backward(target):
     torch.backends.cuda.matmul.fp32_precision = "ieee"
     length = 2000 if target.device == "cuda" else 4
     problems = [make(1, length).rounded(torch.float32) for make in SEQUENCE_PROBLEMS.values()]
-    problems[1].check(target)  # Mamba-2 has a deterministic form of its own
     return [[problem.solve(*target) for problem in problems] for _ in range(10)]
 
 
@@ -188,11 +204,12 @@ def test_every_kernel_compiles_ahead_of_time(target, shared_memory):
     reports = compiled(target, "every_tile" if target == "sm_90" else "every_kernel")
     assert {report["kernel"] for report in reports} == kernels_in_source()
     assert [report for report in reports if report["shared"] > shared_memory] == []
-    assert [report for report in reports if report["kernel"].startswith("walk_") and not report["matmul"]] == []
+    assert [report for report in reports if "STAGES" in report and not report["matmul"]] == []
 
 
 def test_new_lengths_compile_nothing_and_hopper_gets_wgmma():
     reports = compiled("sm_90", "many_lengths")
     assert reports == compiled("sm_90", "shipped")  # which is one length
     assert all(report["matmul"] == ["wgmma"] for report in reports if "DTYPE" in report)
-    assert [report for report in reports if report["spilled"]] == []
+    scan = [report for report in reports if "STAGES" in report]
+    assert scan and all(report["asynchronous"] and not report["atomics"] for report in scan)

@@ -4,7 +4,6 @@ Run as `python -m support.ahead_of_time TARGET SCENARIO` with TRITON_INTERPRET u
 for each compilation.
 """
 
-import contextlib
 import json
 import sys
 from pathlib import Path
@@ -79,7 +78,7 @@ def every_kernel():
     decode_steps()
     training_layer(states=True)
     other_layers(states=True, pairs=True)
-    launch(ssd_problem(1, 64, 2, 32, 1, 32, chunk_size=32, states=False), torch.float32)
+    launch(ssd_problem(1, 128, 2, 32, 1, 32, chunk_size=64, states=False), torch.float32)
     launch(conv_problem(C=64, W=9), torch.float32)
 
 
@@ -89,8 +88,7 @@ def every_tile():
         # float16 differs from bfloat16 only in the instruction's name. Other scenarios reach the last two.
         if tile.dtype != torch.float16 and (tile.state, tile.dtype) not in ((128, torch.bfloat16), (64, torch.float32)):
             launch(ssd_problem(1, 64, 2, tile.head, 1, tile.state, states=False, extras=False), tile.dtype)
-    with deterministic():
-        launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False), torch.float16)
+    launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False), torch.float16)
     launch(conv_problem(C=64, W=1), torch.float32)
     launch(conv_problem(C=64, W=7), torch.float32)
     launch(conv_problem(C=64, W=128), torch.float32)
@@ -101,13 +99,6 @@ def every_tile():
     spanning = backend.norm.NormOptions(1e-5, 64, 128, False, torch.clone)
     x = torch.ones(4, 64, requires_grad=True)
     backend.gated_rms_norm(x, torch.ones(64), x, None, spanning).backward(x)
-
-
-@contextlib.contextmanager
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
 
 
 if __name__ == "__main__":

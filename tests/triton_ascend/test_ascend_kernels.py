@@ -34,8 +34,9 @@ FLOAT, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
 # Several chunks, several blocks of channels with a ragged last one, states, and every optional argument.
 OPERATORS = {
     "ssd": (
-        partial(ssd_problem, H=2, P=20, G=1, N=LARGEST["ssd"] - 8, chunk_size=32, documents=[37, 0, 2]),
-        {"summarize_chunks", "pass_states", "walk_outputs", "walk_reader_gradients", "walk_writer_gradients"},
+        partial(ssd_problem, H=2, P=20, G=1, N=LARGEST["ssd"] - 8, chunk_size=32, documents=[37, 0, 2, 1]),
+        {"tabulate_decays", "summarize_chunks", "pass_states", "walk_outputs", "replay_states"}
+        | {"sum_score_gradients", "sum_key_gradients", "gather_step_gradients"},
     ),
     "conv": (partial(conv_problem, C=70, documents=[67, 0, 2]), {"conv_forward", "conv_backward"}),
     "wide-conv": (
@@ -159,11 +160,6 @@ def test_smaller_ssd_tile(tile, launches):
 def test_decode_step(name, launches):
     check_steps(STEPS[name], TARGET, BFLOAT)
     assert len({name for name, _ in launches} & STEP_KERNELS) == 1
-
-
-def test_ssd_without_atomics(launches, monkeypatch):
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    OPERATORS["ssd"][0]().check(TARGET)
 
 
 def test_norm_in_pieces_across_ranks(launches):

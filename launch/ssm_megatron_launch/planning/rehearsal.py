@@ -118,7 +118,7 @@ def _fake_job(tensor: int, context: int, context_rank: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _determinism(wanted: bool) -> Iterator[None]:
-    """The deterministic kernels need more memory."""
+    """torch's deterministic kernels may allocate otherwise."""
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(wanted)
     try:

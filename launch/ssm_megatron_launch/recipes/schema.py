@@ -130,7 +130,7 @@ class Kernels(Section):
     backend: BackendName = "auto"
     """Which kernels run the operators; see [backends](operators.md#backends)."""
     deterministic: bool = False
-    """Bit-identical runs on GPUs, at [some cost in memory](operators.md#determinism)."""
+    """Bit-identical runs on GPUs, at [some cost in speed](operators.md#determinism)."""
     transformer_engine: bool | None = None
     """Use Transformer Engine's linears and, in 16 bits and Megatron's own context layout, its attention; by default
     where it is present."""

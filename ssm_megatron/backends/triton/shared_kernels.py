@@ -59,10 +59,16 @@ def matmul(a, b, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
 
 
 @helper
-def spare(a):
-    """A left operand that is needed again after its product, which on Ascend may overwrite it."""
+def spare(a, turn=None):
+    """A left operand that is needed again after its product, which on Ascend may overwrite it.
+
+    If it was made before a loop, the loop's `turn` keeps the copy from being made there too.
+    """
     if ASCEND and not INTERPRETED:
-        return a + 0.0
+        if turn is None:
+            return a + 0.0
+        else:
+            return a + (turn * 0.0).to(a.dtype)
     else:
         return a
 

@@ -1,21 +1,23 @@
-"""Launches Mamba-2's scan: at most three kernels forward, and four backward (five with a gate)."""
+"""Launches Mamba-2's scan."""
 
 import math
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from ssm_megatron.backends.interface import Gradients, Relay, ScanInputs, ScanOptions
 from ssm_megatron.backends.segments import Segments
-from ssm_megatron.backends.splitting import claim_gradient
 from ssm_megatron.backends.triton import tiles
-from ssm_megatron.backends.triton.decay_kernels import ROWS
+from ssm_megatron.backends.triton.decay_kernels import tabulate_decays
 from ssm_megatron.backends.triton.platform import grid
-from ssm_megatron.backends.triton.ssd_gradient_kernels import walk_reader_gradients, walk_writer_gradients
+from ssm_megatron.backends.triton.ssd_gradient_kernels import (
+    gather_step_gradients,
+    sum_key_gradients,
+    sum_score_gradients,
+)
 from ssm_megatron.backends.triton.ssd_kernels import walk_outputs
-from ssm_megatron.backends.triton.ssd_summary_kernels import CLEARED_BLOCK, pass_states, summarize_chunks
+from ssm_megatron.backends.triton.ssd_summary_kernels import pass_states, replay_states, summarize_chunks
 from ssm_megatron.backends.triton.tables import (
     chunk_table,
     contiguous,
@@ -24,112 +26,122 @@ from ssm_megatron.backends.triton.tables import (
     strided,
     with_adjacent_channels,
 )
+from ssm_megatron.backends.triton.tiles import cdiv
 
 _PASS_BLOCK = 512
+_HEAD_BLOCK = 16
 
 
 class _Launcher:
     """The buffers and arguments that the kernels have in common."""
 
-    def __init__(self, inputs: ScanInputs, options: ScanOptions, segments: Segments, kept: Gradients = ()) -> None:
-        self.segments, self.options = segments, options
+    def __init__(self, inputs: ScanInputs, options: ScanOptions, segments: Segments, decays: Tensor | None) -> None:
+        self.segments = segments
         self.heads, self.head_dim = inputs.x.shape[2:]
         self.groups, self.state_size = inputs.B.shape[2:]
         self.x, self.B, self.C, self.dt = map(with_adjacent_channels, (inputs.x, inputs.B, inputs.C, inputs.dt))
         self.z = None if inputs.z is None else with_adjacent_channels(inputs.z)
-        self.A, self.dt_bias, D = inputs.A.contiguous(), contiguous(inputs.dt_bias), inputs.D
-        self.tokens = strided(self.x, self.B, self.C, self.z)
+        self.A, D = inputs.A.contiguous(), inputs.D
         self.skip = (None, 0, 0) if D is None else (D, D.stride(0), D.stride(1) if D.dim() == 2 else 0)
+        self.steps = (contiguous(inputs.dt_bias), *(options.dt_limit or (-math.inf, math.inf)))
+        self.softplus, self.sizes = options.dt_softplus, {"P": self.head_dim, "N": self.state_size}
 
         dtype = torch.promote_types(self.x.dtype, torch.promote_types(self.B.dtype, self.C.dtype))
-        self.tiles = tiles.ssd_tiles(self.state_size, dtype)
-        self.blocks = triton.cdiv(self.head_dim, self.tiles.head)
-        size = options.chunk_size or tiles.ssd_chunk_size(segments, self.heads * self.blocks)
-        self.table = chunk_table(segments, size, self.tiles.tokens, self.x.device)
-        self.decays = kept[0] if kept else self.floats(self.table.tiles, self.heads, ROWS.value, self.tiles.tokens)
-        self.elapsed = kept[1] if kept and kept[1] is not None else self.floats(self.table.chunks, self.heads)
+        self.tiles = own = tiles.ssd_tiles(self.state_size, dtype)
+        self.blocks, self.parts = cdiv(self.head_dim, own.head), cdiv(self.state_size, own.key)
+        size = options.chunk_size or tiles.ssd_chunk_size(segments, self.heads * self.blocks, own.span)
+        size = min(cdiv(size, own.span) * own.span, tiles.LONGEST_CHUNK)
+        self.table = chunk_table(segments, size, own.span, self.x.device)
+        self.spans = chunk_table(segments, own.span, own.span, self.x.device)
+        self.teams = tiles.ssd_teams(self.spans.chunks * self.groups, self.heads // self.groups * self.blocks)
+        self.decays = self.floats(self.spans.chunks, self.heads, own.rows, own.span) if decays is None else decays
 
     def floats(self, *shape: int) -> Tensor:
         return self.x.new_empty(shape, dtype=torch.float32)
 
-    def optional(self, states: Tensor | None) -> tuple[Tensor, int]:
-        """A pointer, which is not followed if there are no states, and whether there are."""
-        return (self.elapsed, 0) if states is None else (states, 1)
-
     def reaching(self, states: Tensor | None, gaps: Tensor | None, incoming: Tensor | None) -> tuple[Any, ...]:
-        return self.optional(states)[0], *self.optional(gaps), contiguous(incoming)
+        """Without `states` the kernels get a pointer that they do not follow."""
+        linked = (self.decays, self.decays, 0) if states is None else (states, gaps, 1)
+        return *linked, contiguous(incoming)
 
-    def launch(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+    def by_chunk(self, kernel: Any, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
         grid(kernel, self.table.chunks * self.heads * self.blocks)(
-            *(*arguments, self.A, self.decays, self.table.entries, self.heads, self.heads // self.groups),
-            P=self.head_dim,
-            N=self.state_size,
+            *(*strided(*tokens), *arguments),
+            *(self.A, self.decays, self.table.entries, self.heads, self.heads // self.groups),
             **constants,
-            **self.tiles.constants(),
-            **self.tiles.launch(kernel.__name__),
+            **self.sizes,
+            **self.tiles.walking(kernel.__name__),
         )
 
-    def summarize(
-        self, relay: Relay, dy: Tensor | None = None, cleared: Tensor | None = None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Summarizes chunks, then segments, and sends the latter. Given `dy`, does so for the state's gradient.
+    def by_team(self, kernel: Any, parts: int, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
+        grid(kernel, self.spans.chunks * self.groups * self.teams * parts)(
+            *(*strided(*tokens), *arguments, self.decays, self.spans.entries, self.teams, self.heads, self.groups),
+            **constants,
+            **self.sizes,
+            **self.tiles.summing(kernel.__name__),
+        )
+
+    def by_span(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        grid(kernel, self.spans.chunks * cdiv(self.heads, _HEAD_BLOCK))(
+            *(*arguments, *self.steps, self.A, self.decays, self.spans.entries, self.heads, self.softplus),
+            ROWS=self.tiles.rows,
+            SPAN=self.tiles.span,
+            BLOCK_H=_HEAD_BLOCK,
+            **constants,
+        )
+
+    def walk(self, y: Tensor, reaching: tuple[Any, ...], dy: Tensor | None, ungated: Tensor | None) -> None:
+        tokens = (self.x, self.B, self.C, y, self.z, dy, ungated)
+        self.by_chunk(walk_outputs, tokens, *self.skip, None, *reaching, REVERSE=False)
+
+    def summarize(self, relay: Relay, values: Tensor, keys: Tensor, reverse: bool) -> Gradients:
+        """Summarizes chunks, then segments, and sends the latter. In reverse, does so for the state's gradient.
 
         Returns what reaches each chunk from the rest of its segment, and the steps between the chunk and the
-        segment's edge. Both are None if every segment is one chunk. `cleared` [blocks,CLEARED_BLOCK] is zeroed.
+        segment's edge. Both are None if every segment is one chunk.
         """
-        chunks, reverse = self.table.chunks, dy is not None
-        needed = chunks > len(self.segments) or relay.wants_summary
-        states = self.floats(chunks, self.heads, self.head_dim, self.state_size) if needed else None
-        if not reverse:
-            limits = self.options.dt_limit or (-math.inf, math.inf)
-            arguments = (
-                *strided(self.x, self.B, None, self.dt),
-                self.dt_bias,
-                *limits,
-                *self.optional(states),
-                self.elapsed,
-            )
-            self.launch(summarize_chunks, *arguments, None, 0, 0, SOFTPLUS=self.options.dt_softplus)
-        elif needed:
-            count = 0 if cleared is None else len(cleared)
-            clearing = (cleared, count, triton.cdiv(count, max(1, chunks * self.heads * self.blocks)))
-            arguments = (*strided(dy, self.C, self.z, None), None, 0, 0, states, 1, None)
-            self.launch(summarize_chunks, *arguments, *clearing, SOFTPLUS=False)
-        elif cleared is not None:
-            cleared.zero_()
-        if states is None:
+        chunks, count, whole = self.table.chunks, len(self.segments), relay.wants_summary
+        if chunks == count and not whole:
             return None, None
+        states = self.floats(chunks, self.heads, self.head_dim, self.state_size)
+        elapsed, gaps = self.floats(chunks, self.heads), self.floats(chunks, self.heads)
+        self.by_chunk(summarize_chunks, (values, keys), states, elapsed, int(whole), REVERSE=reverse)
 
-        gaps, summary, elapsed = self.floats(chunks, self.heads), None, None
-        if relay.wants_summary:
-            summary = self.floats(len(self.segments), *states.shape[1:])
-            elapsed = self.floats(len(self.segments), self.heads, 1, 1)
+        summary = self.floats(count, *states.shape[1:]) if whole else None
+        summary_elapsed = self.floats(count, self.heads, 1, 1) if whole else None
         size = self.head_dim * self.state_size
-        grid(pass_states, len(self.segments) * self.heads * triton.cdiv(size, _PASS_BLOCK))(
-            states,
-            self.elapsed,
-            gaps,
-            self.A,
-            self.table.first,
-            summary,
-            elapsed,
-            self.heads,
-            size,
-            reverse,
-            _PASS_BLOCK,
+        grid(pass_states, count * self.heads * cdiv(size, _PASS_BLOCK))(
+            *(states, elapsed, gaps, self.A, self.table.first, summary, summary_elapsed),
+            *(self.heads, size, reverse, _PASS_BLOCK),
         )
         if summary is not None:
-            relay.send(summary, None if reverse else elapsed)
-        return (states, gaps) if chunks > len(self.segments) else (None, None)
+            relay.send(summary, None if reverse else summary_elapsed)
+        return (states, gaps) if chunks > count else (None, None)
+
+    def key_gradient(
+        self, values: Tensor, keys: Tensor, others: Tensor, span_states: Tensor, d_scores: Tensor, readers: bool
+    ) -> tuple[Tensor, Tensor]:
+        """That of `keys`, and the sums of the paths that leave each span, or for `readers` enter it."""
+        gradient = by_team = gradient_of(keys, self.segments)
+        if self.teams > 1:
+            new = keys.new_zeros if self.segments.has_gaps else keys.new_empty
+            by_team = new(*keys.shape[:2], self.groups * self.teams * self.state_size)
+        paths = self.floats(self.spans.chunks, self.heads * self.blocks, self.parts, self.tiles.span)
+        tokens = (values, keys, others, by_team)
+        self.by_team(sum_key_gradients, self.parts, tokens, span_states, d_scores, paths, READERS=readers)
+        gradient = gradient.unflatten(2, (self.groups, self.state_size))
+        if self.teams > 1:
+            torch.sum(by_team.unflatten(2, (self.groups, self.teams, self.state_size)), 3, out=gradient)
+        return gradient, paths
 
 
 def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
-    launcher = _Launcher(inputs, options, segments)
-    reaching = launcher.summarize(relay)
+    launcher = _Launcher(inputs, options, segments, None)
+    launcher.by_span(tabulate_decays, *strided(launcher.dt), TILE=launcher.tiles.tokens)
+    states, gaps = launcher.summarize(relay, launcher.x, launcher.B, reverse=False)
     y = like(launcher.x, segments)
-    states = launcher.reaching(*reaching, relay.receive())
-    launcher.launch(walk_outputs, *launcher.tokens, *strided(y, None), *launcher.skip, *states)
-    return y.view(inputs.x.shape), (launcher.decays, launcher.elapsed, *reaching)
+    launcher.walk(y, launcher.reaching(states, gaps, relay.receive()), None, None)
+    return y.view(inputs.x.shape), (launcher.decays, states, gaps)
 
 
 def backward(
@@ -141,67 +153,41 @@ def backward(
     kept: Gradients,
     dy: Tensor,
 ) -> Gradients:
-    launcher = _Launcher(inputs, options, segments, kept)
-    rows, length, heads, head_dim = inputs.x.shape
-    table, blocks = launcher.table, launcher.blocks
-    dy = with_adjacent_channels(dy)
-    reaching = launcher.reaching(kept[2], kept[3], entering)
-
-    # Atomic adds arrive in any order. The deterministic form spends memory on a dB and dC for each program.
-    writers = heads // launcher.groups * blocks
-    shared = writers > 1 and not torch.are_deterministic_algorithms_enabled()
-    shape = torch.Size([2, rows, length, launcher.groups, 1 if shared else writers, launcher.state_size])
-    dtype, block = torch.float32 if shared else launcher.tiles.dtype, CLEARED_BLOCK.value
-    padded = dy.new_empty(triton.cdiv(shape.numel(), block), block, dtype=dtype)
-    dB, dC = key_sums = padded.flatten()[: shape.numel()].view(shape)
-    d_reaching = launcher.summarize(relay, dy, padded if shared or segments.has_gaps else None)
-
-    dz = None
+    launcher = _Launcher(inputs, options, segments, kept[0])
+    x, B, C, dy = launcher.x, launcher.B, launcher.C, with_adjacent_channels(dy)
+    spans, span, (heads, head_dim) = launcher.spans.chunks, launcher.tiles.span, inputs.x.shape[2:]
+    reaching, dz = launcher.reaching(kept[1], kept[2], entering), None
     if launcher.z is not None:
-        dz = gradient_of(launcher.z, segments)
-        launcher.launch(walk_outputs, *launcher.tokens, *strided(dz, dy), *launcher.skip, *reaching)
-        dz = dz.view(inputs.x.shape)
+        dz, gated, dy = gradient_of(launcher.z, segments), dy, like(dy, segments)
+        launcher.walk(dz, reaching, gated, dy)
+    d_reaching = launcher.summarize(relay, dy, C, reverse=True)
 
-    leaving = None
-    if d_reaching[0] is not None or relay.wants_summary or relay.receive() is not None:
-        leaving = launcher.floats(table.chunks, heads, head_dim, launcher.state_size)
-    path_sums = launcher.floats(table.tiles, heads, blocks, 2, launcher.tiles.tokens)
-    handed_over = (*launcher.optional(leaving), path_sums, launcher.floats(table.tiles, heads, blocks))
-    by_channel = (
-        launcher.floats(table.chunks, heads, head_dim) if inputs.D is not None and inputs.D.dim() == 2 else None
-    )
-    parameter_sums = launcher.floats(table.chunks * blocks, 3, heads)
-    launcher.launch(
-        walk_reader_gradients,
-        *(*launcher.tokens, *strided(dy, dC), *handed_over, parameter_sums, by_channel, *reaching),
-        SHARED=shared,
-    )
+    # These need no state, so the exchange runs beside them.
+    d_scores = x.new_empty(spans * launcher.groups * launcher.teams, span, span, dtype=launcher.tiles.dtype)
+    within = launcher.floats(spans, heads * launcher.blocks, 3, span)
+    dD = None if inputs.D is None else launcher.floats(spans * 2, heads, head_dim)
+    launcher.by_team(sum_score_gradients, 3, (x, dy, B, C), d_scores, within, dD)
+    if inputs.D is not None and dD is not None:
+        dD = dD.sum(0 if inputs.D.dim() == 2 else (0, 2))
 
-    dx = gradient_of(launcher.x, segments)
-    if blocks == 1:
-        d_dt = gradient_of(launcher.dt, segments)
-    else:
-        d_dt = (dy.new_zeros if segments.has_gaps else dy.new_empty)(rows, length, heads, blocks, dtype=torch.float32)
-    launcher.launch(
-        walk_writer_gradients,
-        *(*launcher.tokens, *strided(dy, dB), *handed_over, *strided(dx, d_dt), *launcher.skip),
-        *(parameter_sums, *launcher.reaching(*d_reaching, relay.receive())),
-        SHARED=shared,
-    )
+    # One buffer holds the states' gradients, and then the states.
+    span_states = x.new_empty(spans, heads, head_dim, launcher.state_size, dtype=launcher.tiles.dtype)
+    dx = gradient_of(x, segments)
+    arguments = ((dy, C, B, dx, None, None, None), *launcher.skip, span_states)
+    launcher.by_chunk(walk_outputs, *arguments, *launcher.reaching(*d_reaching, relay.receive()), REVERSE=True)
+    del d_reaching
+    dB, starting = launcher.key_gradient(x, B, C, span_states, d_scores, readers=False)
+    passing = launcher.floats(spans, heads, launcher.blocks)
+    launcher.by_chunk(replay_states, (x, B), span_states, passing, *reaching)
+    dC, ending = launcher.key_gradient(dy, C, B, span_states, d_scores, readers=True)
 
-    dA, d_dt_bias, dD = parameter_sums.sum(0)
-    dB, dC = _key_gradients(inputs, key_sums.squeeze(4) if shape[4] == 1 else key_sums.sum(4))
+    d_dt, parameter_sums = gradient_of(launcher.dt, segments), launcher.floats(spans, 2, heads)
+    arguments = (*strided(launcher.dt, d_dt), within, starting, ending, passing, parameter_sums)
+    launcher.by_span(gather_step_gradients, *arguments, BLOCKS=launcher.blocks, PARTS=launcher.parts)
+    dA, d_dt_bias = parameter_sums.sum(0)
     return (
-        *(dx.view(inputs.x.shape), d_dt if blocks == 1 else d_dt.sum(3), dA, dB, dC),
-        None if inputs.D is None else dD if by_channel is None else by_channel.sum(0),
-        dz,
+        *(dx.view(inputs.x.shape), d_dt, dA, dB, dC),
+        dD,
+        None if dz is None else dz.view(inputs.x.shape),
         None if inputs.dt_bias is None else d_dt_bias,
     )
-
-
-def _key_gradients(inputs: ScanInputs, sums: Tensor) -> tuple[Tensor, ...]:
-    """Rounds the sums [2,B,L,G,N] to dB and dC."""
-    places = [claim_gradient(keys) for keys in (inputs.B, inputs.C)]
-    if places[0] is None and places[1] is None and inputs.B.dtype == inputs.C.dtype:
-        return sums.to(inputs.B.dtype).unbind()
-    return tuple(own if place is None else place.copy_(own) for place, own in zip(places, sums, strict=True))

@@ -1,214 +1,215 @@
-"""Mamba-2's scan, backward. One walk carries the state forward, and a second carries its gradient back.
+"""The gradients of B, C and the steps of Mamba-2's scan. Conventions are those of `ssd_kernels`.
 
-A token's log decay scales every path from a token before it to one at or after it. Paths that start or end in
-its tile are added up directly. Those that cross the whole tile are what passes its far edge, less what starts in
-it, which spares storing a state for each tile. Both walks take these terms from the same rounded operands, so
-they cancel to float32's precision; a tile that forgets more than that counts as crossed by nothing.
+A program takes one span and a team of a group's heads, and sums over them in registers. So C.B is made once for all
+of them, and nothing is added atomically. A head wider than BLOCK_P is several members of the team.
 
-Conventions are those of `ssd_kernels`. One kernel for both walks would spill most of its registers.
+A token's log decay scales every path from a writer before it to a reader at or after it. Such paths lie within its
+span, start there, end there, or pass the whole span. Each kind is added up directly, so nothing cancels.
 """
 
 import triton
 import triton.language as tl
 
-from ssm_megatron.backends.triton.decay_kernels import ROWS, between, from_start, kept_to_end, slope_at, steps_at
+from ssm_megatron.backends.triton.decay_kernels import (
+    REMAINDER,
+    RUNNING,
+    STEPS,
+    between,
+    from_span_start,
+    span_and_heads,
+    steps_of_heads,
+    tabulated,
+)
 from ssm_megatron.backends.triton.shared_kernels import (
+    ASCEND,
     bound,
     chunk_bounds,
     helper,
     load_tile,
     matmul,
+    program_index,
     rounded,
-    sigmoid,
     spare,
     store_tile,
     tile_mask,
-    tile_pointers,
-    tiles_before,
 )
-from ssm_megatron.backends.triton.ssd_kernels import program_position, state_reaching_chunk, state_tile
-
-_FORGOTTEN = tl.constexpr(2.0**-24)
+from ssm_megatron.backends.triton.ssd_kernels import state_tile
 
 
 @helper
-def _inner_product(a, b):
-    return tl.sum(tl.sum(a * b, 1), 0)
-
-
-@helper
-def _weighted(tile, weights, DTYPE: tl.constexpr):
-    return rounded(tile.to(tl.float32) * weights, DTYPE)
-
-
-@helper
-def _add_to_group(pointer, first, token_stride, place, n, mask, values, SHARED: tl.constexpr):
-    """With SHARED, the programs of a group add into one gradient. Otherwise each has its own."""
-    if SHARED:
-        tl.atomic_add(tile_pointers(pointer, first, token_stride, place, n), values, mask=mask, sem="relaxed")
-    else:
-        store_tile(pointer, first, token_stride, place, n, mask, values)
-
-
-@helper
-def _before_gate(dy, dy_token, z, z_offset, z_token, first, place, p, mask, DTYPE: tl.constexpr):
-    values = load_tile(dy, first, dy_token, place, p, mask)
-    if z is not None:
-        gate = load_tile(z + z_offset, first, z_token, place, p, mask).to(tl.float32)
-        values = rounded(values.to(tl.float32) * gate * sigmoid(gate), DTYPE)
-    return values
+def _team(team, teams, G, MEMBERS: tl.constexpr):
+    """Span and group, and the first and last member, of the MEMBERS in a group that `teams` programs share."""
+    group, own = team // teams % G, team % teams
+    first, last = group * MEMBERS + own * MEMBERS // teams, group * MEMBERS + (own + 1) * MEMBERS // teams
+    return (team // (teams * G)).to(tl.int64), group, first, last
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["linked", "passes_on"])
-def walk_reader_gradients(
-    x, x_row, x_token, B, B_row, B_token, C, C_row, C_token, z, z_row, z_token, dy, dy_row, dy_token,
-    dC, dC_row, dC_token, leaving, passes_on, path_sums, arrivals, parameter_sums, dD_by_channel,
-    states, gaps, linked, incoming, A, decays, table, H, heads_per_group, SHARED: tl.constexpr,
-    P: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
-    DTYPE: tl.constexpr, PRECISION: tl.constexpr, first_program,
+@triton.jit(do_not_specialize=["teams"])
+def sum_score_gradients(
+    x, x_row, x_token, dy, dy_row, dy_token, B, B_row, B_token, C, C_row, C_token, d_scores, within, dD,
+    decays, spans, teams, H: tl.constexpr, G: tl.constexpr,
+    P: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
 ):
     # fmt: on
-    """Makes dC, dD and, if a gradient `passes_on` from beyond the chunk, the state that leaves it.
+    """`d_scores` [teams,SPAN,SPAN] takes the gradient of B[j].C[i]. A program takes one quarter that is not zero.
 
-    `path_sums` takes two sums for each token: of the tile's own paths that cross it, and of the paths from
-    earlier tiles that end at it. `arrivals` takes the latter for the whole tile, as the other walk rounds them.
-    `parameter_sums` [chunks,blocks,3,H] takes both walks' terms of dA, d_dt_bias and dD.
+    `within` [spans,members,3,SPAN] takes sums over the span's own paths. For those that stay in one half, the first row
+    has the paths that start at each token, before its step scales them, and the second those that cross it. For those
+    from the first half to the second, the last row has the same two in turn. `dD` is [spans,2,H,P].
     """
     blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
-    chunk, head, block = program_position(first_program, H, P, BLOCK_P)
-    row, start, end, segment = chunk_bounds(table, chunk)
-    p, n, place = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, TILE)
-    group = head // heads_per_group
-    x += row * x_row + head * P
-    dy += row * dy_row + head * P
-    B += row * B_row + group * N
-    C += row * C_row + group * N
-    dC += row * dC_row + (group if SHARED else head * blocks + block) * N
-    slot = tiles_before(table, chunk) * H + head
-    rate = tl.load(A + head).to(tl.float32)
+    HALF: tl.constexpr = SPAN // 2
+    team, quarter = program_index(first_program) // 3, program_index(first_program) % 3
+    span, group, first_member, last_member = _team(team, teams, G, H // G * blocks)
+    row, start, end, _ = chunk_bounds(spans, span)
+    writers, readers = quarter // 2 * HALF, (quarter + 1) // 2 * HALF
+    place, lanes = tl.arange(0, HALF), tl.arange(0, BLOCK_P)
+    writing, reading = place < end - start - writers, place < end - start - readers
+    j, i = (writers + place)[:, None], (readers + place)[None, :]
 
-    state = state_reaching_chunk(states, gaps, linked, incoming, chunk, segment, head, H, rate, n, p, P, N)
-    d_skip = tl.zeros([1 if dD_by_channel is None else BLOCK_P], tl.float32)
-    for first in tl.range(bound(start), bound(end), TILE, disable_licm=True):
-        valid, entry = place < end - first, decays + slot * (ROWS * TILE)
-        in_head, in_state = tile_mask(valid, p, P), tile_mask(valid, n, N)
-        x_tile = load_tile(x, first, x_token, place, p, in_head)
-        dy_tile = _before_gate(dy, dy_token, z, row * z_row + head * P, z_token, first, place, p, in_head, DTYPE)
-        skipped = dy_tile.to(tl.float32) * x_tile.to(tl.float32)
-        d_skip += tl.sum(tl.sum(skipped, 1), 0) if dD_by_channel is None else tl.sum(skipped, 0)
-        B_tile = load_tile(B, first, B_token, place, n, in_state)
-        C_tile = load_tile(C, first, C_token, place, n, in_state)
-        d_read = _weighted(dy_tile, from_start(entry, place[:, None], TILE), DTYPE)
-        arriving = _inner_product(state, matmul(spare(tl.trans(C_tile)), d_read, DTYPE, PRECISION))
-        tl.store(arrivals + slot * blocks + block, arriving)
-        written = _weighted(x_tile, kept_to_end(entry, place[:, None], TILE), DTYPE)
-        state_operand = rounded(state, DTYPE)
-        state *= from_start(entry, TILE - 1, TILE)
-        state += matmul(spare(tl.trans(B_tile)), written, DTYPE, PRECISION)
+    scores = tl.zeros([HALF, HALF], tl.float32)
+    for first in range(0, N, BLOCK_N):
+        n, keys = first + tl.arange(0, BLOCK_N), group * N
+        B_tile = load_tile(B + row * B_row + keys, start + writers, B_token, place, n, tile_mask(writing, n, N))
+        C_tile = load_tile(C + row * C_row + keys, start + readers, C_token, place, n, tile_mask(reading, n, N))
+        scores += matmul(B_tile, tl.trans(C_tile), DTYPE, PRECISION)
+    scores = rounded(scores, DTYPE)
+    earlier = rounded(tl.where(writers + place[None, :] < readers + place[:, None], 1.0, 0.0), DTYPE)
 
-        d_scores = matmul(x_tile, tl.trans(dy_tile), DTYPE, PRECISION) * steps_at(entry, place[:, None])  # [j,i]
-        d_scores *= between(entry, place[:, None], place[None, :], TILE)
-        paths = rounded(d_scores * matmul(spare(B_tile), tl.trans(C_tile), DTYPE, PRECISION), DTYPE)
-        d_scores = rounded(d_scores, DTYPE)
-        crossing = matmul(paths, tl.where(place[:, None] >= place[None, :], 1.0, 0.0), DTYPE, PRECISION)
-        sums = path_sums + (slot * blocks + block) * (2 * TILE) + place
-        tl.store(sums, tl.sum(tl.where(place[:, None] < place[None, :], crossing, 0.0), 0))
-
-        dC_tile = matmul(state_operand, tl.trans(dy_tile), DTYPE, PRECISION) * from_start(entry, place[None, :], TILE)
-        tl.store(sums + TILE, tl.sum(dC_tile * tl.trans(C_tile).to(tl.float32), 0))
-        dC_tile += matmul(tl.trans(B_tile), d_scores, DTYPE, PRECISION)
-        _add_to_group(dC, first, dC_token, place, n, in_state, tl.trans(dC_tile), SHARED)
-        slot += H
-
-    tl.store(parameter_sums + ((chunk * blocks + block) * 3 + 2) * H + head, tl.sum(d_skip, 0))
-    if dD_by_channel is not None:
-        tl.store(dD_by_channel + (chunk * H + head) * P + p, d_skip, mask=p < P)
-    pointers, mask = state_tile(leaving, chunk * H + head, passes_on, n, p, P, N)
-    tl.store(pointers, state, mask=mask)
+    starts_at = tl.where(quarter == 1, 2 * SPAN, writers)
+    crosses_at = tl.where(quarter == 1, 2 * SPAN, SPAN) + readers
+    total = tl.zeros([HALF, HALF], tl.float32)
+    for member in tl.range(bound(first_member), bound(last_member), num_stages=STAGES, disable_licm=True):
+        head, p = member // blocks, member % blocks * BLOCK_P + lanes
+        entry = decays + (span * H + head) * (ROWS * SPAN)
+        x_mask, dy_mask = tile_mask(writing, p, P), tile_mask(reading, p, P)
+        x_tile = load_tile(x + row * x_row + head * P, start + writers, x_token, place, p, x_mask)
+        dy_tile = load_tile(dy + row * dy_row + head * P, start + readers, dy_token, place, p, dy_mask)
+        steps = tabulated(entry, STEPS, j, SPAN)
+        pairs = matmul(spare(x_tile), tl.trans(dy_tile), DTYPE, PRECISION) * between(entry, j, i, ROWS, SPAN)
+        total += pairs * steps
+        paths = pairs * scores.to(tl.float32)
+        starting, from_earlier = tl.sum(paths, 1), matmul(spare(earlier, member), paths * steps, DTYPE, PRECISION)
+        sums = within + (span * H * blocks + member) * (3 * SPAN) + place
+        tl.store(sums + starts_at, starting)
+        tl.store(sums + crosses_at, tl.sum(tl.where(place[:, None] <= place[None, :], from_earlier, 0.0), 1))
+        if dD is not None:
+            if quarter != 1:
+                skipped = matmul(spare(tl.trans(x_tile)), dy_tile, DTYPE, PRECISION)
+                skipped = tl.sum(tl.where(lanes[:, None] == lanes[None, :], skipped, 0.0), 1)
+                tl.store(dD + ((span * 2 + quarter // 2) * H + head) * P + p, skipped, mask=p < P)
+    tl.store(d_scores + team.to(tl.int64) * (SPAN * SPAN) + (j * SPAN + i), rounded(total, DTYPE))
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["linked", "passes_on"])
-def walk_writer_gradients(
-    x, x_row, x_token, B, B_row, B_token, C, C_row, C_token, z, z_row, z_token, dy, dy_row, dy_token,
-    dB, dB_row, dB_token: tl.constexpr, leaving, passes_on, path_sums, arrivals, dx, dx_row, dx_token,
-    d_dt, d_dt_row, d_dt_token, D, D_head, D_channel, parameter_sums,
-    states, gaps, linked, incoming, A, decays, table, H, heads_per_group, SHARED: tl.constexpr,
-    P: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
-    DTYPE: tl.constexpr, PRECISION: tl.constexpr, first_program,
+@triton.jit(do_not_specialize=["teams"])
+def sum_key_gradients(
+    x, x_row, x_token, B, B_row, B_token, C, C_row, C_token, dB, dB_row, dB_token, span_states, d_scores, beyond,
+    decays, spans, teams, H: tl.constexpr, G: tl.constexpr, READERS: tl.constexpr,
+    P: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
 ):
     # fmt: on
-    """Makes all other gradients. `states`, `gaps` and `incoming` describe the state's gradient."""
+    """A team's dB, from the gradients in `span_states`. For READERS it makes dC, from dy and the states themselves.
+
+    `beyond` [spans,members,blocks of N,SPAN] takes the sum of the paths from each token to later spans, before its
+    step scales them, or for READERS of those from earlier spans.
+    """
     blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
-    chunk, head, block = program_position(first_program, H, P, BLOCK_P)
-    row, start, end, segment = chunk_bounds(table, chunk)
-    p, n, place = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, TILE)
-    group = head // heads_per_group
-    x += row * x_row + head * P
-    dy += row * dy_row + head * P
-    dx += row * dx_row + head * P
-    B += row * B_row + group * N
-    C += row * C_row + group * N
-    dB += row * dB_row + (group if SHARED else head * blocks + block) * N
-    d_dt += row * d_dt_row + head * blocks + block
-    rate = tl.load(A + head).to(tl.float32)
+    parts: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    team, part = program_index(first_program) // parts, program_index(first_program) % parts
+    span, group, first_member, last_member = _team(team, teams, G, H // G * blocks)
+    row, start, end, _ = chunk_bounds(spans, span)
+    place, n = tl.arange(0, SPAN), part * BLOCK_N + tl.arange(0, BLOCK_N)
+    valid = place < end - start
+    in_state = tile_mask(valid, n, N)
 
-    d_state = state_reaching_chunk(states, gaps, linked, incoming, chunk, segment, head, H, rate, n, p, P, N)
-    d_rate, d_bias = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
-    pointers, mask = state_tile(leaving, chunk * H + head, passes_on, n, p, P, N)
-    passing = _inner_product(d_state, tl.load(pointers, mask=mask, other=0.0))
-    tiles, first_tile = tl.cdiv(end - start, TILE), tiles_before(table, chunk)
-    for count in tl.range(bound(tiles), disable_licm=True):
-        tile = tiles - 1 - count
-        first, slot = start + tile * TILE, (first_tile + tile) * H + head
-        valid, entry = place < end - first, decays + slot * (ROWS * TILE)
-        in_head, in_state = tile_mask(valid, p, P), tile_mask(valid, n, N)
-        total = from_start(entry, TILE - 1, TILE)
-        x_tile = load_tile(x, first, x_token, place, p, in_head)
-        B_tile = load_tile(B, first, B_token, place, n, in_state)
-        written = _weighted(x_tile, kept_to_end(entry, place[:, None], TILE), DTYPE)
-        starting = _inner_product(d_state, matmul(spare(tl.trans(B_tile)), written, DTYPE, PRECISION))
-        across = tl.where(total < _FORGOTTEN, 0.0, passing - starting)
-        passing = across + tl.load(arrivals + slot * blocks + block)
+    d_scores_tile = tl.load(d_scores + team.to(tl.int64) * (SPAN * SPAN) + (place[:, None] * SPAN + place[None, :]))
+    if READERS:
+        d_scores_tile = tl.where(place[:, None] >= place[None, :], tl.trans(d_scores_tile), 0.0)
+    else:
+        d_scores_tile = tl.where(place[:, None] <= place[None, :], d_scores_tile, 0.0)
+    C_tile = load_tile(C + row * C_row + group * N, start, C_token, place, n, in_state)
+    total = matmul(d_scores_tile, C_tile, DTYPE, PRECISION)
+    B_tile = load_tile(B + row * B_row + group * N, start, B_token, place, n, in_state)
+    for member in tl.range(bound(first_member), bound(last_member), num_stages=STAGES, disable_licm=True):
+        head, p = member // blocks, member % blocks * BLOCK_P + tl.arange(0, BLOCK_P)
+        entry = decays + (span * H + head) * (ROWS * SPAN)
+        decay = from_span_start(entry, place, ROWS, SPAN) if READERS else between(entry, place, SPAN - 1, ROWS, SPAN)
+        weights = decay if READERS else decay * tabulated(entry, STEPS, place, SPAN)
+        x_tile = load_tile(x + row * x_row + head * P, start, x_token, place, p, tile_mask(valid, p, P))
+        pointers, mask = state_tile(span_states, span * H + head, 1, p, n, P, N)
+        through_state = matmul(x_tile, tl.load(pointers, mask=mask, other=0.0), DTYPE, PRECISION)
+        total += through_state * weights[:, None]
+        paths = tl.sum(through_state * B_tile.to(tl.float32), 1) * decay
+        tl.store(beyond + ((span * H * blocks + member) * parts + part) * SPAN + place, paths)
+    store_tile(dB + row * dB_row + (group * teams + team % teams) * N, start, dB_token, place, n, in_state, total)
 
-        dy_tile = _before_gate(dy, dy_token, z, row * z_row + head * P, z_token, first, place, p, in_head, DTYPE)
-        C_tile = load_tile(C, first, C_token, place, n, in_state)
-        d_state_operand = rounded(d_state, DTYPE)
 
-        mixing = matmul(spare(B_tile), tl.trans(C_tile), DTYPE, PRECISION)  # [j,i]
-        mixing = rounded(mixing * between(entry, place[:, None], place[None, :], TILE), DTYPE)
-        # Scaled apart: Triton would repeat in each warp group a product that another one accumulates onto.
-        near, far = matmul(mixing, dy_tile, DTYPE, PRECISION), matmul(B_tile, d_state_operand, DTYPE, PRECISION)
-        d_far = tl.sum(far * x_tile.to(tl.float32), 1) * between(entry, place, TILE - 1, TILE)
-        to_later_tiles = (d_far * steps_at(entry, place))[:, None]
-        d_steps = tl.sum(near * x_tile.to(tl.float32), 1) + d_far
-        d_written = near * steps_at(entry, place[:, None]) + far * kept_to_end(entry, place[:, None], TILE)
-        if D is not None:
-            skip = tl.load(D + head * D_head + p * D_channel, mask=p < P, other=0.0).to(tl.float32)
-            d_written += skip[None, :] * dy_tile.to(tl.float32)
-        store_tile(dx, first, dx_token, place, p, in_head, d_written)
+@helper
+def _over_parts(sums, heads, place, mask, PARTS: tl.constexpr, STRIDE: tl.constexpr):
+    """[heads,tokens], from a span's rows, of which each head has PARTS that lie STRIDE apart."""
+    total = tl.zeros([heads.shape[0], place.shape[0]], tl.float32)
+    for part in range(PARTS):
+        total += tl.load(sums + part * STRIDE + (heads[:, None] * (PARTS * STRIDE) + place[None, :]), mask, 0.0)
+    return total
 
-        sums = path_sums + (slot * blocks + block) * (2 * TILE)
-        from_earlier_tiles = tl.load(sums + TILE + place[:, None])
-        d_log_decay = tl.sum(tl.where(place[:, None] < place[None, :], to_later_tiles, from_earlier_tiles), 0)
-        d_log_decay += tl.load(sums + place) + across
-        d_steps = (d_steps + d_log_decay * rate) * slope_at(entry, place, TILE)
-        stored = rounded(d_steps, d_dt.dtype.element_ty)
-        tl.store(d_dt + first.to(tl.int64) * d_dt_token + place * d_dt_token, stored, mask=valid)
-        d_rate += tl.sum(d_log_decay * steps_at(entry, place), 0)
-        d_bias += tl.sum(d_steps, 0)
 
-        d_scores = matmul(spare(dy_tile), tl.trans(x_tile), DTYPE, PRECISION)  # [i,j]
-        d_scores = rounded(d_scores * between(entry, place[None, :], place[:, None], TILE), DTYPE)
-        dB_tile = matmul(spare(d_state_operand), tl.trans(x_tile), DTYPE, PRECISION)
-        dB_tile *= between(entry, place[None, :], TILE - 1, TILE)
-        dB_tile += matmul(spare(tl.trans(C_tile)), d_scores, DTYPE, PRECISION)
-        dB_tile *= steps_at(entry, place[None, :])
-        _add_to_group(dB, first, dB_token, place, n, in_state, tl.trans(dB_tile), SHARED)
-        d_read = _weighted(dy_tile, from_start(entry, place[:, None], TILE), DTYPE)
-        d_state = d_state * total + matmul(tl.trans(C_tile), d_read, DTYPE, PRECISION)
+@helper
+def _sums_from_each_on(values):
+    if ASCEND:  # it scans in one direction only
+        place = tl.arange(0, values.shape[1])
+        return matmul(values, tl.where(place[:, None] >= place[None, :], 1.0, 0.0), tl.float32, "ieee")
+    else:
+        return tl.cumsum(values, 1, reverse=True)
 
-    parameter_sums += (chunk * blocks + block) * 3 * H + head
-    tl.store(parameter_sums, d_rate)
-    tl.store(parameter_sums + H, d_bias)
+
+# fmt: off
+@triton.jit
+def gather_step_gradients(
+    dt, dt_row, dt_token, d_dt, d_dt_row, d_dt_token, within, starting, ending, passing, parameter_sums,
+    dt_bias, dt_min, dt_max, A, decays, spans, H: tl.constexpr, SOFTPLUS: tl.constexpr, BLOCKS: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, BLOCK_H: tl.constexpr, first_program,
+):
+    # fmt: on
+    """Makes d_dt from the sums of paths. `parameter_sums` [spans,2,H] takes dA and d_dt_bias."""
+    span, heads = span_and_heads(first_program, H, BLOCK_H)
+    row, start, end, _ = chunk_bounds(spans, span)
+    place, used = tl.arange(0, SPAN), heads < tl.where(end > start, H, 0)  # no walk has written an empty span's sums
+    inside = used[:, None]
+    steps, slope = steps_of_heads(
+        dt + row * dt_row, dt_token, dt_bias, dt_min, dt_max, start, end, place, heads, H, SOFTPLUS
+    )
+    within += span * (H * BLOCKS * 3 * SPAN)
+    starting += span * (H * BLOCKS * PARTS * SPAN)
+    ending += span * (H * BLOCKS * PARTS * SPAN)
+    decays += span * (H * ROWS * SPAN)
+    entries = decays + heads * (ROWS * SPAN)
+
+    has_previous, first_half = inside & (place >= 1)[None, :], (place < SPAN // 2)[None, :]
+    previous_steps = _over_parts(decays + STEPS * SPAN - 1, heads, place, has_previous, 1, ROWS * SPAN)
+    previous = _over_parts(starting - 1, heads, place, has_previous, BLOCKS * PARTS, SPAN)
+    d_log_decay = tl.cumsum(previous * previous_steps, 1)
+    between_halves = _over_parts(within + 2 * SPAN, heads, place, inside, BLOCKS, 3 * SPAN)
+    previous = _over_parts(within + 2 * SPAN - 1, heads, place, has_previous, BLOCKS, 3 * SPAN)
+    d_log_decay += tl.where(first_half, tl.cumsum(previous * previous_steps, 1), between_halves)
+    d_log_decay += _over_parts(within + SPAN, heads, place, inside, BLOCKS, 3 * SPAN)
+    d_log_decay += _sums_from_each_on(_over_parts(ending, heads, place, inside, BLOCKS * PARTS, SPAN))
+    across = tl.zeros([BLOCK_H], tl.float32)
+    for block in range(BLOCKS):
+        across += tl.load(passing + (span * H + heads) * BLOCKS + block, mask=used, other=0.0)
+    whole = tl.load(entries + (RUNNING * SPAN + SPAN - 1), mask=heads < H, other=0.0)
+    if ROWS > REMAINDER:
+        whole += tl.load(entries + (REMAINDER * SPAN + SPAN - 1), mask=heads < H, other=0.0)
+    d_log_decay += (across * tl.exp2(whole))[:, None]
+
+    d_steps = _over_parts(within, heads, place, inside, BLOCKS, 3 * SPAN) + tl.where(first_half, between_halves, 0.0)
+    d_steps += _over_parts(starting, heads, place, inside, BLOCKS * PARTS, SPAN)
+    d_steps = (d_steps + d_log_decay * tl.load(A + heads, mask=heads < H, other=0.0).to(tl.float32)[:, None]) * slope
+    mask = tile_mask(place < end - start, heads, H)
+    store_tile(d_dt + row * d_dt_row, start, d_dt_token, place, heads, mask, tl.trans(d_steps))
+    sums = parameter_sums + span * (2 * H) + heads
+    tl.store(sums, tl.sum(d_log_decay * steps, 1), mask=heads < H)
+    tl.store(sums + H, tl.sum(d_steps, 1), mask=heads < H)

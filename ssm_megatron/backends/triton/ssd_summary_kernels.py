@@ -1,4 +1,4 @@
-"""What each chunk of Mamba-2's scan adds to the state, or to its gradient, and what then reaches each chunk.
+"""The state of Mamba-2's scan without its outputs: what each chunk adds, and what then reaches each chunk and span.
 
 Conventions are those of `ssd_kernels`.
 """
@@ -6,112 +6,95 @@ Conventions are those of `ssd_kernels`.
 import triton
 import triton.language as tl
 
-from ssm_megatron.backends.triton.decay_kernels import (
-    ROWS,
-    from_start,
-    step_sizes,
-    store_decays,
-)
+from ssm_megatron.backends.triton.decay_kernels import STEPS, tabulated, tile_entry
 from ssm_megatron.backends.triton.shared_kernels import (
     bound,
     chunk_bounds,
     exp,
     helper,
     load_tile,
-    matmul,
-    program_index,
-    sigmoid,
+    rounded,
+    segment_bounds,
     tile_mask,
     tiles_before,
 )
-from ssm_megatron.backends.triton.ssd_kernels import program_position, state_tile
+from ssm_megatron.backends.triton.ssd_kernels import advanced, program_position, state_reaching_chunk, state_tile
 
-CLEARED_BLOCK = tl.constexpr(1024)
+
+@helper
+def _written(x, x_token, B, B_token, first, end, p, n, P: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr):
+    """One tile's values and keys, as `advanced` takes them."""
+    place = tl.arange(0, TILE)
+    values = load_tile(x, first, x_token, place, p, tile_mask(place < end - first, p, P))
+    return tl.trans(values), load_tile(B, first, B_token, place, n, tile_mask(place < end - first, n, N))
 
 
 # fmt: off
-@helper
-def _summarize(
-    values, values_row, values_token, keys, keys_row, keys_token, z, z_row, z_token, dt, dt_row, dt_token,
-    dt_bias, dt_min, dt_max, summaries, elapsed, A, decays, table, H, heads_per_group, first_program,
-    SOFTPLUS: tl.constexpr, P: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr,
-    BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
+@triton.jit(do_not_specialize=["whole"])
+def summarize_chunks(
+    x, x_row, x_token, B, B_row, B_token, summaries, elapsed, whole, A, decays, table, H, heads_per_group,
+    REVERSE: tl.constexpr, P: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    first_program,
 ):
     # fmt: on
+    """The recurrence from a zero state. A segment's last chunk reaches no other, and counts only for the `whole`."""
     chunk, head, block = program_position(first_program, H, P, BLOCK_P)
     row, start, end, _ = chunk_bounds(table, chunk)
-    p, n, place = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, TILE)
-    values += row * values_row + head * P
-    keys += row * keys_row + head // heads_per_group * N
-    decays += (tiles_before(table, chunk) * H + head) * (ROWS * TILE)
-    rate = tl.load(A + head).to(tl.float32)
+    segment_start, segment_end = segment_bounds(table, chunk)
+    p, n = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N)
+    x += row * x_row + head * P
+    B += row * B_row + head // heads_per_group * N
+    decays += (tiles_before(table, chunk) * H + head) * (ROWS * SPAN)
 
-    state = tl.zeros([BLOCK_N, BLOCK_P], tl.float32)
-    step_sums = tl.zeros([TILE], tl.float32)
-    tiles = tl.cdiv(end - start, TILE)
-    for count in range(bound(tiles)):
-        tile = tiles - 1 - count if dt is None else count
-        first, entry = start + tile * TILE, decays + tl.cast(tile, tl.int64) * H * (ROWS * TILE)
-        valid = place < end - first
-        if dt is None:
-            weights, total = from_start(entry, place, TILE), from_start(entry, TILE - 1, TILE)
-        else:
-            raw = tl.load(dt + row * dt_row + (first + place).to(tl.int64) * dt_token + head, mask=valid, other=0.0)
-            raw = raw.to(tl.float32)
-            if dt_bias is not None:
-                raw += tl.load(dt_bias + head).to(tl.float32)
-            steps, slope = step_sizes(raw, valid, dt_min, dt_max, SOFTPLUS)
-            to_end, total = store_decays(entry, steps, slope, rate, TILE)  # each block of a head stores the same
-            weights = steps * to_end
-            step_sums += steps
-        if summaries is not None:
-            in_head = tile_mask(valid, p, P)
-            weighted = load_tile(values, first, values_token, place, p, in_head).to(tl.float32) * weights[:, None]
-            if z is not None:
-                gate = load_tile(z + row * z_row + head * P, first, z_token, place, p, in_head).to(tl.float32)
-                weighted *= gate * sigmoid(gate)
-            key = load_tile(keys, first, keys_token, place, n, tile_mask(valid, n, N))
-            state = state * total + matmul(tl.trans(key), weighted, DTYPE, PRECISION)
+    state, step_sums = tl.zeros([BLOCK_P, BLOCK_N], tl.float32), tl.zeros([TILE], tl.float32)
+    reaches = start > segment_start if REVERSE else end < segment_end
+    tiles = tl.where(reaches | (whole != 0), tl.cdiv(end - start, TILE), 0)
+    for count in tl.range(bound(tiles), num_stages=STAGES):
+        offset = (tiles - 1 - count if REVERSE else count) * TILE
+        entry = tile_entry(decays, offset, H, ROWS, SPAN, TILE)
+        step_sums += tabulated(entry, STEPS, tl.arange(0, TILE), SPAN)
+        values, B_tile = _written(x, x_token, B, B_token, start + offset, end, p, n, P, N, TILE)
+        state = advanced(state, values, B_tile, entry, REVERSE, SPAN, TILE, DTYPE, PRECISION)
 
-    if summaries is not None:
-        pointers, mask = state_tile(summaries, chunk * H + head, 1, n, p, P, N)
-        tl.store(pointers, state, mask=mask)
-    if dt is not None:
-        tl.store(elapsed + chunk * H + head, tl.sum(step_sums, 0), mask=block == 0)
+    pointers, mask = state_tile(summaries, chunk * H + head, 1, p, n, P, N)
+    tl.store(pointers, state, mask=mask)
+    tl.store(elapsed + chunk * H + head, tl.sum(step_sums, 0), mask=block == 0)
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["wanted", "cleared_blocks", "cleared_by_each"])
-def summarize_chunks(
-    values, values_row, values_token, keys, keys_row, keys_token, z, z_row, z_token, dt, dt_row, dt_token,
-    dt_bias, dt_min, dt_max, summaries, wanted, elapsed, cleared, cleared_blocks, cleared_by_each,
-    A, decays, table, H, heads_per_group, SOFTPLUS: tl.constexpr,
-    P: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
-    DTYPE: tl.constexpr, PRECISION: tl.constexpr, first_program,
+@triton.jit(do_not_specialize=["linked"])
+def replay_states(
+    x, x_row, x_token, B, B_row, B_token, span_states, passing, states, gaps, linked, incoming,
+    A, decays, table, H, heads_per_group, P: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+    TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
+    STAGES: tl.constexpr, first_program,
 ):
     # fmt: on
-    """The recurrence from a zero state, without outputs.
+    """Puts the state that enters each span in the place of the gradient of the one that leaves it.
 
-    Forward it takes x, B and dt, and fills `decays`; unless `wanted`, that is all it does. Without dt
-    it takes dy and C, and runs in reverse for the state's gradient. It also zeroes `cleared`, which spares a launch.
+    `passing` [spans,H,blocks] takes the inner product of the two, which sums the paths across the whole span.
     """
-    if cleared is not None:
-        own = program_index(first_program) * cleared_by_each
-        for index in range(bound(own), bound(tl.minimum(own + cleared_by_each, cleared_blocks))):
-            zeros = tl.zeros([CLEARED_BLOCK], tl.float32).to(cleared.dtype.element_ty)
-            tl.store(cleared + tl.cast(index, tl.int64) * CLEARED_BLOCK + tl.arange(0, CLEARED_BLOCK), zeros)
-    if wanted != 0:
-        _summarize(
-            values, values_row, values_token, keys, keys_row, keys_token, z, z_row, z_token, dt, dt_row, dt_token,
-            dt_bias, dt_min, dt_max, summaries, elapsed, A, decays, table, H, heads_per_group, first_program,
-            SOFTPLUS, P, N, TILE, BLOCK_P, BLOCK_N, DTYPE, PRECISION,
-        )  # fmt: skip
-    elif dt is not None:
-        _summarize(
-            values, values_row, values_token, keys, keys_row, keys_token, z, z_row, z_token, dt, dt_row, dt_token,
-            dt_bias, dt_min, dt_max, None, elapsed, A, decays, table, H, heads_per_group, first_program,
-            SOFTPLUS, P, N, TILE, BLOCK_P, BLOCK_N, DTYPE, PRECISION,
-        )  # fmt: skip
+    blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
+    chunk, head, block = program_position(first_program, H, P, BLOCK_P)
+    row, start, end, segment = chunk_bounds(table, chunk)
+    p, n = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N)
+    x += row * x_row + head * P
+    B += row * B_row + head // heads_per_group * N
+    first_slot = tiles_before(table, chunk) * H + head
+
+    state = state_reaching_chunk(states, gaps, linked, incoming, A, chunk, segment, head, H, p, n, P, N)
+    for span in tl.range(bound(tl.cdiv(end - start, SPAN)), num_stages=STAGES):
+        slot = first_slot + span * H
+        pointers, mask = state_tile(span_states, slot, 1, p, n, P, N)
+        passes = tl.sum(tl.sum(state * tl.load(pointers, mask=mask, other=0.0).to(tl.float32), 1), 0)
+        # That sum waits for all threads, so none stores before another has loaded.
+        tl.store(passing + slot * blocks + block, passes)
+        tl.store(pointers, rounded(state, DTYPE), mask=mask)
+        for offset in tl.static_range(0, SPAN, TILE):
+            values, B_tile = _written(x, x_token, B, B_token, start + span * SPAN + offset, end, p, n, P, N, TILE)
+            entry = decays + slot * (ROWS * SPAN) + offset
+            state = advanced(state, values, B_tile, entry, False, SPAN, TILE, DTYPE, PRECISION)
 
 
 # fmt: off

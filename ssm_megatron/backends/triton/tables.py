@@ -26,7 +26,7 @@ class ChunkTable(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def chunk_table(segments: Segments, size: int, tile: int, device: torch.device, lead: int = 0) -> ChunkTable:
     chunks = Chunks(segments, size, lead)
-    tiles = -(-(chunks.end - chunks.start) // tile)
+    tiles = np.maximum(1, -(-(chunks.end - chunks.start) // tile))
     columns = [chunks.row, chunks.start, chunks.end, chunks.segment, chunks.segment_start, chunks.segment_end]
     entries = np.stack([*columns, np.cumsum(tiles) - tiles, np.zeros_like(tiles)], axis=1)
     first = device_table(chunks.first, device, torch.int32)
@@ -65,7 +65,7 @@ def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
         if tokens is None:
             arguments += [None, 0, 0]
         else:  # a single row's stride depends on the length, and would cause recompiles
-            arguments += [tokens, tokens.stride(0) if len(tokens) > 1 else 0, tokens.stride(1)]
+            arguments += [tokens, tokens.stride(0) if tokens.shape[0] > 1 else 0, tokens.stride(1)]
     return arguments
 
 

@@ -1,7 +1,9 @@
 """Tile sizes. They follow from shapes and types alone: nothing is tuned at run time, so results repeat."""
 
+import functools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -10,6 +12,7 @@ from ssm_megatron.backends.segments import Segments
 from ssm_megatron.backends.triton.platform import ASCEND, INTERPRETED, product_precision
 
 MAX_STATE_SIZE = 256
+LONGEST_CHUNK = 2**15  # of `ssd`, whose offsets within a chunk are 32-bit
 # A program holds the whole state of at least 16 channels, and Ascend has 96 KB for all its tiles.
 ASCEND_STATE_SIZES = {"ssd": 128, "selective_scan": 128, "modal_conv": 64, "scan_update": 128, "modal_update": 64}
 # Up to this width the backward kernel recomputes the activation at each of its W shifts, and so makes one pass.
@@ -18,6 +21,9 @@ FUSED_CONV_TAPS = 4
 _DOT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _ASCEND_NORM_TILE = 1024  # values; of at least two tokens, since triton-ascend cannot analyse a mask of one
 _ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of an H100
+_RESIDENT_WALKS = 264  # the programs of `ssd` that it holds at once
+_SHORTEST_CHUNK = 512  # below this, chunks' states outweigh their tokens
+_CHUNK_COST, _SUMMARY_COST = 192, 0.35  # in tokens walked: of starting a chunk, and of one token's summary
 
 
 def _product_type(dtype: torch.dtype) -> dict[str, Any]:
@@ -29,37 +35,63 @@ def _ascend_block(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
+def cdiv(count: int, size: int) -> int:
+    """`triton.cdiv`, which takes microseconds."""
+    return -(-count // size)
+
+
+# Each kernel's warps, and the pipeline stages of its loop: all but one of them hold loads in flight.
+_SSD_LAUNCHES = {
+    "summarize_chunks": (4, 3),
+    "walk_outputs": (4, 2),
+    "replay_states": (4, 2),
+    "sum_score_gradients": (4, 2),
+    "sum_key_gradients": (8, 3),
+}
+
+
 class SsdTiles(NamedTuple):
+    span: int  # tokens between the states that backward stores
     tokens: int
     head: int
     state: int
+    key: int  # the part of the state that a program sums dB or dC for
     dtype: torch.dtype
 
-    def constants(self) -> dict[str, Any]:
-        return {"TILE": self.tokens, "BLOCK_P": self.head, "BLOCK_N": self.state, **_product_type(self.dtype)}
+    @property
+    def rows(self) -> int:
+        """Of the table of decays."""
+        return 5 if self.dtype == torch.float32 else 4
 
-    def launch(self, kernel: str) -> dict[str, int]:
-        """The options with the fewest spills on sm_90."""
-        warps = (
-            8
-            if kernel.endswith("gradients")
-            and self.state >= 128
-            and self.dtype != torch.float32
-            and not torch.version.hip
-            else 4
-        )
-        return {"num_warps": warps, "num_stages": 2 if kernel == "summarize_chunks" else 1}
+    def walking(self, kernel: str) -> dict[str, Any]:
+        return self._constants(kernel) | {"TILE": self.tokens, "BLOCK_N": self.state}
+
+    def summing(self, kernel: str) -> dict[str, Any]:
+        return self._constants(kernel) | {"BLOCK_N": self.key}
+
+    def _constants(self, kernel: str) -> dict[str, Any]:
+        warps, stages = _SSD_LAUNCHES[kernel]
+        if self.dtype == torch.float32 or self.state > 128 or torch.version.hip:  # stages would not fit
+            warps, stages = 4 if self.dtype == torch.float32 else warps, 1
+        launch = {"num_warps": warps, "num_stages": 1, "STAGES": stages}
+        return {"ROWS": self.rows, "SPAN": self.span, "BLOCK_P": self.head, **_product_type(self.dtype), **launch}
 
 
 def ssd_tiles(state_size: int, dtype: torch.dtype) -> SsdTiles:
     """A program keeps a [head block, whole state] tile in registers; a wider head takes several programs."""
     if ASCEND:
         state = _ascend_block(state_size)
-        return SsdTiles(32, 32, state, dtype) if state <= 32 else SsdTiles(16, 32 if state == 64 else 16, state, dtype)
+        tokens, head = (32, 32) if state <= 32 else (16, 32 if state == 64 else 16)
+        return SsdTiles(32, tokens, head, state, min(64, state), dtype)
     state = max(64, triton.next_power_of_2(state_size))  # a Hopper product has at least 64 rows
     if dtype == torch.float32:
-        return SsdTiles(32 if state == 64 else 16, 16 if state > 128 else 32, state, dtype)
-    return SsdTiles(16, 32, state, dtype) if state > 128 else SsdTiles(64, 64, state, dtype)
+        return SsdTiles(64, 32 if state == 64 else 16, 16 if state > 128 else 32, state, 64, dtype)
+    return SsdTiles(128, 32, 32, state, 128, dtype) if state > 128 else SsdTiles(128, 64, 64, state, state, dtype)
+
+
+def ssd_teams(spans: int, members: int) -> int:
+    """The programs that share a group's `members` in each of its spans: as few as still fill a GPU."""
+    return max(1, min(members // 2, _RESIDENT_WALKS // 2 // spans))
 
 
 def every_ssd_tile() -> list[SsdTiles]:
@@ -75,9 +107,22 @@ def chunk_size(segments: Segments, programs_per_chunk: int, shortest: int, longe
     return size
 
 
-def ssd_chunk_size(segments: Segments, programs_per_chunk: int) -> int:
-    """Below 512 tokens, chunks' states outweigh the tokens. A sequence that is one chunk needs no summary at all."""
-    return chunk_size(segments, programs_per_chunk, 512, 4096 if segments.longest <= 4096 else 1024)
+@functools.lru_cache(maxsize=64)
+def ssd_chunk_size(segments: Segments, programs_per_chunk: int, span: int) -> int:
+    """The whole spans that end soonest, by a count of the tokens that each of a GPU's places for a program walks.
+
+    More chunks fill those places better, but all except a segment's last are walked once more for their summary.
+    """
+    _, starts, ends = segments.columns()
+    fewest = max(1, cdiv(segments.longest, LONGEST_CHUNK))
+    pieces = np.arange(fewest, max(fewest, min(fewest + _RESIDENT_WALKS, segments.longest // _SHORTEST_CHUNK)) + 1)
+    sizes = np.unique(-(-max(1, segments.longest) // (pieces * span))) * span
+    long = (ends - starts)[ends - starts > sizes[0]]
+    cuts = ((long - 1) // sizes[:, None]).sum(1)
+    chunks, share = len(segments) + cuts, programs_per_chunk / _RESIDENT_WALKS
+    in_waves = np.ceil(chunks * share) * (sizes + _CHUNK_COST)
+    unevenly = (segments.tokens + chunks * _CHUNK_COST) * share + sizes
+    return int(sizes[np.argmin(np.minimum(in_waves, unevenly) + _SUMMARY_COST * cuts * sizes * share)])
 
 
 def is_sliding_conv(taps: int) -> bool:
