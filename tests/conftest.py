@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.setdefault("SSM_MEGATRON_TUNING", "off")  # or each shape would pay for it on a GPU
 torch.set_num_threads(1)
 torch.backends.cuda.matmul.fp32_precision = "ieee"
 

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from ssm_megatron.backends.interface import Gradients, NormOptions
 from ssm_megatron.backends.splitting import claim_gradient
-from ssm_megatron.backends.triton import tiles
+from ssm_megatron.backends.triton import tiles, tuning
 from ssm_megatron.backends.triton.norm_kernels import norm_backward, norm_forward
 from ssm_megatron.backends.triton.platform import grid
 from ssm_megatron.backends.triton.tables import contiguous, with_adjacent_channels
@@ -42,6 +42,13 @@ def _strided(*tensors: Tensor | None) -> list[Any]:
     return [value for tensor in tensors for value in (tensor, 0 if tensor is None else tensor.stride(0))]
 
 
+def _choice(x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | None, options: NormOptions) -> dict[str, Any]:
+    tensors, table = {"x": x, "weight": weight, "z": z, "bias": bias}, tiles.norm_candidates(options.width)
+    return tuning.choose(
+        "gated_rms_norm", table, tensors, width=options.width, norm_before_gate=options.norm_before_gate
+    )
+
+
 def _launch(kernel: Callable[..., Any], inverse_rms: Tensor, options: NormOptions) -> None:
     count, groups = inverse_rms.shape
     kernel = partial(kernel, inverse_rms=inverse_rms, count=count, groups=groups, group_size=options.group_size)
@@ -61,7 +68,7 @@ class _GatedRmsNorm(torch.autograd.Function):
     ) -> Tensor:
         count, groups = len(x), x.shape[1] // options.width
         y, inverse_rms = x.new_empty(x.shape), x.new_empty(count, groups, dtype=torch.float32)
-        constants = tiles.norm_tiles(options.width)
+        constants = _choice(x, weight, z, bias, options)["forward"]
         kernel = grid(norm_forward, triton.cdiv(count, constants["TILE"]) * groups)
         _launch(partial(kernel, *_strided(x, z), y, weight, bias, eps=options.eps, **constants), inverse_rms, options)
         ctx.save_for_backward(x, weight, z, bias, inverse_rms)
@@ -73,7 +80,7 @@ class _GatedRmsNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, weight, z, bias, inverse_rms = ctx.saved_tensors
         count, groups = inverse_rms.shape
-        constants = tiles.norm_tiles(ctx.options.width)
+        constants = _choice(x, weight, z, bias, ctx.options)["backward"]
         walkers = max(1, min(triton.cdiv(count, constants["TILE"]), _BACKWARD_PROGRAMS // groups))
         dx, dz = x.new_empty(x.shape), None if z is None else claim_gradient(z)
         if z is not None and dz is None:

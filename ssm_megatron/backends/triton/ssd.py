@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ssm_megatron.backends.interface import Gradients, Relay, ScanInputs, ScanOptions
 from ssm_megatron.backends.segments import Segments
-from ssm_megatron.backends.triton import tiles
+from ssm_megatron.backends.triton import tiles, tuning
 from ssm_megatron.backends.triton.decay_kernels import tabulate_decays
 from ssm_megatron.backends.triton.platform import grid
 from ssm_megatron.backends.triton.ssd_gradient_kernels import (
@@ -48,6 +48,7 @@ class _Launcher:
 
         dtype = torch.promote_types(self.x.dtype, torch.promote_types(self.B.dtype, self.C.dtype))
         self.tiles = own = tiles.ssd_tiles(self.state_size, dtype)
+        self.choice = tuning.choose("ssd", tiles.ssd_candidates(own), inputs._asdict(), dt_softplus=self.softplus)
         self.blocks, self.parts = cdiv(self.head_dim, own.head), cdiv(self.state_size, own.key)
         size = options.chunk_size or tiles.ssd_chunk_size(segments, self.heads * self.blocks, own.span)
         size = min(cdiv(size, own.span) * own.span, tiles.LONGEST_CHUNK)
@@ -70,7 +71,7 @@ class _Launcher:
             *(self.A, self.decays, self.table.entries, self.heads, self.heads // self.groups),
             **constants,
             **self.sizes,
-            **self.tiles.walking(kernel.__name__),
+            **self.tiles.walking(self.choice[kernel.__name__]),
         )
 
     def by_team(self, kernel: Any, parts: int, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
@@ -78,7 +79,7 @@ class _Launcher:
             *(*strided(*tokens), *arguments, self.decays, self.spans.entries, self.teams, self.heads, self.groups),
             **constants,
             **self.sizes,
-            **self.tiles.summing(kernel.__name__),
+            **self.tiles.summing(self.choice[kernel.__name__]),
         )
 
     def by_span(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
@@ -173,8 +174,9 @@ def backward(
     # One buffer holds the states' gradients, and then the states.
     span_states = x.new_empty(spans, heads, head_dim, launcher.state_size, dtype=launcher.tiles.dtype)
     dx = gradient_of(x, segments)
-    arguments = ((dy, C, B, dx, None, None, None), *launcher.skip, span_states)
-    launcher.by_chunk(walk_outputs, *arguments, *launcher.reaching(*d_reaching, relay.receive()), REVERSE=True)
+    d_reaching = launcher.reaching(d_reaching[0], d_reaching[1], relay.receive())
+    tokens = (dy, C, B, dx, None, None, None)
+    launcher.by_chunk(walk_outputs, tokens, *launcher.skip, span_states, *d_reaching, REVERSE=True)
     del d_reaching
     dB, starting = launcher.key_gradient(x, B, C, span_states, d_scores, readers=False)
     passing = launcher.floats(spans, heads, launcher.blocks)

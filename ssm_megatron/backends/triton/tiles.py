@@ -1,4 +1,4 @@
-"""Tile sizes. They follow from shapes and types alone: nothing is tuned at run time, so results repeat."""
+"""Tile sizes, which follow from shapes and types, and the tables of candidates that `tuning` chooses from."""
 
 import functools
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ssm_megatron.backends.segments import Segments
 from ssm_megatron.backends.triton.platform import ASCEND, INTERPRETED, product_precision
+from ssm_megatron.backends.triton.tuning import Table
 
 MAX_STATE_SIZE = 256
 LONGEST_CHUNK = 2**15  # of `ssd`, whose offsets within a chunk are 32-bit
@@ -40,13 +41,13 @@ def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
-# Each kernel's warps, and the pipeline stages of its loop: all but one of them hold loads in flight.
+# Each kernel's candidates: warps, and the pipeline stages of its loop. All but one of those hold loads in flight.
 _SSD_LAUNCHES = {
-    "summarize_chunks": (4, 3),
-    "walk_outputs": (4, 2),
-    "replay_states": (4, 2),
-    "sum_score_gradients": (4, 2),
-    "sum_key_gradients": (8, 3),
+    "summarize_chunks": [(4, 3), (4, 2), (4, 4)],
+    "walk_outputs": [(4, 2), (4, 3), (4, 1)],
+    "replay_states": [(4, 2), (4, 1), (8, 2)],
+    "sum_score_gradients": [(4, 2), (4, 3), (4, 1)],
+    "sum_key_gradients": [(8, 3), (8, 2), (8, 4)],
 }
 
 
@@ -63,18 +64,26 @@ class SsdTiles(NamedTuple):
         """Of the table of decays."""
         return 5 if self.dtype == torch.float32 else 4
 
-    def walking(self, kernel: str) -> dict[str, Any]:
-        return self._constants(kernel) | {"TILE": self.tokens, "BLOCK_N": self.state}
+    def walking(self, candidate: dict[str, int]) -> dict[str, Any]:
+        return self._constants() | {"TILE": self.tokens, "BLOCK_N": self.state} | candidate
 
-    def summing(self, kernel: str) -> dict[str, Any]:
-        return self._constants(kernel) | {"BLOCK_N": self.key}
+    def summing(self, candidate: dict[str, int]) -> dict[str, Any]:
+        return self._constants() | {"BLOCK_N": self.key} | candidate
 
-    def _constants(self, kernel: str) -> dict[str, Any]:
-        warps, stages = _SSD_LAUNCHES[kernel]
-        if self.dtype == torch.float32 or self.state > 128 or torch.version.hip:  # stages would not fit
-            warps, stages = 4 if self.dtype == torch.float32 else warps, 1
-        launch = {"num_warps": warps, "num_stages": 1, "STAGES": stages}
-        return {"ROWS": self.rows, "SPAN": self.span, "BLOCK_P": self.head, **_product_type(self.dtype), **launch}
+    def _constants(self) -> dict[str, Any]:
+        sizes = {"ROWS": self.rows, "SPAN": self.span, "BLOCK_P": self.head}
+        return {**sizes, **_product_type(self.dtype), "num_stages": 1}
+
+
+@functools.cache
+def ssd_candidates(tiles: SsdTiles) -> Table:
+    table = {}
+    for kernel, launches in _SSD_LAUNCHES.items():
+        if tiles.dtype == torch.float32 or tiles.state > 128 or torch.version.hip:  # stages would not fit
+            warps = 4 if tiles.dtype == torch.float32 else launches[0][0]
+            launches = [(warps, 1), (4 if warps == 8 else 8, 1)]
+        table[kernel] = [{"num_warps": warps, "STAGES": stages} for warps, stages in launches]
+    return table
 
 
 def ssd_tiles(state_size: int, dtype: torch.dtype) -> SsdTiles:
@@ -130,11 +139,21 @@ def is_sliding_conv(taps: int) -> bool:
     return taps <= 8 and not ASCEND
 
 
-def sliding_conv_tiles(taps: int, backward: bool) -> dict[str, int]:
-    """A warp to a run, and four channels to a thread."""
+def _slide(runs: int, unroll: int, channels: int) -> dict[str, int]:
+    """A warp to a run. `unroll` must divide 16, the shortest run."""
+    return {"RUNS": runs, "UNROLL": unroll, "BLOCK_C": channels, "num_warps": runs, "num_stages": 1}
+
+
+_SLIDING_CONV = {
+    "forward": [_slide(4, 8, 128), _slide(4, 4, 256), _slide(4, 8, 256), _slide(4, 16, 128)],
+    "backward": [_slide(4, 4, 128), _slide(4, 8, 128), _slide(4, 8, 64), _slide(4, 2, 256)],
+}
+
+
+def sliding_conv_candidates() -> Table:
     if INTERPRETED:  # it pays for each operation, whatever its size
-        return {"RUNS": 16, "UNROLL": 2, "BLOCK_C": 256}
-    return {"RUNS": 4, "UNROLL": 4 if backward else 8, "BLOCK_C": 128, "num_warps": 4, "num_stages": 1}
+        return {part: [_slide(16, 2, 256)] for part in _SLIDING_CONV}
+    return _SLIDING_CONV
 
 
 def sliding_conv_run(segments: Segments, blocks: int) -> int:
@@ -158,11 +177,18 @@ def norm_piece(width: int) -> int:
     return next(piece for piece in range(min(width, _ASCEND_NORM_TILE // 2), 0, -1) if width % piece == 0)
 
 
-def norm_tiles(width: int) -> dict[str, int]:
+@functools.cache
+def norm_candidates(width: int) -> Table:
     if ASCEND:
-        return {"TILE": _ASCEND_NORM_TILE // _ascend_block(width), "BLOCK_C": _ascend_block(width)}
+        only = {"TILE": _ASCEND_NORM_TILE // _ascend_block(width), "BLOCK_C": _ascend_block(width)}
+        return {"forward": [only], "backward": [only]}
     block = triton.next_power_of_2(width)
-    return {"TILE": min(64, max(1, 2048 // block)), "BLOCK_C": block, "num_warps": min(16, max(4, block // 512))}
+    tile, warps = min(64, max(1, 2048 // block)), min(16, max(4, block // 512))
+    launches = dict.fromkeys(
+        [(tile, warps), (tile, min(16, 2 * warps)), (tile, warps // 2), (max(1, tile // 2), warps)]
+    )
+    candidates = [{"TILE": tile, "BLOCK_C": block, "num_warps": warps} for tile, warps in launches]
+    return {"forward": candidates, "backward": candidates}
 
 
 def is_wide_conv(taps: int, channels_per_filter: int) -> bool:
