@@ -67,6 +67,6 @@ def _step(mixer: mixers.Mixer, length: int) -> None:
 
 def _describe(record: Record, layer: str, kernel: "Compiled") -> None:
     report = kernel.report()
-    notes = [f"{report['registers']} registers", f"{kernel.loop_instructions()} instructions a loop", *report["matmul"]]
+    notes = [f"{report['registers']} registers", *report["matmul"]]
     case = f"{layer}, {report['kernel']}"
     record.add(Figure("Spilled", case, "B", report["spilled"], note=", ".join(notes), details=report))

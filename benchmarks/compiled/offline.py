@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,19 +29,12 @@ class Compiled:
             found |= {"asynchronous": "cp.async" in code, "atomics": bool(re.search(r"\b(atom|red)\.", code))}
         return found | {"spilled": spilled, "matmul": products, **self.constants}
 
-    def loop_instructions(self) -> int:
-        """The machine instructions of the longest loop, or of the whole kernel if it has none."""
-        listing = self._dump(triton.knobs.nvidia.nvdisasm.path, "--print-code").splitlines()
-        lines = [line for line in listing if re.match(r"\s+/\*[0-9a-f]{4,}\*/|\.L_", line)]
-        count, labels, loops = 0, {}, []
-        for line in lines:
-            if line.startswith("."):
-                labels[line.rstrip(":")] = count
-                continue
-            count += 1
-            if (branch := re.search(r"BRA.*\((\.L_\w+)\)", line)) and branch[1] in labels:
-                loops.append(count - labels[branch[1]])
-        return max((size for size in loops if size > 1), default=count)  # every kernel ends in a branch to itself
+    def listing(self) -> str:
+        """NVIDIA's machine code, with its encoding. Disassembling is slow, so Triton's cache keeps the text."""
+        cache, name = triton.runtime.cache.get_cache_manager(self.kernel.hash), f"{self.kernel.name}.listing"
+        options = ("--print-code", "--print-instruction-encoding")
+        path = cache.get_file(name) or cache.put(self._dump(triton.knobs.nvidia.nvdisasm.path, *options), name)
+        return Path(path).read_text()
 
     def _amd(self) -> tuple[int, int, list[str]]:
         assembly = self.kernel.asm["amdgcn"]
