@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import get_args
 
 from ssm_megatron import apex, backends, platforms
+from ssm_megatron.backends import choices
 from ssm_megatron.backends.interface import Request
 from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config
 from ssm_megatron_launch.data.corpus import Corpus, find_corpora
@@ -85,6 +86,7 @@ def _state_size(settings: object) -> int:
 def check_kernels(recipe: Recipe, platform: platforms.Platform) -> str:
     """Returns the backend that will serve the model."""
     kernels = recipe.kernels
+    choices.parse(kernels.tuning)
     if kernels.transformer_engine and not (platform is platforms.CUDA and find_spec("transformer_engine")):
         raise UserError("kernels.transformer_engine is true, but it is not installed or there is no GPU")
     for part, wanted in vars(kernels.apex).items():

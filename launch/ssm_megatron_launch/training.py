@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from ssm_megatron import apex, platforms
+from ssm_megatron_launch import tuning
 from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED
 from ssm_megatron_launch.cluster.save_timer import SaveTimer
 from ssm_megatron_launch.doctor import self_test
@@ -42,6 +43,7 @@ def train(job: Job) -> int:
         if platforms.current() is platforms.NPU if recipe.kernels.self_test is None else recipe.kernels.self_test:
             self_test(recipe.kernels.backend, recipe.training.precision)
         with consensus.together():
+            tuning.begin(recipe.kernels.tuning)
             if leads:
                 stack.enter_context(locked(folder.path))
                 folder.clear_leftovers()
@@ -85,7 +87,10 @@ class _Loop:
             figures = self._step(step, samples)
             if validation is not None and _due(step, training.validate_every, training.steps):
                 figures["validation_loss"] = self.trainer.validate(validation)
+            chosen = tuning.summary() if step == self.job.start + 1 else []
             with self.consensus.deferring():
+                for line in chosen:
+                    _announce(line)
                 self.monitor.record(step, figures)
             flags = self.stop.reason is not None, self.saver.is_busy, timer.is_due
             stopping, is_writing, is_late = self.consensus.poll(*flags)

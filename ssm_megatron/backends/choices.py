@@ -20,7 +20,8 @@ Candidate = dict[str, Any]
 Choice = dict[str, Candidate]
 Key = tuple[str, str]
 
-logger = logging.getLogger("ssm_megatron")
+logger = logging.getLogger("ssm_megatron.tuning")
+outcomes = logger.getChild("outcomes")
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,14 @@ class Policy:
     """How this process chooses. It must not change between a call's forward and its backward."""
 
     enabled: bool = True
-    pinned_to: Path | None = None  # then `given` is all there is
-    given: dict[Key, Record] = field(default_factory=dict)  # these come before the board and the cache
-    board: Board | None = None
+    pinned_to: Path | None = None
+    pinned: dict[Key, Record] = field(default_factory=dict)
+    resumed: dict[Key, Record] = field(default_factory=dict)
     used: dict[Any, Record] = field(default_factory=dict)  # by device and class of shape
 
 
 _policy: Policy | None = None
+board: Board | None = None  # `ops` sets it, since a backend knows of no ranks
 
 
 def policy() -> Policy:
@@ -87,7 +89,7 @@ def parse(tuning: bool | str | None) -> Policy:
         records = [record for file in files for record in loads(file.read_text())]
     except (OSError, ValueError) as error:
         raise SettingsError(f"{source} must be on, off, or the path of stored choices, not {tuning}: {error}") from None
-    return Policy(pinned_to=path, given={record.key: record for record in records})
+    return Policy(pinned_to=path, pinned={record.key: record for record in records})
 
 
 def describe(part: str, candidate: Candidate) -> str:
@@ -129,6 +131,14 @@ def read_cached(key: Key) -> Record | None:
     except ValueError as error:
         logger.warning("%s is damaged, and will be replaced: %s", path, error)
         return None
+
+
+def every_cached() -> list[Record]:
+    records = []
+    for path in cache_folder().glob("*.json"):
+        with contextlib.suppress(OSError, ValueError):
+            records += loads(path.read_text())
+    return sorted(records, key=lambda record: record.key)
 
 
 def write_cached(record: Record) -> None:

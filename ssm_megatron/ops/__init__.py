@@ -14,7 +14,7 @@ Arguments that the sequence operators share:
     backend: "reference", "torch", "triton", "npu" or "auto".
 """
 
-from ssm_megatron.backends import BackendError, set_npu_options
+from ssm_megatron.backends import BackendError, choices, set_npu_options
 from ssm_megatron.ops.conv import causal_conv
 from ssm_megatron.ops.long_conv import long_conv
 from ssm_megatron.ops.mamba1 import selective_scan
@@ -22,6 +22,9 @@ from ssm_megatron.ops.mamba2 import ssd
 from ssm_megatron.ops.modal import modal_conv
 from ssm_megatron.ops.norm import gated_rms_norm
 from ssm_megatron.ops.updates import conv_update, modal_update, scan_update
+from ssm_megatron.parallel.board import JobBoard
+
+choices.board = JobBoard()
 
 __all__ = [
     "BackendError",

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ssm_megatron import backends, platforms
+from ssm_megatron.backends import choices
 from ssm_megatron_launch.device import join_job
 from ssm_megatron_launch.doctor import machine
 from ssm_megatron_launch.doctor.collectives import check_collectives
@@ -30,6 +31,9 @@ def examine(backend: str, npu_switches: Sequence[str]) -> int:
 
     show(machine.versions())
     show(machine.devices(platform))
+    if cached := machine.cached_choices():
+        show(cached)
+    choices.configure(False)  # no model has the checks' shapes
     with backends.npu_options(kernels.npu):
         show(machine.backend_choices(kernels.backend, platform))
         machine.require_backend(kernels.backend, platform)
@@ -49,6 +53,7 @@ def examine(backend: str, npu_switches: Sequence[str]) -> int:
 
 def self_test(backend: str, precision: str) -> None:
     """Raises on every rank of the job if any rank's device gives wrong results."""
+    choices.configure(False)  # no model has the checks' shapes
     device, dtypes = platforms.current().local_device(), list(dict.fromkeys([torch.float32, DTYPES[precision]]))
     outcomes: list[Outcome] = worst_of_ranks(check_operators(backend, device, dtypes))
     if dist.get_world_size() > 1:

@@ -1,11 +1,13 @@
 """What this machine has."""
 
 import importlib.metadata
+import itertools
 import platform as python_platform
 
 import torch
 
 from ssm_megatron import apex, backends, platforms
+from ssm_megatron.backends import choices
 from ssm_megatron.backends.interface import Request
 from ssm_megatron_launch.doctor.results import table
 from ssm_megatron_launch.errors import UserError
@@ -46,6 +48,15 @@ def devices(platform: platforms.Platform) -> str:
     own = [torch.device(platform.type, index) for index in range(platform.device_count())]
     rows = [[str(d), platform.device_name(d), f"{platform.memory(d).total / 2**30:.1f} GiB"] for d in own]
     return table(f"Devices (collectives over {platform.collectives})", rows)
+
+
+def cached_choices() -> str | None:
+    lines = []
+    for setting, records in itertools.groupby(choices.every_cached(), lambda record: record.setting):
+        lines.append(f"Kernels chosen for {setting}")
+        for record in records:
+            lines += [f"  {record.describe()}", *(f"    rejected {rejection}" for rejection in record.rejected)]
+    return "\n".join(lines) or None
 
 
 def _request(operator: str, platform: platforms.Platform) -> Request:

@@ -131,6 +131,9 @@ class Kernels(Section):
     """Which kernels run the operators; see [backends](operators.md#backends)."""
     deterministic: bool = False
     """Bit-identical runs on GPUs, at [some cost in speed](operators.md#determinism)."""
+    tuning: bool | str | None = None
+    """Let each GPU [choose its Triton kernels](tuning.md): true, false, or the path of choices to pin. By default
+    `SSM_MEGATRON_TUNING` decides, and otherwise it is true."""
     transformer_engine: bool | None = None
     """Use Transformer Engine's linears and, in 16 bits and Megatron's own context layout, its attention; by default
     where it is present."""
@@ -147,6 +150,8 @@ class Kernels(Section):
     def _check_switches(self) -> Self:
         if self.backend in ("torch", "reference") and self.npu != NpuOptions():
             raise ValueError(f"the npu switches are set, but the {self.backend} backend does not read them")
+        if self.backend not in ("auto", "triton") and self.tuning not in (None, False, "off"):
+            raise ValueError(f"tuning is set, but the {self.backend} backend has nothing to tune")
         return self
 
 

@@ -4,6 +4,7 @@ import torch.distributed as dist
 
 from ssm_megatron.storage.files import DamagedError
 from ssm_megatron.storage.manifest import has_manifest, verify
+from ssm_megatron_launch import tuning
 from ssm_megatron_launch.cluster.exits import say
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.preflight import Job
@@ -47,6 +48,7 @@ def _load(trainer: Trainer, folder: RunFolder, step: int, consensus: Consensus) 
     with consensus.together():
         description = folder.check_resumable(step)
         verify(checkpoint, rank=dist.get_rank(), ranks=dist.get_world_size())
+        chosen = tuning.read(checkpoint)
     with consensus.together():
         try:
             trainer.load(checkpoint)
@@ -55,3 +57,4 @@ def _load(trainer: Trainer, folder: RunFolder, step: int, consensus: Consensus) 
                 raise UserError(str(error)) from None
             raise
     trainer.skipped_steps = description.get("skipped_steps", 0)
+    tuning.resume(chosen)

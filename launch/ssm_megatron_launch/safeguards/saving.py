@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from ssm_megatron.mcore.checkpoints import Snapshot
 from ssm_megatron.storage.writing import write_index
+from ssm_megatron_launch import tuning
 from ssm_megatron_launch.run_folder import RunFolder
 from ssm_megatron_launch.safeguards.consensus import Consensus, from_first_rank
 from ssm_megatron_launch.trainer import Trainer
@@ -90,11 +91,12 @@ class Saver:
         """Yields the work of each stage, and is sent its result."""
         own = yield lambda: snapshot.write(partial)
         by_rank: Any = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-        dist.gather_object(own, by_rank, dst=0)
+        dist.gather_object((own, tuning.own()), by_rank, dst=0)
 
         def publish() -> None:
             if by_rank is not None:
-                sealed = write_index(partial, [file for files in by_rank for file in files], snapshot.common)
+                tuning.write(partial, (chosen for _, chosen in by_rank))
+                sealed = write_index(partial, [file for files, _ in by_rank for file in files], snapshot.common)
                 self._folder.publish(partial, step, skipped_steps, sealed)
 
         yield publish

@@ -108,12 +108,13 @@ def _decide(policy: Policy, table: Table, device: torch.device, shape: Shape, ti
         fits = record and record.choice.keys() == table.keys() and all(record.choice[p] in table[p] for p in table)
         return record if fits else None
 
-    record = usable(policy.given.get((setting, timed)) or policy.given.get((setting, untimed)))
+    given = policy.resumed if policy.pinned_to is None else policy.pinned
+    record = usable(given.get((setting, timed)) or given.get((setting, untimed)))
     if policy.pinned_to is not None:
         if record is None:
             raise BackendError(f"tuning is pinned to {policy.pinned_to}, which has no choice for {timed} on {setting}")
         return _reported(record)
-    board, name = policy.board, choices.name_of(key if record is None else record.key)
+    board, name = choices.board, choices.name_of(key if record is None else record.key)
     if record is None and board is not None and (posted := board.read(name)):
         return _reported(choices.loads(posted)[0])
     record = record or usable(choices.read_cached(key))
@@ -128,9 +129,9 @@ def _decide(policy: Policy, table: Table, device: torch.device, shape: Shape, ti
 
 
 def _reported(record: Record) -> Record:
-    logger.info("Kernels for %s", record.describe())
+    choices.outcomes.info("Kernels for %s", record.describe())
     for rejection in record.rejected:
-        logger.warning("On %s, %s does not use %s", *record.key, rejection)
+        choices.outcomes.warning("On %s, %s does not use %s", *record.key, rejection)
     return record
 
 
