@@ -59,7 +59,7 @@ def _stages(recipe: Recipe, sample: dict[str, torch.Tensor]) -> Iterator[str]:
     placement = place(batch.tokens, batch.cu_seqlens.tolist(), cp)
     yield "batch and layout"
     convolved = _cheaper(placement, cp, _HALO * _CHANNELS * 2)
-    halo._plan(convolved.layout, convolved.rank, _HALO, False, _CPU)
+    halo.Halos(convolved, _HALO, False, False, _CPU)
     Chunks(convolved.segments, 1024, _HALO)
     yield "convolution"
     scanned = _cheaper(placement, cp, 2 * _STATE_BYTES)

@@ -16,7 +16,8 @@ from torch import Tensor
 from benchmarks import peers
 from benchmarks.figures import Figure
 from benchmarks.gpu.device import DTYPE, Device
-from ssm_megatron.backends.triton.sliding_conv import SlidingConv, slide_back
+from ssm_megatron.backends.interface import ConvInputs
+from ssm_megatron.backends.triton import sliding_conv
 from ssm_megatron.mixers import Mamba2Config
 from ssm_megatron.parallel.context import place
 
@@ -25,12 +26,12 @@ CHUNK = 256  # mamba-ssm's default, which is faster than Megatron's 128
 
 
 def _conv_forward(x: Tensor, weight: Tensor, bias: Tensor, *unused: Any) -> Tensor:
-    return SlidingConv.apply(x.mT, weight, bias, None, True, place(x.mT, None, None).segments).mT
+    return sliding_conv.forward(ConvInputs(x.mT, weight, bias, None), True, place(x.mT, None, None).segments).mT
 
 
 def _conv_backward(x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    dx = rest[3]
-    return dx, *slide_back(x.mT, dy.mT, dx.mT, True, place(x.mT, None, None).segments, weight, bias, None)
+    dx, segments = rest[3], place(x.mT, None, None).segments
+    return dx, *sliding_conv.backward(ConvInputs(x.mT, weight, bias, None), True, segments, dy.mT, dx.mT)[1:]
 
 
 @functools.cache

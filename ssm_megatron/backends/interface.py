@@ -94,6 +94,22 @@ class ModalInputs(NamedTuple):
     D: Tensor | None
 
 
+class ConvInputs(NamedTuple):
+    """`weight` is [G,W]. `entering` is [S,W-1,C], contiguous, and None for zeros or if W = 1."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    entering: Tensor | None
+
+
+class Conv(NamedTuple):
+    """A convolution, run outside autograd. Forward keeps nothing, so it may run before the entering state is known."""
+
+    forward: Callable[[ConvInputs, bool, Segments], Tensor]  # (inputs, silu, segments) to y
+    backward: Callable[[ConvInputs, bool, Segments, Tensor], tuple[Any, ...]]  # those and dy to each input's gradient
+
+
 @dataclass(frozen=True)
 class NormOptions:
     eps: float
@@ -113,10 +129,8 @@ class Backend(Protocol):
     def declines(self, request: Request) -> str | None:
         """Why it cannot serve the request, if it cannot."""
 
-    def causal_conv(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, segments: Segments
-    ) -> Tensor:
-        """Differentiable. `weight` is [G,W] and `entering` [S,W-1,C]."""
+    def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Conv, Tensor, Tensor, Tensor | None]:
+        """The kernels for this filter, and the arguments as those take them. Differentiable."""
 
     def gated_rms_norm(
         self, x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | None, options: NormOptions
@@ -147,4 +161,6 @@ def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
 
 def by_channel(weight: Tensor, channels: int) -> Tensor:
     """[G,W] to [C,W]. Differentiable."""
+    if len(weight) == channels:
+        return weight
     return weight[:, None].expand(-1, channels // len(weight), -1).flatten(0, 1)

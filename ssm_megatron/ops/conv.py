@@ -1,11 +1,18 @@
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from ssm_megatron import backends
+from ssm_megatron.backends.interface import Conv, ConvInputs, Gradients
 from ssm_megatron.ops.arguments import Shapes
-from ssm_megatron.ops.sequence import Result, run_placed
+from ssm_megatron.ops.sequence import Result, on_device, run_placed
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, Placement, place
-from ssm_megatron.parallel.halo import exchange_halos
+from ssm_megatron.parallel.halo import Halos, Heads
+
+_Call = tuple[Conv, bool, Placement, Halos | None]  # the flag is `silu`
 
 
 def causal_conv(
@@ -40,7 +47,59 @@ def causal_conv(
     kernels = backends.select(backend, "causal_conv", x, weight, bias, state)
 
     def convolve(placement: Placement, x: Tensor) -> Result:
-        x, entering, leaving = exchange_halos(x, state, halo, placement, return_state)
-        return kernels.causal_conv(x, weight, bias, entering, activation is not None, placement.segments), leaving
+        conv, *arguments = kernels.causal_conv(x, weight, bias)
+        halos = None
+        if return_state or (halo and placement.group is not None):
+            halos = Halos(placement, halo, state is not None, return_state, x.device)
+        return _Convolution.apply((conv, activation is not None, placement, halos), *arguments, state)
 
     return run_placed(convolve, {"x": x}, mask, placement, cp, halo * shapes["C"] * x.element_size())
+
+
+class _Convolution(torch.autograd.Function):
+    """One node for the kernel and its halo exchange, which runs beside it.
+
+    Only a segment's first W-1 outputs, its head, read the halo. Forward convolves all tokens without one, and then
+    the heads again. Backward starts with the heads, since the halo's gradient needs nothing else.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None) -> Result:
+        conv, silu, placement, halos = ctx.call = call
+        entering = leaving = None
+        if state is not None and placement.group is None and weight.shape[1] > 1:
+            entering = state.contiguous()
+        if halos:
+            halos.send(x)
+        y = conv.forward(ConvInputs(x, weight, bias, entering), silu, placement.segments)
+        if halos:
+            received, leaving = halos.receive(state)
+            if heads := halos.heads:
+                entering = received
+                y[heads.places] = conv.forward(_of_heads(heads, x, weight, bias, entering), silu, heads.segments)
+        ctx.save_for_backward(x, weight, bias, entering)
+        # Autograd forbids changing an output in place if it is a view, and detaching hides that.
+        return y.detach(), None if leaving is None else leaving.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, d_leaving: Tensor | None) -> Gradients:
+        (conv, silu, placement, halos), inputs = ctx.call, ConvInputs(*ctx.saved_tensors)
+        x, entering = inputs.x, inputs.entering
+        with on_device(dy.device):
+            if halos:
+                heads, d_heads = halos.heads, None
+                if heads:
+                    d_heads = conv.backward(_of_heads(heads, *inputs), silu, heads.segments, dy[heads.places])[3]
+                d_given = halos.send_back(x, d_heads, d_leaving)
+            dx, d_weight, d_bias, d_state = conv.backward(inputs, silu, placement.segments, dy)
+            if halos:
+                halos.receive_back(dx := dx.to(x.dtype))
+                is_direct = entering is not None and not heads
+                d_state = d_given + d_state.to(entering) if is_direct else d_given
+        return None, dx, d_weight, d_bias, d_state if ctx.needs_input_grad[4] else None
+
+
+def _of_heads(heads: Heads, x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None) -> ConvInputs:
+    assert entering is not None
+    return ConvInputs(x[heads.places].contiguous(), weight, bias, entering[heads.owners])

@@ -1,14 +1,14 @@
 """The halo exchange: each segment gets the W-1 inputs before it as its convolution's entering state."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ssm_megatron.backends.segments import device_table, ranges
-from ssm_megatron.parallel.collectives import exchange
+from ssm_megatron.backends.segments import Segments, device_table, edges_of, ranges
+from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
 
@@ -22,39 +22,83 @@ class _Plan(NamedTuple):
     crosses_ranks: bool
 
 
-def exchange_halos(
-    x: Tensor, state: Tensor | None, halo: int, placement: Placement, return_state: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The x to convolve, each local segment's entering state (None for zeros), and if asked each leaving state.
+class Heads(NamedTuple):
+    """The first W-1 tokens of each local segment that has an entering state. No other output depends on one."""
 
-    Both states come from one exchange, so a rank that ignores the leaving state still joins the backward.
+    owners: Tensor  # which local segments
+    places: tuple[Tensor, Tensor]  # rows and columns of those tokens, as one packed row
+    segments: Segments  # of that row
+
+
+class Halos:
+    """The exchange of one call, outside autograd. Each direction has two halves, for the caller to work between.
+
+    Entering and leaving states come from one exchange, so a rank that ignores the latter still joins the backward.
     """
-    local = len(placement.segments)
-    if not return_state and (placement.group is None or halo == 0):
-        return x, state if halo else None, None
-    plan = _plan(placement.layout, placement.rank, halo, return_state, x.device)
-    x, tokens = _Take.apply(x, plan.taken)
-    tokens = tokens[plan.sent]
-    if placement.group is not None and plan.crosses_ranks:
-        tokens = exchange(tokens, plan.send_counts, plan.receive_counts, placement.group)
-    given = x.new_zeros(placement.sequences * halo, x.shape[2]) if state is None else state.flatten(0, 1)
-    windows = torch.cat([given, tokens])[plan.windows]
-    entering = state if placement.group is None else windows[:local]
-    return x, entering, windows[local:] if return_state else None
+
+    def __init__(
+        self, placement: Placement, halo: int, has_state: bool, return_state: bool, device: torch.device
+    ) -> None:
+        layout, rank = placement.layout, placement.rank
+        self.plan = _plan(layout, rank, halo, return_state, device)
+        self.heads = None if placement.group is None else _heads(layout, rank, halo, has_state, device)
+        self.group = placement.group if self.plan.crosses_ranks else None
+        self.local, self.sequences, self.halo = len(placement.segments), placement.sequences, halo
+        self.return_state = return_state
+
+    def send(self, x: Tensor) -> None:
+        self._start(x[self.plan.taken][self.plan.sent], self.plan.send_counts, self.plan.receive_counts)
+
+    def receive(self, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Each local segment's entering state, and if asked each sequence's leaving one."""
+        tokens = self._finish()
+        given = tokens.new_zeros(self.sequences * self.halo, tokens.shape[1]) if state is None else state.flatten(0, 1)
+        windows = torch.cat([given, tokens])[self.plan.windows]
+        self.dtype = windows.dtype
+        return windows[: self.local], windows[self.local :] if self.return_state else None
+
+    def send_back(self, x: Tensor, d_heads: Tensor | None, d_leaving: Tensor | None) -> Tensor:
+        """Takes the gradients of the heads' entering states and of the leaving ones, and gives that of `state`."""
+        plan, given = self.plan, self.sequences * self.halo
+        d_windows = x.new_zeros(*plan.windows.shape, x.shape[2], dtype=self.dtype)
+        if self.heads is not None and d_heads is not None:
+            d_windows[self.heads.owners] = d_heads.to(self.dtype)
+        if d_leaving is not None:
+            d_windows[self.local :] = d_leaving
+        d_sources = _summed_at(plan.windows, d_windows, given + sum(plan.receive_counts))
+        self._start(d_sources[given:].to(x.dtype), plan.receive_counts, plan.send_counts)
+        return d_sources[:given].unflatten(0, (self.sequences, self.halo))
+
+    def receive_back(self, dx: Tensor) -> None:
+        """Adds the gradients of the tokens that were sent."""
+        dx[self.plan.taken] += _summed_at(self.plan.sent, self._finish(), len(self.plan.taken[0]))
+
+    def _start(self, rows: Tensor, send_counts: list[int], receive_counts: list[int]) -> None:
+        self._under_way = rows if self.group is None else Transfer(rows, send_counts, receive_counts, self.group)
+
+    def _finish(self) -> Tensor:
+        rows = self._under_way
+        del self._under_way  # with its buffers
+        return rows if isinstance(rows, Tensor) else rows.wait()
 
 
-class _Take(torch.autograd.Function):
-    """x itself, and a few of its tokens. Plain indexing would add a whole tensor of zeros to x's gradient."""
+def _summed_at(places: Tensor, rows: Tensor, count: int) -> Tensor:
+    return rows.new_zeros(count, rows.shape[-1]).index_put_((places,), rows, accumulate=True)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, places: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        ctx.places = places
-        return x.view_as(x), x[places]
 
-    @staticmethod
-    def backward(ctx: Any, dx: Tensor, d_tokens: Tensor) -> tuple[Tensor, None]:
-        dx[ctx.places] = dx[ctx.places] + d_tokens  # dx is the convolution's own, made for this call
-        return dx, None
+@functools.lru_cache(maxsize=32)
+def _heads(layout: Layout, rank: int, halo: int, has_state: bool, device: torch.device) -> Heads | None:
+    own = layout.held(rank)
+    owners = np.flatnonzero((layout.size[own] > 0) & ((layout.earlier(own) > 0) | has_state))
+    if not (halo and len(owners)):
+        return None
+    own = own[owners]
+    sizes = np.minimum(layout.size[own], halo)
+    edges = edges_of(sizes)
+    rows, columns = np.repeat(layout.row(own), sizes), ranges(layout.start[own], sizes)
+    segments = Segments(1, len(rows), np.stack([np.zeros_like(sizes), edges[:-1], edges[1:]], 1))
+    places = device_table(rows[None], device), device_table(columns[None], device)
+    return Heads(device_table(owners, device), places, segments)
 
 
 class _Windows(NamedTuple):

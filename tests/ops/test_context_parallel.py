@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
+from ssm_megatron import backends
 from ssm_megatron.mixers import Mamba2, Mamba2Config
-from ssm_megatron.parallel import ContextParallel, state_scan
+from ssm_megatron.parallel import ContextParallel, halo, state_scan
 from ssm_megatron.parallel.state_scan import StateScan
 from support.problems import (
     SEQUENCE_PROBLEMS,
@@ -26,7 +27,7 @@ from support.problems import (
     unit_scan,
 )
 from support.ranks import run_ranks
-from support.targets import cpu_backends
+from support.targets import cpu_backends, needs_interpreter
 
 LAYOUTS = ["contiguous", "zigzag", "zigzag_per_document"]
 
@@ -152,6 +153,39 @@ def _products_beside_transfers():
 def test_both_rounds_run_beside_products():
     for beside in run_ranks(2, _products_beside_transfers):
         assert [flops > 0 for flops in beside] == [True] * 4
+
+
+def _convolutions_beside_halos(backend, layout):
+    """In order: each start and end of a transfer, and the tokens of each call of a kernel."""
+    events, kernels, cp = [], backends.load(backend), ContextParallel(dist.group.WORLD, layout)
+    choose = kernels.causal_conv
+
+    class Watched(halo.Transfer):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            events.append("send")
+
+        def wait(self):
+            events.append("wait")
+            return super().wait()
+
+    def watched(kernel):
+        return lambda inputs, *rest: (events.append(inputs.x.shape[1]), kernel(inputs, *rest))[1]
+
+    def choose_watched(*arguments):
+        conv, *arranged = choose(*arguments)
+        return conv._make(map(watched, conv)), *arranged
+
+    halo.Transfer, kernels.causal_conv = Watched, choose_watched
+    unit_conv(torch.ones(1, 40, requires_grad=True), cp=cp, backend=backend)[0].sum().backward()
+    return events
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_interpreter)])
+def test_halos_travel_while_all_tokens_are_convolved(backend):
+    beside = ["send", 40, "wait"]
+    assert run_ranks(2, _convolutions_beside_halos, backend, "contiguous") == [beside * 2, [*beside, 3, 3, *beside]]
+    assert run_ranks(2, _convolutions_beside_halos, backend, "zigzag") == [[*beside, 3, 3, *beside]] * 2
 
 
 def _long_conv():

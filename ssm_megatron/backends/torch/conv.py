@@ -1,16 +1,14 @@
 """The convolution over a stream in which each segment follows its entering state."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ssm_megatron import platforms
-from ssm_megatron.backends.interface import Gradients, by_channel, compute_dtype
+from ssm_megatron.backends.interface import Conv, ConvInputs, Gradients, by_channel, compute_dtype
+from ssm_megatron.backends.recomputed_conv import recomputed
 from ssm_megatron.backends.segments import Segments, device_table
 from ssm_megatron.backends.torch.blocks import blocks
 from ssm_megatron.backends.torch.gate import silu_backward
@@ -19,40 +17,18 @@ from ssm_megatron.backends.torch.wide_conv import BLOCK, convolve_in_blocks
 _WIDE = 16  # beyond this many taps, matrix products beat one pass for each tap
 
 
-def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, segments: Segments
-) -> Tensor:
-    halo = weight.shape[1] - 1
-    if halo < _WIDE:
-        layout = _stream(segments, halo, 1, x.device)
-        return _CausalConv.apply(x, by_channel(weight, x.shape[2]), bias, entering, silu, layout)
-    return _WideConv.apply(x, weight, bias, entering, silu, _stream(segments, halo, BLOCK, x.device))
+def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Conv, Tensor, Tensor, Tensor | None]:
+    if weight.shape[1] <= _WIDE:
+        return Conv(_forward, _backward), x, by_channel(weight, x.shape[2]), bias
+    return recomputed(_wide_conv), x, weight, bias
 
 
-def _wide_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, layout: Any
-) -> Tensor:
-    dtype = compute_dtype(x, weight, bias, entering)
+def _wide_conv(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
+    x, weight, bias, entering = inputs
+    layout, dtype = _stream(segments, weight.shape[1] - 1, BLOCK, x.device), compute_dtype(*inputs)
     y = convolve_in_blocks(layout.join(x, entering, dtype), weight.to(dtype))
     y = y if bias is None else y + bias
     return layout.collect(F.silu(y) if silu else y).to(x.dtype).contiguous()
-
-
-class _WideConv(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        ctx.save_for_backward(*arguments[:4])
-        ctx.options = arguments[4:]
-        return _wide_conv(*arguments).detach()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Gradients:
-        leaves: list[Any] = [t if t is None else t.detach().requires_grad_() for t in ctx.saved_tensors]
-        with torch.enable_grad(), platforms.without_autocast(dy.device):
-            y = _wide_conv(*leaves, *ctx.options)
-            gradients = iter(torch.autograd.grad(y, [t for t in leaves if t is not None], dy))
-        return *(t if t is None else next(gradients) for t in leaves), None, None
 
 
 class _RowStream:
@@ -143,46 +119,34 @@ def _convolve(shifts: list[Tensor], taps: Tensor, bias: Tensor | None, out: Tens
     return total
 
 
-class _CausalConv(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        entering: Tensor | None,
-        silu: bool,
-        layout: _RowStream | _PackedStream,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, bias, entering)
-        ctx.silu, ctx.layout = silu, layout
-        dtype = compute_dtype(x, weight, bias, entering)
-        stream, taps = layout.join(x, entering, dtype), weight.T.to(dtype).contiguous()
-        y = stream.new_empty(stream[:, layout.halo :].shape)
-        for block in _position_blocks(stream, len(taps)):
-            own = _convolve(_shifts(stream, len(taps), block), taps, bias, out=y[:, block])
-            if silu:
-                F.silu(own, inplace=True)
-        return layout.collect(y).to(x.dtype).detach()
+def _forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
+    x, weight, bias, entering = inputs
+    layout, dtype = _stream(segments, weight.shape[1] - 1, 1, x.device), compute_dtype(*inputs)
+    stream, taps = layout.join(x, entering, dtype), weight.T.to(dtype).contiguous()
+    y = stream.new_empty(stream[:, layout.halo :].shape)
+    for block in _position_blocks(stream, len(taps)):
+        own = _convolve(_shifts(stream, len(taps), block), taps, bias, out=y[:, block])
+        if silu:
+            F.silu(own, inplace=True)
+    return layout.collect(y).to(x.dtype)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Gradients:
-        x, weight, bias, entering = ctx.saved_tensors
-        layout, dtype = ctx.layout, compute_dtype(x, weight, bias, entering)
-        taps = weight.T.to(dtype).contiguous()
-        stream = layout.join(x, entering, dtype)
-        dy = layout.spread(dy, dtype)
-        d_stream, d_taps = torch.zeros_like(stream), torch.zeros_like(taps)
-        d_bias = None if bias is None else torch.zeros_like(taps[0])
-        for block in _position_blocks(stream, len(taps)):
-            shifts, d_sums = _shifts(stream, len(taps), block), dy[:, block]
-            if ctx.silu:
-                d_sums = silu_backward(d_sums, _convolve(shifts, taps, bias))
-            d_taps += torch.stack([(shifted * d_sums).sum((0, 1)) for shifted in shifts])
-            for shifted, tap in zip(_shifts(d_stream, len(taps), block), taps, strict=True):
-                shifted.addcmul_(d_sums, tap)
-            if d_bias is not None:
-                d_bias += d_sums.sum((0, 1))
-        d_entering = None if entering is None else layout.states(d_stream)
-        return layout.collect(d_stream[:, layout.halo :]), d_taps.T, d_bias, d_entering, None, None
+
+def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor) -> Gradients:
+    x, weight, bias, entering = inputs
+    layout, dtype = _stream(segments, weight.shape[1] - 1, 1, x.device), compute_dtype(*inputs)
+    taps = weight.T.to(dtype).contiguous()
+    stream = layout.join(x, entering, dtype)
+    dy = layout.spread(dy, dtype)
+    d_stream, d_taps = torch.zeros_like(stream), torch.zeros_like(taps)
+    d_bias = None if bias is None else torch.zeros_like(taps[0])
+    for block in _position_blocks(stream, len(taps)):
+        shifts, d_sums = _shifts(stream, len(taps), block), dy[:, block]
+        if silu:
+            d_sums = silu_backward(d_sums, _convolve(shifts, taps, bias))
+        d_taps += torch.stack([(shifted * d_sums).sum((0, 1)) for shifted in shifts])
+        for shifted, tap in zip(_shifts(d_stream, len(taps), block), taps, strict=True):
+            shifted.addcmul_(d_sums, tap)
+        if d_bias is not None:
+            d_bias += d_sums.sum((0, 1))
+    d_entering = None if entering is None else layout.states(d_stream)
+    return layout.collect(d_stream[:, layout.halo :]), d_taps.T, d_bias, d_entering

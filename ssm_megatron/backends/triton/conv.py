@@ -5,14 +5,12 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ssm_megatron.backends.interface import Gradients, by_channel
+from ssm_megatron.backends.interface import Conv, ConvInputs, Gradients, by_channel
 from ssm_megatron.backends.segments import Segments
-from ssm_megatron.backends.triton import tiles
+from ssm_megatron.backends.triton import sliding_conv, tiles, wide_conv
 from ssm_megatron.backends.triton.conv_kernels import conv_backward, conv_forward
 from ssm_megatron.backends.triton.platform import grid
-from ssm_megatron.backends.triton.sliding_conv import SlidingConv
 from ssm_megatron.backends.triton.tables import (
     chunk_table,
     contiguous,
@@ -21,17 +19,17 @@ from ssm_megatron.backends.triton.tables import (
     strided,
     with_adjacent_channels,
 )
-from ssm_megatron.backends.triton.wide_conv import WideConv
 
 
-def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None, silu: bool, segments: Segments
-) -> Tensor:
-    entering = contiguous(entering) if weight.shape[1] > 1 else None
-    wide = tiles.is_wide_conv(weight.shape[1], x.shape[2] // len(weight))
-    by_channels = SlidingConv if tiles.is_sliding_conv(weight.shape[1]) else _CausalConv
-    function, weight = (WideConv, weight) if wide else (by_channels, by_channel(weight, x.shape[2]))
-    return function.apply(with_adjacent_channels(x), weight.contiguous(), contiguous(bias), entering, silu, segments)
+def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Conv, Tensor, Tensor, Tensor | None]:
+    channels, taps = x.shape[2], weight.shape[1]
+    if tiles.is_wide_conv(taps, channels // len(weight)):
+        conv = Conv(wide_conv.forward, wide_conv.backward)
+    elif tiles.is_sliding_conv(taps):
+        conv, weight = Conv(sliding_conv.forward, sliding_conv.backward), by_channel(weight, channels)
+    else:
+        conv, weight = Conv(_forward, _backward), by_channel(weight, channels)
+    return conv, with_adjacent_channels(x), weight.contiguous(), contiguous(bias)
 
 
 def _plan(weight: Tensor, segments: Segments, backward: bool, lead: int = 0) -> tuple[int, int, dict[str, Any]]:
@@ -44,45 +42,31 @@ def _plan(weight: Tensor, segments: Segments, backward: bool, lead: int = 0) -> 
     return table.chunks * blocks, table.chunks, {"table": table.entries, "C": channels, "W": taps, **constants}
 
 
-class _CausalConv(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        entering: Tensor | None,
-        silu: bool,
-        segments: Segments,
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, bias, entering)
-        ctx.silu, ctx.segments = silu, segments
-        y = like(x, segments)
+def _forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
+    x, weight, bias, entering = inputs
+    y = like(x, segments)
+    programs, _, arguments = _plan(weight, segments, backward=False)
+    grid(conv_forward, programs)(*strided(x, y, None), weight, bias, entering, SILU=silu, **arguments)
+    return y
+
+
+def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor) -> Gradients:
+    x, weight, bias, entering = inputs
+    channels, taps = weight.shape
+    dy = with_adjacent_channels(dy)
+    if silu and taps > tiles.FUSED_CONV_TAPS:
+        before_activation = like(dy, segments)
         programs, _, arguments = _plan(weight, segments, backward=False)
-        grid(conv_forward, programs)(*strided(x, y, None), weight, bias, entering, SILU=silu, **arguments)
-        return y
+        tokens = strided(x, before_activation, dy)
+        grid(conv_forward, programs)(*tokens, weight, bias, entering, SILU=True, **arguments)
+        dy, silu = before_activation, False
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Gradients:
-        x, weight, bias, entering = ctx.saved_tensors
-        channels, taps = weight.shape
-        dy, silu = with_adjacent_channels(dy), ctx.silu
-        if silu and taps > tiles.FUSED_CONV_TAPS:
-            before_activation = like(dy, ctx.segments)
-            programs, _, arguments = _plan(weight, ctx.segments, backward=False)
-            tokens = strided(x, before_activation, dy)
-            grid(conv_forward, programs)(*tokens, weight, bias, entering, SILU=True, **arguments)
-            dy, silu = before_activation, False
-
-        lead = 0 if entering is None else taps - 1
-        programs, chunks, arguments = _plan(weight, ctx.segments, backward=True, lead=lead)
-        dx = gradient_of(x, ctx.segments)
-        d_entering = None if entering is None else torch.empty_like(entering)
-        new = x.new_zeros if arguments["BLOCK_W"] is None else x.new_empty
-        sums = new(chunks, taps + 1, channels, dtype=torch.float32)
-        grid(conv_backward, programs)(
-            *strided(x, dy, dx), weight, bias, entering, d_entering, sums, SILU=silu, **arguments
-        )
-        sums = sums.sum(0)
-        return dx, sums[:taps].T, None if bias is None else sums[taps], d_entering, None, None
+    lead = 0 if entering is None else taps - 1
+    programs, chunks, arguments = _plan(weight, segments, backward=True, lead=lead)
+    dx = gradient_of(x, segments)
+    d_entering = None if entering is None else torch.empty_like(entering)
+    new = x.new_zeros if arguments["BLOCK_W"] is None else x.new_empty
+    sums = new(chunks, taps + 1, channels, dtype=torch.float32)
+    grid(conv_backward, programs)(*strided(x, dy, dx), weight, bias, entering, d_entering, sums, SILU=silu, **arguments)
+    sums = sums.sum(0)
+    return dx, sums[:taps].T, None if bias is None else sums[taps], d_entering

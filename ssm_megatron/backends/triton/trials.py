@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ssm_megatron import backends
-from ssm_megatron.backends.interface import ModalInputs, NormOptions, ScanInputs, ScanOptions
+from ssm_megatron.backends.interface import ConvInputs, ModalInputs, NormOptions, ScanInputs, ScanOptions
 from ssm_megatron.backends.segments import Segments, Span
 
 CHECKED_DOCUMENTS = (1300, 1, 235)  # several chunks, and ends inside tiles
@@ -126,7 +126,7 @@ class _Problem:
     def solve(self, name: str, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
         """The outputs and gradients of a backend."""
         tensors = {key: tensor.to(dtype or tensor.dtype).detach() for key, tensor in self.tensors.items()}
-        solve = self._by_autograd if self.operator in ("causal_conv", "gated_rms_norm") else self._scan
+        solve = {"causal_conv": self._conv, "gated_rms_norm": self._norm}.get(self.operator, self._scan)
         results = solve(backends.load(name), tensors, tensors.pop("dy"), tensors.pop("d_leaving", None))
         return {key: result.detach() for key, result in results.items() if result is not None}
 
@@ -141,13 +141,17 @@ class _Problem:
         results = {"y": y, "the leaving state": there.summary, "d_entering": back.summary}
         return results | {f"d_{name}": gradient for name, gradient in zip(kind._fields, gradients, strict=True)}
 
-    def _by_autograd(self, backend: Any, tensors: dict[str, Tensor], dy: Tensor, _: Tensor | None) -> Tensors:
+    def _conv(self, backend: Any, tensors: dict[str, Tensor], dy: Tensor, d_leaving: Tensor | None) -> Tensors:
+        conv, x, weight, bias = backend.causal_conv(*map(tensors.get, ("x", "weight", "bias")))
+        call = ConvInputs(x, weight, bias, tensors.get("entering")), self.options["silu"], self.segments
+        with torch.no_grad():
+            y, gradients = conv.forward(*call), conv.backward(*call, dy)
+        return {"y": y} | {f"d_{name}": gradient for name, gradient in zip(ConvInputs._fields, gradients, strict=True)}
+
+    def _norm(self, backend: Any, tensors: dict[str, Tensor], dy: Tensor, d_leaving: Tensor | None) -> Tensors:
         leaves = [tensor.requires_grad_() for tensor in tensors.values()]
-        x, weight, z, bias, entering = map(tensors.get, ("x", "weight", "z", "bias", "entering"))
-        if self.operator == "causal_conv":
-            y = backend.causal_conv(x, weight, bias, entering, self.options["silu"], self.segments)
-        else:
-            width, before = self.options["width"], self.options["norm_before_gate"]
-            y = backend.gated_rms_norm(x, weight, z, bias, NormOptions(1e-5, width, width, before, None))
+        width, before = self.options["width"], self.options["norm_before_gate"]
+        options = NormOptions(1e-5, width, width, before, None)
+        y = backend.gated_rms_norm(*map(tensors.get, ("x", "weight", "z", "bias")), options)
         gradients = torch.autograd.grad(y, leaves, dy)
         return {"y": y} | {f"d_{name}": gradient for name, gradient in zip(tensors, gradients, strict=True)}
