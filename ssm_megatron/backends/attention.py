@@ -3,7 +3,6 @@
 torch's `varlen_attn` wraps the first of the two kernels. It has no dropout, and its arguments differ between versions.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.segments import device_table, edges_of
 
 MAX_PIECES = 2**16 - 1  # of one call: a piece is a step along a short axis of the launch grid
@@ -84,7 +84,7 @@ def attend_at_once(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dr
     return output.unflatten(0, (rows, length))[..., :size]
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _calls(pieces: Pieces, rows: int, most: int, device: torch.device) -> tuple[Pieces, list[_Call]]:
     """The tokens and the tables of each call, with at most `most` pieces in one."""
     queries, keys = np.tile(pieces.queries, rows), np.tile(pieces.keys, rows)

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssm_megatron.backends.capture import refuse_capture
+
 
 class Span(NamedTuple):
     """Tokens `start` to `end` (exclusive) of one row of a [B,L] batch."""
@@ -116,6 +118,7 @@ def ranges(starts: np.ndarray, sizes: np.ndarray, dtype: type = np.int64) -> np.
 
 def device_table(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """A tensor that is safe to cache: one made in inference mode could not be used in training later."""
+    refuse_capture(device, "the upload of a table. Make the same call once just before the capture")
     with torch.inference_mode(False):
         table = torch.as_tensor(np.ascontiguousarray(values), dtype=dtype, device="cpu")
         if device.type == "npu":  # torch-npu waits for its stream after a copy from memory that is not pinned

@@ -1,6 +1,5 @@
 """The core of Megatron's self-attention: RoPE by our layouts, then our attention or Transformer Engine's."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.segments import device_table
 from ssm_megatron.mcore.inference import CachedPacking
 from ssm_megatron.mcore.options import StackOptions
@@ -86,7 +86,7 @@ def _plainly_laid_out(x: Tensor) -> Tensor:
     return x.flatten().view(x.shape)
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _packing(layout: Layout, device: torch.device) -> PackedSeqParams:
     """Without padded boundaries, which Transformer Engine would read from the device to compare with these."""
     edges = np.unique(layout.edges[layout.first])

@@ -11,6 +11,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from ssm_megatron import backends
 from ssm_megatron.backends import attention as kernels
 from ssm_megatron.backends.attention import Pieces
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.segments import device_table, ranges
 from ssm_megatron.backends.torch.attention import attend_in_blocks
 from ssm_megatron.mixers.standard_layers import AttentionConfig
@@ -21,7 +22,7 @@ from ssm_megatron.parallel.whole_sequence import gather_pasts
 _QUERY_BLOCK = 1024
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _places_in_documents(layout: Layout, rank: int, device: torch.device) -> Tensor:
     own = layout.held_in_a_row(rank)
     return device_table(ranges(layout.earlier(own), layout.size[own]), device, torch.float32)

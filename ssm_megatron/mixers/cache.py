@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ssm_megatron.backends.capture import kept_if_captured, refuse_capture, table_cache
 from ssm_megatron.backends.segments import device_table
 
 Slots = Sequence[int] | Tensor
@@ -99,11 +100,13 @@ class StateCache:
     def state(self, key: Hashable, shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """[slots,*shape]."""
         if key not in self.states:
+            refuse_capture(like.device, "a cache's first use, since each replay would clear its states")
             self.states[key] = _zeros(like, (len(self), *shape), dtype)
         return _of_shape(self.states[key], 1, shape)
 
     def history(self, key: Hashable, length: int, shape: Sequence[int], like: Tensor) -> Tensor:
         """[slots,at least `length`,*shape], zero beyond each sequence's end."""
+        refuse_capture(like.device, "a cache of attention or of an implicit filter, which grows with each token")
         old = self.histories.get(key)
         if old is None or _of_shape(old, 2, shape).shape[1] < length:
             capacity = max(length, 0 if old is None else 3 * old.shape[1] // 2, 16)
@@ -156,10 +159,10 @@ class CacheBatch:
         """Integers that all layers of this call need on the device, sent once."""
         if (name, device) not in self._tables:
             self._tables[name, device] = device_table(list(values()), device)
-        return self._tables[name, device]
+        return kept_if_captured(self._tables[name, device])
 
     def slot_table(self, device: torch.device) -> Tensor:
-        return self.table("slots", device, lambda: self.slots)
+        return _slot_table(self.slots, device)
 
     @cached_property
     def _tables(self) -> dict[tuple[str, torch.device], Tensor]:
@@ -180,6 +183,12 @@ class LayerCache(NamedTuple):
     @classmethod
     def of(cls, batch: CacheBatch, layer: Hashable) -> "LayerCache":
         return cls(batch, ((layer, index) for index in itertools.count()))
+
+
+@table_cache(32)
+def _slot_table(slots: tuple[int, ...], device: torch.device) -> Tensor:
+    """Successive decode steps share it."""
+    return device_table(slots, device)
 
 
 def _integers(values: Slots, name: str) -> list[int]:

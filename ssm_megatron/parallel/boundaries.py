@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssm_megatron.backends.capture import refuse_capture
 from ssm_megatron.backends.segments import Span
 
 Boundaries = Tensor | Sequence[int]
@@ -19,7 +20,7 @@ def read_boundaries(cu_seqlens: Boundaries | None, rows: int, total: int) -> tup
         return None
     if isinstance(cu_seqlens, Tensor) and cu_seqlens.is_floating_point():
         raise ValueError(f"cu_seqlens must hold integers, not {cu_seqlens.dtype}")
-    values = cu_seqlens.cpu().numpy() if isinstance(cu_seqlens, Tensor) else np.asarray(cu_seqlens)
+    values = _on_host(cu_seqlens, "cu_seqlens") if isinstance(cu_seqlens, Tensor) else np.asarray(cu_seqlens)
     if values.ndim != 1 or len(values) < 2 or values.dtype.kind not in "iu":
         raise ValueError(f"cu_seqlens must be one row of at least two integers, not {values.dtype} {values.shape}")
     if rows != 1:
@@ -34,9 +35,14 @@ def read_boundaries(cu_seqlens: Boundaries | None, rows: int, total: int) -> tup
 
 def unmasked_runs(mask: Tensor, spans: Sequence[Span]) -> Tensor:
     """[S,3] on the host: each span's first unmasked token, the end of its last, and how many there are."""
-    values = mask.cpu().numpy()
+    values = _on_host(mask, "mask")
     runs = []
     for row, start, end in spans:
         kept = start + np.flatnonzero(values[row, start:end])
         runs.append((kept[0], kept[-1] + 1, len(kept)) if len(kept) else (start, start, 0))
     return torch.from_numpy(np.array(runs, dtype=np.int64).reshape(-1, 3))
+
+
+def _on_host(tensor: Tensor, name: str) -> np.ndarray:
+    refuse_capture(tensor.device, f"a read of {name} from the device. Pass it on the CPU; replays keep its values")
+    return tensor.cpu().numpy()

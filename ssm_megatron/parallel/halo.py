@@ -1,12 +1,12 @@
 """The halo exchange: each segment gets the W-1 inputs before it as its convolution's entering state."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.segments import Segments, device_table, edges_of, ranges
 from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron.parallel.context import Placement
@@ -86,7 +86,7 @@ def _summed_at(places: Tensor, rows: Tensor, count: int) -> Tensor:
     return rows.new_zeros(count, rows.shape[-1]).index_put_((places,), rows, accumulate=True)
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _heads(layout: Layout, rank: int, halo: int, has_state: bool, device: torch.device) -> Heads | None:
     own = layout.held(rank)
     owners = np.flatnonzero((layout.size[own] > 0) & ((layout.earlier(own) > 0) | has_state))
@@ -137,7 +137,7 @@ def _crosses_ranks(layout: Layout, return_state: bool) -> bool:
     return bool(((layout.size[:-1] > 0) & (layout.document[:-1] == layout.document[1:])).any())
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _plan(layout: Layout, rank: int, halo: int, return_state: bool, device: torch.device) -> _Plan:
     own, ended = layout.held(rank), np.arange(layout.documents if return_state else 0)
     readers = _readers(layout, own, halo)

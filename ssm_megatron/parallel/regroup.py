@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.segments import device_table, ranges
 from ssm_megatron.parallel.collectives import exchange
 from ssm_megatron.parallel.context import ContextParallel, Placement
@@ -60,7 +61,7 @@ def _contiguous(layout: Layout) -> Layout:
     return build_layout("contiguous", layout.ranks, 1, layout.length, tuple(layout.edges[layout.first].tolist()))
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _route(layout: Layout, rank: int, device: torch.device) -> _Route:
     low, high = rank * layout.length, (rank + 1) * layout.length
     leading, last = layout.holding(np.array([low, high - 1]))

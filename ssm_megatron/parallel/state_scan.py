@@ -5,7 +5,6 @@ for all segments. Backward is the same fold in reverse order. Given its true ent
 gradient of its leaving state, a segment computes all its gradients alone, so autograd never sees this.
 """
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.decay import Rate
 from ssm_megatron.backends.segments import device_table
 from ssm_megatron.parallel.collectives import Transfer
@@ -61,7 +61,7 @@ class _Plan(NamedTuple):
     documents: int
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _plan(layout: Layout, rank: int, has_state: bool, return_state: bool, device: torch.device) -> _Plan:
     """Without states to honour, a document's ends stay out, and so does a document that one segment holds."""
     depths = np.diff(layout.first)

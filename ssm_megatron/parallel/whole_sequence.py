@@ -1,6 +1,5 @@
 """Exchanges for layers with no finite state, which must see whole sequences: attention and implicit filters."""
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.segments import device_table, ranges
 from ssm_megatron.parallel.collectives import exchange
 from ssm_megatron.parallel.context import Placement
@@ -19,7 +19,7 @@ class _Order(NamedTuple):
     inverse: Tensor
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _order(layout: Layout, device: torch.device) -> _Order:
     segments = np.flatnonzero(layout.row(np.arange(len(layout))) == 0)
     dealt = layout.by_rank(segments)
@@ -56,7 +56,7 @@ def gather_sequence(x: Tensor, placement: Placement) -> Tensor:
     return x if placement.group is None else _in_sequence_order(x.expand(placement.layout.ranks, *x.shape), placement)
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _pasts(layout: Layout, rank: int, device: torch.device) -> Tensor:
     own = layout.held_in_a_row(rank)
     first = layout.first[layout.document[own]]

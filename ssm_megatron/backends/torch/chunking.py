@@ -1,6 +1,5 @@
 """Moves tokens into equal chunks and back, and carries a state from chunk to chunk."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.decay import Decay
 from ssm_megatron.backends.segments import Chunks, Segments, device_table
 
@@ -88,14 +88,15 @@ class Carry:
 
     def finish(self, incoming: Tensor | None) -> Tensor:
         """[K,...]: what reaches each chunk when segments start at `incoming`. It overwrites `added`."""
-        self._reaching[self._starts] = 0 if incoming is None else incoming
+        # A plain 0 would be copied from the host, which waits for the device and cannot be captured.
+        self._reaching[self._starts] = self._reaching.new_zeros(()) if incoming is None else incoming
         for source, target, _ in self._links:
             following = self._reaching[target]
             self.decay[source].advance(self._reaching[source], following, out=following)
         return self._reaching
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def chunking(segments: Segments, size: int, device: torch.device) -> Chunking:
     return Chunking(segments, size, device)
 

@@ -1,12 +1,11 @@
 """The convolution over a stream in which each segment follows its entering state."""
 
-import functools
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.interface import Conv, ConvInputs, Gradients, by_channel, compute_dtype
 from ssm_megatron.backends.recomputed_conv import recomputed
 from ssm_megatron.backends.segments import Segments, device_table
@@ -93,7 +92,7 @@ class _PackedStream:
         return stream[0, self.state_slots]
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _stream(segments: Segments, halo: int, block: int, device: torch.device) -> _RowStream | _PackedStream:
     pieces = segments.equal_pieces
     return _RowStream(halo, pieces) if pieces else _PackedStream(segments, halo, block, device)

@@ -7,6 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.decay import Decay
 from ssm_megatron.backends.interface import Gradients, ModalInputs, Relay
 from ssm_megatron.backends.modes import Modes
@@ -21,7 +22,7 @@ from ssm_megatron.backends.triton.tables import chunk_table, contiguous, like, s
 _LONGEST_CHUNK = 256
 
 
-@functools.lru_cache(maxsize=32)
+@table_cache(32)
 def _lengths(segments: Segments, size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """The chunks' distinct lengths, which of them each chunk has, and each segment's length [S,1,1]."""
     chunks = Chunks(segments, size)

@@ -1,12 +1,12 @@
 """What the host hands to a kernel: its table of chunks, and token tensors with their strides."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ssm_megatron.backends.capture import table_cache
 from ssm_megatron.backends.segments import Chunks, Segments, device_table
 from ssm_megatron.backends.splitting import claim_gradient
 
@@ -23,7 +23,7 @@ class ChunkTable(NamedTuple):
     tiles: int
 
 
-@functools.lru_cache(maxsize=64)
+@table_cache(64)
 def chunk_table(segments: Segments, size: int, tile: int, device: torch.device, lead: int = 0) -> ChunkTable:
     chunks = Chunks(segments, size, lead)
     tiles = np.maximum(1, -(-(chunks.end - chunks.start) // tile))
