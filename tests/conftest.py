@@ -58,6 +58,16 @@ def npu_operators(request, monkeypatch):
         monkeypatch.setenv("TESTS_BIND_NPU_OPERATORS", "1")  # for the ranks that the test starts
 
 
+@pytest.fixture
+def gpu_tiles(monkeypatch):
+    """The interpreter otherwise takes tiles of its own for some kernels."""
+    prefix = "ssm_megatron.backends.triton."
+    modules = [module for name, module in sys.modules.items() if name.startswith(prefix)]
+    for module in modules:
+        if hasattr(module, "INTERPRETED") and not module.__name__.endswith(("_kernels", ".platform", ".tuning")):
+            monkeypatch.setattr(module, "INTERPRETED", False)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

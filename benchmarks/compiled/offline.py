@@ -44,7 +44,11 @@ class Compiled:
     def _nvidia(self) -> tuple[int, int, list[str]]:
         usage = self._dump(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage")
         registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
-        return registers, stack, [name for name in ("wgmma", "mma.sync") if name in self.kernel.asm["ptx"]]
+        return (
+            registers,
+            stack,
+            [name for name in ("wgmma", "tcgen05.mma", "mma.sync") if name in self.kernel.asm["ptx"]],
+        )
 
     def _dump(self, *command: str) -> str:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:

@@ -1,11 +1,4 @@
-"""What is particular to the Triton kernels: tiles, offsets, bounds, determinism and compilation."""
-
-import json
-import os
-import subprocess
-import sys
-from functools import partial
-from pathlib import Path
+"""What is particular to the Triton kernels: tiles, offsets, bounds and determinism."""
 
 import pytest
 import torch
@@ -13,7 +6,6 @@ import torch
 from ssm_megatron import ops
 from ssm_megatron.backends.interface import Request
 from ssm_megatron.backends.triton import declines, tiles
-from support.ahead_of_time import kernels_in_source
 from support.problems import (
     SEQUENCE_PROBLEMS,
     TOLERANCE,
@@ -25,10 +17,7 @@ from support.problems import (
     ssd_problem,
 )
 from support.ranks import run_ranks
-from support.steps import STEP_PROBLEMS, check_steps
 from support.targets import fast_targets, triton_targets
-
-TESTS = Path(__file__).parent.parent
 
 
 def test_an_npu_needs_triton_ascend():
@@ -109,24 +98,6 @@ def test_offsets_beyond_32_bits(target, order):
     )
 
 
-@pytest.fixture
-def gpu_tiles(monkeypatch):
-    """The interpreter otherwise takes tiles of its own for some kernels."""
-    monkeypatch.setattr(tiles, "INTERPRETED", False)
-
-
-@triton_targets
-@pytest.mark.parametrize("name", [*SEQUENCE_PROBLEMS, "conv-9"])
-def test_the_tiles_that_a_gpu_gets(target, name, gpu_tiles):
-    SEQUENCE_PROBLEMS.get(name, partial(conv_problem, W=9))(documents=[21, 0, 2]).check(target, torch.bfloat16)
-
-
-@triton_targets
-@pytest.mark.parametrize("name", STEP_PROBLEMS)
-def test_the_decode_tiles_that_a_gpu_gets(target, name, gpu_tiles):
-    check_steps(STEP_PROBLEMS[name], target)
-
-
 @triton_targets
 def test_a_convolutions_runs_lie_over_32_bits_apart(target, gpu_tiles, monkeypatch):
     """A micro-batch of 320 in Nemotron-H's projection has this stride, and gets the longest runs."""
@@ -186,30 +157,3 @@ def test_deterministic_mode_repeats_bit_for_bit(target, monkeypatch):
     first, second = run_ranks(2, _repeated_backward, target)
     for passes in (*first, *second):
         torch.testing.assert_close(passes, first[0], rtol=0, atol=0)
-
-
-def compiled(target, scenario):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(TESTS), str(TESTS.parent), environment.get("PYTHONPATH", "")])
-    command = [sys.executable, "-m", "support.ahead_of_time", target, scenario]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
-    assert result.returncode == 0, result.stderr[-4000:]
-    return [json.loads(line) for line in result.stdout.splitlines()]
-
-
-@pytest.mark.parametrize(
-    ("target", "shared_memory"), [("sm_80", 163 * 1024), ("sm_90", 227 * 1024), ("gfx942", 64 * 1024)]
-)
-def test_every_kernel_compiles_ahead_of_time(target, shared_memory):
-    reports = compiled(target, "every_tile" if target == "sm_90" else "every_kernel")
-    assert {report["kernel"] for report in reports} == kernels_in_source()
-    assert [report for report in reports if report["shared"] > shared_memory] == []
-    assert [report for report in reports if "STAGES" in report and not report["matmul"]] == []
-
-
-def test_new_lengths_compile_nothing_and_hopper_gets_wgmma():
-    reports = compiled("sm_90", "many_lengths")
-    assert reports == compiled("sm_90", "shipped")  # which is one length
-    assert all(report["matmul"] == ["wgmma"] for report in reports if "DTYPE" in report)
-    scan = [report for report in reports if "STAGES" in report]
-    assert scan and all(report["asynchronous"] and not report["atomics"] for report in scan)

@@ -1,28 +1,65 @@
-"""Compiles, with no GPU, exactly the kernels that the operators would launch.
+"""Compiles, with no GPU, the kernels that the operators launch on meta tensors, and checks that they fit.
 
-Run as `python -m support.ahead_of_time TARGET SCENARIO` with TRITON_INTERPRET unset. It prints one JSON line
-for each compilation.
+    PYTHONPATH=tests python -m support.ahead_of_time [--tritons ...] [--targets ...] [--scenario ...]
+
+By default it takes every candidate at every shape below, for every target, on the oldest and the newest Triton. A
+default candidate must compile and fit. Any other that does not is listed, since the tuner would pass it over.
+The smaller scenarios are `candidates` at the published models' shapes, `defaults` at every shape, and `kernels`
+once each.
 """
 
+import argparse
+import functools
+import itertools
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.compiled.offline import compile_instead_of_launching
 from ssm_megatron.backends import triton as backend
+from ssm_megatron.backends.interface import NormOptions
 from ssm_megatron.backends.triton import tiles
-from support.problems import conv_problem, modal_problem, norm_problem, selective_problem, ssd_problem
-from support.steps import stepper
+from support.candidates import each_candidate
+from support.problems import (
+    SEQUENCE_PROBLEMS,
+    conv_problem,
+    modal_problem,
+    norm_problem,
+    selective_problem,
+    ssd_problem,
+)
+from support.steps import STEP_PROBLEMS, stepper
+
+
+class Target(NamedTuple):
+    gpu: GPUTarget
+    shared_kib: int  # the most that one program may take
+
 
 TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
+    "sm_80": Target(GPUTarget("cuda", 80, 32), 163),
+    "sm_89": Target(GPUTarget("cuda", 89, 32), 99),
+    "sm_90": Target(GPUTarget("cuda", 90, 32), 227),
+    "sm_100": Target(GPUTarget("cuda", 100, 32), 227),
+    "sm_120": Target(GPUTarget("cuda", 120, 32), 99),
+    "gfx942": Target(GPUTarget("hip", "gfx942", 64), 64),
 }
+CHECKOUT = Path(__file__).parents[2]
+TRITONS = {"oldest": CHECKOUT / ".venv-bare/bin/python", "newest": Path(sys.executable)}  # see .ci/run
 GPU_ONLY = {"slide_forward", "slide_backward"}  # on Ascend, conv_forward and conv_backward do their work
+
+# Small enough to interpret, with a document that is empty and one shorter than a filter.
+SMALL = {name: make(documents=[21, 0, 2]) for name, make in SEQUENCE_PROBLEMS.items() if name != "modal-fft"}
+SMALL |= {"conv-9": conv_problem(W=9, documents=[21, 0, 2]), "norm": norm_problem()}
+
+_TENSOR_MEMORY_COLUMNS, _MOST_THREADS = 512, 1024
 
 
 def kernels_in_source():
@@ -33,74 +70,165 @@ def kernels_in_source():
 
 def launch(problem, dtype):
     problem = problem.rounded(dtype)
-    leaves = {name: t.requires_grad_() for name, t in (problem.tokens | problem.shared).items()}
+    leaves = {name: t.to("meta").requires_grad_() for name, t in (problem.tokens | problem.shared).items()}
     result = problem.operator(**leaves, **problem.options, backend="triton")
     y = result[0] if isinstance(result, tuple) else result
     y.backward(torch.empty_like(y))
 
 
-def training_layer(length=1024, dtype=torch.bfloat16, states=False):
-    """A layer of a published model, as the mixer calls it."""
+def step(problem, dtype):
+    stepper(problem.rounded(dtype), ("triton", "meta"), [3, -1, 1])[1](0)
+
+
+def layers(length, states=False):
+    """Those of published models, as the mixers call them."""
     scan = ssd_problem(1, length, H=16, P=64, G=1, N=128, states=states)
     del scan.tokens["z"]
-    scan.shared["D"] = scan.shared["D"].reshape(16, -1)[:, 0].contiguous()
-    launch(scan, dtype)
-    launch(conv_problem(1, length, C=1280, states=states), dtype)
-    launch(norm_problem((length, 1024), bias=False), dtype)
+    return [
+        scan,
+        conv_problem(1, length, C=1280, states=states),
+        norm_problem((length, 1024), bias=False),
+        selective_problem(1, length, C=256, G=1, N=16, states=states),
+        modal_problem(1, length, C=256, G=256, N=8 if states else 16, pairs=states, states=states),
+        conv_problem(1, length, C=256, G=16, W=128, states=states, extras=states),
+    ]
 
 
-def other_layers(length=512, dtype=torch.bfloat16, states=False, pairs=False):
-    launch(selective_problem(1, length, C=256, G=1, N=16, states=states), dtype)
-    launch(modal_problem(1, length, C=256, G=256, N=16 // (1 + pairs), pairs=pairs, states=states), dtype)
-    launch(conv_problem(1, length, C=256, G=16, W=128, states=states, extras=states), dtype)
-
-
-def shipped():
-    training_layer(2048)
-    other_layers()
+def shipped(length=1024):
+    for problem in layers(length):
+        launch(problem, torch.bfloat16)
 
 
 def many_lengths():
     shipped()
     for length in range(300, 1300, 20):
-        training_layer(length + length // 20)
-        other_layers(length + length // 20)
-
-
-def decode_steps(dtype=torch.bfloat16):
-    problems = [conv_problem(2, 1, C=1280), ssd_problem(2, 1, H=16, P=64, G=1, N=128)]
-    problems += [selective_problem(2, 1, C=256, G=1, N=16), modal_problem(2, 1, C=256, G=256, N=8)]
-    for problem in problems:
-        stepper(problem.rounded(dtype), ("triton", "cpu"), [0, 1])[1](0)
+        shipped(length + length // 20)
 
 
 def every_kernel():
-    decode_steps()
-    training_layer(states=True)
-    other_layers(states=True, pairs=True)
-    launch(ssd_problem(1, 128, 2, 32, 1, 32, chunk_size=64, states=False), torch.float32)
-    launch(conv_problem(C=64, W=9), torch.float32)
+    for problem in (*layers(1024, states=True), conv_problem(C=64, W=9)):
+        launch(problem, torch.bfloat16)
+    step(conv_problem(2, 1, C=1280), torch.bfloat16)
+    step(ssd_problem(2, 1, H=16, P=64, G=1, N=128), torch.bfloat16)
+    step(selective_problem(2, 1, C=256, G=1, N=16), torch.bfloat16)
+    step(modal_problem(2, 1, C=256, G=256, N=8), torch.bfloat16)
 
 
-def every_tile():
+def every_shape():
+    """float16 differs from bfloat16 only in the names of instructions."""
     every_kernel()
     for tile in tiles.every_ssd_tile():
-        # float16 differs from bfloat16 only in the instruction's name. Other scenarios reach the last two.
-        if tile.dtype != torch.float16 and (tile.state, tile.dtype) not in ((128, torch.bfloat16), (64, torch.float32)):
-            launch(ssd_problem(1, 64, 2, tile.head, 1, tile.state, states=False, extras=False), tile.dtype)
+        if tile.dtype != torch.float16:  # the gate's tiles take shared memory too
+            launch(ssd_problem(1, 64, 2, tile.head, 1, tile.state), tile.dtype)
     launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False), torch.float16)
-    launch(conv_problem(C=64, W=1), torch.float32)
-    launch(conv_problem(C=64, W=7), torch.float32)
-    launch(conv_problem(C=64, W=128), torch.float32)
+    for dtype in (torch.float32, torch.bfloat16):
+        launch(conv_problem(C=128, G=2, W=128), dtype)
+        launch(selective_problem(C=64, G=1, N=tiles.MAX_STATE_SIZE), dtype)
+        launch(modal_problem(C=64, G=4, N=tiles.MAX_STATE_SIZE), dtype)
+    launch(selective_problem(C=256, G=1, N=16), torch.float32)
+    launch(modal_problem(C=256, G=256, N=16, pairs=False), torch.float32)
+    for taps in (1, 7, 128):
+        launch(conv_problem(C=64, W=taps), torch.float32)
     launch(conv_problem(C=48, G=2, W=40), torch.float32)
-    launch(selective_problem(N=256, states=False, extras=False), torch.float32)
     launch(norm_problem((4, 8192), gate=False, bias=False), torch.bfloat16)
     launch(norm_problem((4, 24), norm_before_gate=True), torch.float32)
-    spanning = backend.norm.NormOptions(1e-5, 64, 128, False, torch.clone)
-    x = torch.ones(4, 64, requires_grad=True)
-    backend.gated_rms_norm(x, torch.ones(64), x, None, spanning).backward(x)
+    x, spanning = torch.ones(4, 64, requires_grad=True, device="meta"), NormOptions(1e-5, 64, 128, False, torch.clone)
+    backend.gated_rms_norm(x, x[0].detach(), x, None, spanning).backward(x)
+
+
+def small():
+    for problem in SMALL.values():
+        launch(problem, torch.bfloat16)
+    for problem in STEP_PROBLEMS.values():
+        step(problem, torch.float32)
+
+
+SCENARIOS = {
+    "everything": lambda note: each_candidate(lambda index: note(index) or (shipped(), every_shape())),
+    "candidates": lambda note: each_candidate(lambda index: note(index) or every_kernel()),
+    "defaults": lambda note: every_shape(),
+    "kernels": lambda note: each_candidate(lambda index: note(index) or every_kernel()),  # one launch of each
+    "shipped": lambda note: shipped(),
+    "lengths": lambda note: many_lengths(),
+    "launches": lambda note: each_candidate(lambda index: note(index) or small()),  # listed, and not compiled
+}
+
+
+def described(kernel, grid, constants):
+    """A launch, without what the interpreter ignores."""
+    sizes = {name: str(value) for name, value in constants.items() if name.isupper() and not torch.is_tensor(value)}
+    return {"kernel": kernel.__name__, "programs": grid[0], **sizes}
+
+
+def work(target, scenario):
+    """Prints a JSON line for each compilation."""
+    context, names = {"triton": triton.__version__, "candidate": 0}, set()
+
+    def show(report):
+        print(json.dumps(context | report), flush=True)
+
+    def on_new(compiled):
+        metadata, report = compiled.kernel.metadata, compiled.report()
+        needs = {
+            "KiB of shared memory": (metadata.shared / 1024, target.shared_kib),
+            "columns of tensor memory": (getattr(metadata, "tmem_size", 0) or 0, _TENSOR_MEMORY_COLUMNS),
+            "threads": (metadata.num_warps * target.gpu.warp_size, _MOST_THREADS),
+        }
+        faults = [f"needs {need:g} {what}, of {limit}" for what, (need, limit) in needs.items() if need > limit]
+        show(report | {"warps": metadata.num_warps} | ({"fault": " and ".join(faults)} if faults else {}))
+
+    compile_instead_of_launching(target.gpu, on_new)
+    compile_only = triton.runtime.JITFunction.run
+
+    @functools.wraps(compile_only)
+    def run(kernel, *arguments, grid, **options):
+        if scenario == "launches":
+            show(described(kernel, grid, options))
+        elif scenario != "kernels" or kernel.__name__ not in names:
+            names.add(kernel.__name__)
+            try:
+                compile_only(kernel, *arguments, grid=grid, **options)
+            except Exception as error:
+                show(described(kernel, grid, options) | {"fault": f"{type(error).__name__}: {str(error)[-400:]}"})
+
+    triton.runtime.JITFunction.run = run
+    SCENARIOS[scenario](lambda index: context.update(candidate=index))
+
+
+def compiled(triton_name, target, scenario):
+    """The reports of `work`, from a process of its own, since a compiler's failed assertion would end this one."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    einops = list(CHECKOUT.glob(".wheels/*/einops-*.whl"))[:1] if triton_name == "oldest" else []
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, [CHECKOUT / "tests", CHECKOUT, *einops]))
+    program = f"from support.ahead_of_time import TARGETS, work; work(TARGETS[{target!r}], {scenario!r})"
+    command = [TRITONS[triton_name], "-X", "faulthandler", "-c", program]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    reports = [json.loads(line) for line in result.stdout.splitlines()]
+    crash = {"triton": triton_name, "candidate": 0, "kernel": "the process", "fault": result.stderr[-6000:]}
+    return [*reports, crash] if result.returncode else reports
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tritons", nargs="+", choices=TRITONS, default=list(TRITONS))
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--scenario", choices=["everything", "candidates", "defaults", "kernels"], default="everything")
+    chosen, failed = parser.parse_args(), False
+    for target, triton_name in itertools.product(chosen.targets, chosen.tritons):
+        reports = compiled(triton_name, target, chosen.scenario)
+        faulty, missing = [r for r in reports if "fault" in r], kernels_in_source() - {r["kernel"] for r in reports}
+        most = max((r.get("shared", 0) for r in reports if not r["candidate"]), default=0) / 1024
+        print(f"{target}, Triton {reports[0]['triton']}: {len(reports)} compiled, defaults within {most:.0f} KiB")
+        for report in faulty:
+            sizes = " ".join(f"{name}={value}" for name, value in report.items() if name.isupper() or name == "warps")
+            verdict = f"candidate {report['candidate']} of" if report["candidate"] else "FAILED"
+            print(f"  {verdict} {report['kernel']} {sizes}: {report['fault']}")
+        if missing:
+            print(f"  FAILED to reach {', '.join(sorted(missing))}")
+        sys.stdout.flush()
+        failed |= bool(missing) or any(not report["candidate"] for report in faulty)
+    return int(failed)
 
 
 if __name__ == "__main__":
-    compile_instead_of_launching(TARGETS[sys.argv[1]], lambda kernel: print(json.dumps(kernel.report())))
-    {scenario.__name__: scenario for scenario in (shipped, many_lengths, every_kernel, every_tile)}[sys.argv[2]]()
+    sys.exit(main())

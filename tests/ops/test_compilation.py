@@ -1,0 +1,35 @@
+"""A part of the matrix in `support.ahead_of_time`: each kernel for each target, on one Triton or the other."""
+
+import os
+import re
+
+import pytest
+
+from support.ahead_of_time import CHECKOUT, TARGETS, TRITONS, compiled, kernels_in_source
+
+# Triton 3.6 has failed for sm_100, and sm_89 has the least shared memory of NVIDIA's.
+PART = {"sm_89": ("newest", "defaults")} | dict.fromkeys(["sm_90", "sm_100", "gfx942"], ("oldest", "kernels"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles_and_fits(target):
+    triton, scenario = PART.get(target, ("newest", "kernels"))
+    if not os.environ.get("CI") and not TRITONS[triton].exists():
+        pytest.skip(".ci/run sets up this environment")
+    reports = compiled(triton, target, scenario)
+    assert [report for report in reports if "fault" in report and not report["candidate"]] == []
+    assert {report["kernel"] for report in reports} == kernels_in_source()
+    assert [report for report in reports if "DTYPE" in report and not report["matmul"]] == []
+    if triton == "oldest":
+        assert reports[0]["triton"].startswith(
+            re.findall(r'"triton>=([\d.]+)', (CHECKOUT / "pyproject.toml").read_text())[0]
+        )
+
+
+def test_new_lengths_compile_nothing_and_hopper_gets_wgmma():
+    reports = compiled("newest", "sm_90", "lengths")
+    assert [report for report in reports if "fault" in report] == []
+    assert reports == compiled("newest", "sm_90", "shipped")  # which is one length
+    assert all(report["matmul"] == ["wgmma"] for report in reports if "DTYPE" in report)
+    scan = [report for report in reports if "STAGES" in report]
+    assert scan and all(report["asynchronous"] and not report["atomics"] for report in scan)
