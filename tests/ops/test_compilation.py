@@ -7,16 +7,16 @@ import pytest
 
 from support.ahead_of_time import CHECKOUT, TARGETS, TRITONS, compiled, kernels_in_source
 
-# Triton 3.6 has failed for sm_100, and sm_89 has the least shared memory of NVIDIA's.
-PART = {"sm_89": ("newest", "defaults")} | dict.fromkeys(["sm_90", "sm_100", "gfx942"], ("oldest", "kernels"))
+# Triton 3.6 has failed for sm_100, and is what GPU machines tend to have.
+ON_THE_OLDEST = ("sm_90", "sm_100", "gfx942")
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_and_fits(target):
-    triton, scenario = PART.get(target, ("newest", "kernels"))
+    triton = "oldest" if target in ON_THE_OLDEST else "newest"
     if not os.environ.get("CI") and not TRITONS[triton].exists():
         pytest.skip(".ci/run sets up this environment")
-    reports = compiled(triton, target, scenario)
+    reports = compiled(triton, target, "kernels")
     assert [report for report in reports if "fault" in report and not report["candidate"]] == []
     assert {report["kernel"] for report in reports} == kernels_in_source()
     assert [report for report in reports if "DTYPE" in report and not report["matmul"]] == []
@@ -24,6 +24,11 @@ def test_every_kernel_compiles_and_fits(target):
         assert reports[0]["triton"].startswith(
             re.findall(r'"triton>=([\d.]+)', (CHECKOUT / "pyproject.toml").read_text())[0]
         )
+
+
+def test_the_largest_tiles_fit_the_least_shared_memory():
+    reports = compiled("newest", "sm_89", "largest")
+    assert reports and [report for report in reports if "fault" in report] == []
 
 
 def test_new_lengths_compile_nothing_and_hopper_gets_wgmma():

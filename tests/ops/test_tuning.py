@@ -218,6 +218,7 @@ TRIALS = [
     _shape("selective_scan", selective_problem(states=False, extras=False), dt_softplus=False),
     _shape("modal_conv", modal_problem(states=False)),
     _shape("causal_conv", conv_problem(states=False), silu=True),
+    _shape("causal_conv", conv_problem(W=12, G=1, states=False), silu=True),
     _shape("causal_conv", conv_problem(C=8, W=20, G=2, states=False, extras=False), silu=False),
 ]
 

@@ -114,6 +114,11 @@ def every_kernel():
     step(modal_problem(2, 1, C=256, G=256, N=8), torch.bfloat16)
 
 
+def largest_tiles():
+    for state_size, dtype in ((128, torch.float32), (tiles.MAX_STATE_SIZE, torch.bfloat16)):
+        launch(ssd_problem(1, 64, 2, tiles.ssd_tiles(state_size, dtype).head, 1, state_size), dtype)
+
+
 def every_shape():
     """float16 differs from bfloat16 only in the names of instructions."""
     every_kernel()
@@ -148,6 +153,7 @@ SCENARIOS = {
     "candidates": lambda note: each_candidate(lambda index: note(index) or every_kernel()),
     "defaults": lambda note: every_shape(),
     "kernels": lambda note: each_candidate(lambda index: note(index) or every_kernel()),  # one launch of each
+    "largest": lambda note: largest_tiles(),
     "shipped": lambda note: shipped(),
     "lengths": lambda note: many_lengths(),
     "launches": lambda note: each_candidate(lambda index: note(index) or small()),  # listed, and not compiled

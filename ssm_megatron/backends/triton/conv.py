@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ssm_megatron.backends.interface import Conv, ConvInputs, Gradients, by_channel
 from ssm_megatron.backends.segments import Segments
-from ssm_megatron.backends.triton import sliding_conv, tiles, wide_conv
+from ssm_megatron.backends.triton import sliding_conv, tiles, tuning, wide_conv
 from ssm_megatron.backends.triton.conv_kernels import conv_backward, conv_forward
 from ssm_megatron.backends.triton.platform import grid
 from ssm_megatron.backends.triton.tables import (
@@ -32,10 +32,13 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Conv, T
     return conv, with_adjacent_channels(x), weight.contiguous(), contiguous(bias)
 
 
-def _plan(weight: Tensor, segments: Segments, backward: bool, lead: int = 0) -> tuple[int, int, dict[str, Any]]:
+def _plan(
+    inputs: ConvInputs, silu: bool, segments: Segments, part: str, lead: int = 0
+) -> tuple[int, int, dict[str, Any]]:
     """The numbers of programs and of chunks, and the last arguments."""
-    channels, taps = weight.shape
-    constants = tiles.conv_tiles(taps, backward)
+    x, weight, bias, _ = inputs
+    (channels, taps), tensors = weight.shape, {"x": x, "weight": weight, "bias": bias}
+    constants = tuning.choose("causal_conv", tiles.conv_candidates(taps), tensors, silu=silu)[part]
     blocks = triton.cdiv(channels, constants["BLOCK_C"])
     size = tiles.chunk_size(segments, max(1, blocks // 8), 64, 512)
     table = chunk_table(segments, size, constants["TILE"], weight.device, lead)
@@ -45,7 +48,7 @@ def _plan(weight: Tensor, segments: Segments, backward: bool, lead: int = 0) -> 
 def _forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
     x, weight, bias, entering = inputs
     y = like(x, segments)
-    programs, _, arguments = _plan(weight, segments, backward=False)
+    programs, _, arguments = _plan(inputs, silu, segments, "forward")
     grid(conv_forward, programs)(*strided(x, y, None), weight, bias, entering, SILU=silu, **arguments)
     return y
 
@@ -53,16 +56,14 @@ def _forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
 def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor) -> Gradients:
     x, weight, bias, entering = inputs
     channels, taps = weight.shape
-    dy = with_adjacent_channels(dy)
+    dy, lead = with_adjacent_channels(dy), 0 if entering is None else taps - 1
+    programs, chunks, arguments = _plan(inputs, silu, segments, "backward", lead)
     if silu and taps > tiles.FUSED_CONV_TAPS:
         before_activation = like(dy, segments)
-        programs, _, arguments = _plan(weight, segments, backward=False)
-        tokens = strided(x, before_activation, dy)
-        grid(conv_forward, programs)(*tokens, weight, bias, entering, SILU=True, **arguments)
+        count, _, plan = _plan(inputs, silu, segments, "forward")
+        grid(conv_forward, count)(*strided(x, before_activation, dy), weight, bias, entering, SILU=True, **plan)
         dy, silu = before_activation, False
 
-    lead = 0 if entering is None else taps - 1
-    programs, chunks, arguments = _plan(weight, segments, backward=True, lead=lead)
     dx = gradient_of(x, segments)
     d_entering = None if entering is None else torch.empty_like(entering)
     new = x.new_zeros if arguments["BLOCK_W"] is None else x.new_empty

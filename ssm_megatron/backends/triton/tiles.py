@@ -161,13 +161,12 @@ def sliding_conv_run(segments: Segments, blocks: int) -> int:
     return 4 if INTERPRETED else chunk_size(segments, max(1, blocks // 2), 64, 512) // 4
 
 
-def conv_tiles(taps: int, backward: bool) -> dict[str, Any]:
+def conv_candidates(taps: int) -> Table:
     if ASCEND:  # the filter's gradient is summed in memory, so that any width fits
-        return {"TILE": 16, "BLOCK_C": 64} | ({"BLOCK_W": None} if backward else {})
-    constants = {"TILE": 16, "BLOCK_C": 64, "num_warps": 4, "num_stages": 1}
-    if INTERPRETED:
-        constants |= {"TILE": 32, "BLOCK_C": 256}
-    return constants | {"BLOCK_W": triton.next_power_of_2(taps)} if backward else constants
+        return {"forward": [{"TILE": 16, "BLOCK_C": 64}], "backward": [{"TILE": 16, "BLOCK_C": 64, "BLOCK_W": None}]}
+    sizes = [(32, 256)] if INTERPRETED else [(16, 64), (32, 64), (16, 128)]
+    forward = [{"TILE": tile, "BLOCK_C": block, "num_warps": 4, "num_stages": 1} for tile, block in sizes]
+    return {"forward": forward, "backward": [each | {"BLOCK_W": triton.next_power_of_2(taps)} for each in forward]}
 
 
 def norm_piece(width: int) -> int:

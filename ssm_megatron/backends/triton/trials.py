@@ -145,8 +145,10 @@ class _Problem:
         conv, x, weight, bias = backend.causal_conv(*map(tensors.get, ("x", "weight", "bias")))
         call = ConvInputs(x, weight, bias, tensors.get("entering")), self.options["silu"], self.segments
         with torch.no_grad():
-            y, gradients = conv.forward(*call), conv.backward(*call, dy)
-        return {"y": y} | {f"d_{name}": gradient for name, gradient in zip(ConvInputs._fields, gradients, strict=True)}
+            y, (dx, d_weight, d_bias, d_entering) = conv.forward(*call), conv.backward(*call, dy)
+        if len(weight) != len(tensors["weight"]):  # this backend gave each channel a filter of its own
+            d_weight = d_weight.unflatten(0, (len(tensors["weight"]), -1)).sum(1)
+        return {"y": y, "d_x": dx, "d_weight": d_weight, "d_bias": d_bias, "d_entering": d_entering}
 
     def _norm(self, backend: Any, tensors: dict[str, Tensor], dy: Tensor, d_leaving: Tensor | None) -> Tensors:
         leaves = [tensor.requires_grad_() for tensor in tensors.values()]

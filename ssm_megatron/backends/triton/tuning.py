@@ -41,6 +41,7 @@ import triton
 
 from ssm_megatron import platforms
 from ssm_megatron.backends import BackendError, choices
+from ssm_megatron.backends.capture import is_capturing
 from ssm_megatron.backends.choices import VARIABLE, Candidate, Choice, Key, Policy, Record, logger
 from ssm_megatron.backends.triton import trials
 from ssm_megatron.backends.triton.platform import INTERPRETED
@@ -118,7 +119,7 @@ def _decide(policy: Policy, table: Table, device: torch.device, shape: Shape, ti
     if record is None and board is not None and (posted := board.read(name)):
         return _reported(choices.loads(posted)[0])
     record = record or usable(choices.read_cached(key))
-    if record is None and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if record is None and is_capturing():
         logger.warning("%s keeps its default kernels, unchecked: its first call is inside a CUDA graph capture", shape)
         record = Record(*key, defaults(table), [])
     elif record is None:

@@ -111,6 +111,7 @@ def _shared(kind):
 def _install_cuda():
     functions = _shared("cuda") | {
         "_initialized": True,
+        "_sleep": _ignore,
         "_is_in_bad_fork": lambda: False,
         "default_generators": (torch.ops.simulator.default_generator(),) * COUNT,
         "get_device_capability": lambda device=None: CAPABILITY,
