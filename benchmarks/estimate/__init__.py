@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 _RANK = dataclasses.replace(shapes.NEMOTRON, name="16 heads", hidden_size=512, layers=shapes.MAMBA2.layers)
 
 
-def real() -> list[Case]:
+def every_case() -> list[Case]:
     convs = [conv.first_conv(shape) for shape in (shapes.MAMBA2, shapes.NEMOTRON, shapes.EVO2)]
     convs += [conv.inner_conv(shapes.EVO2, kind) for kind in ("short", "medium")]
     scans = [shapes.NEMOTRON, shapes.MAMBA2, _RANK]
     return [
         case
-        for length in (2048, 8192, 32768, 131072)
+        for length in (32768, 2048, 8192, 131072)  # first a length that fills the GPU, since it narrows the tuning
         for case in cases._operators(length, scans, convs, shapes.EVO2, shapes.MAMBA1)
     ]
 
@@ -36,10 +36,15 @@ def figures(case: Case, device: "Estimating") -> Iterator[Figure]:
 
 def run(record: Record) -> None:
     os.environ.pop("TRITON_INTERPRET", None)
-    from benchmarks.estimate import device, h100
+    from benchmarks.estimate import device, h100, published
 
     device.pretend_h100()
-    for case in real():
-        for latency in h100.LATENCIES:
-            for figure in figures(case, device.Estimating(latency)):
+    devices = [device.Estimating(latency, configurations=1 if record.toy else None) for latency in h100.LATENCIES]
+    chosen = [case for case in every_case() if case.name == "SSD" or "32,768" in case.label]
+    for case in [cases._conv(conv.first_conv(shapes.TOY_MAMBA2), 64)] if record.toy else chosen:
+        for own in devices:
+            for figure in figures(case, own):
                 record.add(figure)
+    for own in devices:
+        for figure in published.check(own, record.toy):
+            record.add(figure)

@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("pattern", help="a regular expression for the cases, such as '^SSD.*Nemotron.*32,768'")
     parser.add_argument("--peers", action="store_true", help="theirs too; the first time compiles for minutes")
     arguments = parser.parse_args()
-    named = {f"{case.name}: {case.label}": case for case in estimate.real()}
+    named = {f"{case.name}: {case.label}": case for case in estimate.every_case()}
     chosen = {name: case for name, case in named.items() if re.search(arguments.pattern, name)}
     if not chosen:
         parser.error("no case matches; choose from\n" + "\n".join(named))

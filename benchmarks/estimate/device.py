@@ -27,8 +27,8 @@ class Estimating(Device):
     type = "meta"
     copy_bytes = Gpu.copy_bytes
 
-    def __init__(self, latency: str, with_peers: bool = True) -> None:
-        self.latency, self.with_peers = latency, with_peers
+    def __init__(self, latency: str, with_peers: bool = True, configurations: int | None = None) -> None:
+        self.latency, self.with_peers, self.configurations = latency, with_peers, configurations
         self.launches: dict[str, list[h100.Estimate]] = {}  # of the latest calls
 
     def agree(self, what: str, ours: Call, *others: Call) -> float:
@@ -41,6 +41,9 @@ class Estimating(Device):
         """Every launch is tuned."""
 
     def times(self, calls: Mapping[str, Callable[[], object]]) -> dict[str, Time]:
-        chosen = {name: call for name, call in calls.items() if self.with_peers or name in ("ours", "copy")}
-        self.launches = {name: launches.estimate(call, self.latency) for name, call in chosen.items()}
+        self.launches = {
+            name: launches.estimate(call, self.latency, self.configurations)
+            for name, call in calls.items()
+            if self.with_peers or name in ("ours", "copy")
+        }
         return {name: Time(sum(own.milliseconds for own in found), 0) for name, found in self.launches.items()}

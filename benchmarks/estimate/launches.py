@@ -26,6 +26,8 @@ from benchmarks.traffic.meter import Meter
 Estimates = dict[str, Estimate]  # of one launch, under each of the latencies
 _FORMATS = {"i1": "b", "u1": "B", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
 _REFUSED = (CompileTimeAssertionFailure, PTXASError, triton.OutOfResources)  # as by Triton's autotuner
+_SHORTLIST = 2  # for each latency
+_shortlists: dict[tuple[Any, ...], list[Any]] = {}
 _run = triton.runtime.JITFunction.run
 # Integer tensors that came from the host, such as tables of chunks, are the only ones whose values are known.
 _uploaded: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
@@ -37,27 +39,36 @@ class _Pointer(NamedTuple):
     values: bytes | None
 
 
-def estimate(call: Callable[[], object], latency: str) -> list[Estimate]:
-    """Triton's driver must be an `OfflineDriver` for sm_90. An autotuned kernel takes its best configuration."""
+def estimate(call: Callable[[], object], latency: str, configurations: int | None = None) -> list[Estimate]:
+    """Triton's driver must be an `OfflineDriver` for sm_90.
+
+    An autotuned kernel takes the best of its first `configurations`, by default of all. Where Triton would then keep
+    that one for other lengths and counts of heads, this chooses again among the best few.
+    """
     meter = _Meter()
     found: list[Estimate] = []
+    latest: Estimates = {}
 
     def add(*launched: Estimate) -> None:
         found.extend((*(h100.by_bytes(f"torch {own.name}", own.moved) for own in meter.take()), *launched))
 
     def launch(kernel: Any, *arguments: Any, **options: Any) -> None:
-        add(_launch(kernel, arguments, options)[latency])
+        latest.update(_launch(kernel, arguments, options))
+        add(latest[latency])
 
     def autotune(tuner: Any, *arguments: Any, **options: Any) -> None:
         add()
         before, times = len(found), {}
         tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
-        for config in tuner.prune_configs(options):
+        key = (tuner, *((tuner.nargs | options).get(name) for name in tuner.keys))
+        for config in _shortlists.get(key) or tuner.prune_configs(options)[:configurations]:
             with contextlib.suppress(*_REFUSED):
                 tuner.fn.run(*arguments, **options, **config.all_kwargs())
-                times[config] = found[-1].milliseconds
+                times[config] = {name: own.milliseconds for name, own in latest.items()}
             del found[before:]
-        tuner.best_config = best = min(times, key=times.__getitem__)
+        ranked = {name: sorted(times, key=lambda config: times[config][name]) for name in h100.LATENCIES}
+        _shortlists.setdefault(key, list(dict.fromkeys(c for own in ranked.values() for c in own[:_SHORTLIST])))
+        tuner.best_config = best = ranked[latency][0]
         if best.pre_hook is not None:
             best.pre_hook(tuner.nargs | options | best.all_kwargs())
         tuner.fn.run(*arguments, **options, **best.all_kwargs())
@@ -130,7 +141,8 @@ def _estimated(kernel: Any, grid: tuple[int, ...], passed: tuple[tuple[str, Any]
     asked: Counter[tuple[str, int]] = Counter()
     for path in paths:
         for kind, sectors in path.touched.items():
-            for number, count in Counter(own * tracing.SECTOR >> tracing.TENSOR_BITS for own in sectors).items():
+            numbers = np.fromiter(sectors, np.int64, len(sectors)) * tracing.SECTOR >> tracing.TENSOR_BITS
+            for number, count in zip(*np.unique(numbers, return_counts=True), strict=True):
                 asked[kind, number] += round(count * tracing.SECTOR * path.share * programs)
     if strays := {number for _, number in asked} - set(pointers):
         raise tracing.Untraceable(f"it reaches outside its tensors, to number {min(strays)}")
@@ -144,6 +156,7 @@ def _estimated(kernel: Any, grid: tuple[int, ...], passed: tuple[tuple[str, Any]
     return estimates
 
 
+@functools.cache
 def _read(kernel: Any) -> tuple[list[sass.Instruction], int, int]:
     compiled = Compiled(kernel, {})
     report = compiled.report()

@@ -22,6 +22,7 @@ TENSOR_BITS = 40  # an address is its tensor's number, and then this many bits
 _SAMPLED, _MOST_PATHS, _MOST_STEPS = 256, 8, 20_000_000
 _GLOBAL = {"LDG": "r", "LDGSTS": "r", "STG": "w", "ATOMG": "rw", "REDG": "rw", "RED": "rw"}
 _ON_CHIP = ("LDS", "STS", "LDSM", "STSM", "ATOMS", "LDL", "STL")
+_ALL_BUT_A_BIT = {hex(WORD ^ 1 << bit) for bit in range(32)}
 _DATA = "data"  # a register that holds a string is unknown: it is data, or comes from the instruction that it names
 _MAKES_DATA = re.compile(r"F(?!LO)|H|D|LD|ATOM|MUFU|I2F|SHFL|REDUX|VOTE")
 
@@ -54,12 +55,19 @@ class Launch:
 
 
 def trace(launch: Launch) -> list[Path]:
+    try:
+        return _trace(launch, with_shared=False)
+    except Untraceable:  # a few kernels pass addresses through shared memory, which is slow to follow
+        return _trace(launch, with_shared=True)
+
+
+def _trace(launch: Launch, with_shared: bool) -> list[Path]:
     programs = math.prod(launch.grid)
     stride = next(own for own in range(int(0.618 * programs), 2 * programs) if math.gcd(own, programs) == 1)
     left = np.sort(np.arange(min(programs, _SAMPLED)) * stride % programs)
     paths: list[Path] = []
     while left.size and len(paths) < _MOST_PATHS:
-        run = _Run(launch, left[left.size // 2], left)
+        run = _Run(launch, left[left.size // 2], left, with_shared)
         with np.errstate(all="ignore"):
             run.to_the_end()
         run.path.share, left = int(run.alike.sum()), left[~run.alike]
@@ -90,13 +98,14 @@ class _Registers(dict[str, Value]):
 
 
 class _Run:
-    def __init__(self, launch: Launch, program: int, others: np.ndarray) -> None:
+    def __init__(self, launch: Launch, program: int, others: np.ndarray, with_shared: bool) -> None:
         self.launch, self.threads, self.path = launch, 32 * launch.warps, Path()
         self.alike = np.ones(others.size, bool)
         self.alive = np.ones(self.threads, bool)
         self.rejoining: dict[int, Value] = {}  # threads that branched ahead of the rest
         self.known_steps: dict[Instruction, Step] = {}
-        thread = np.concatenate([np.arange(self.threads), 0 * others])
+        self.shared = np.full(2**16, -1) if with_shared else None  # words; -1 is data
+        self.thread = thread = np.concatenate([np.arange(self.threads), 0 * others])
         place = np.unravel_index(np.concatenate([np.full(self.threads, program), others]), launch.grid, order="F")
         words = dict(enumerate(np.frombuffer(launch.parameters, np.uint32), 0x210 // 4))
         words |= dict(enumerate((self.threads, 1, 1, *launch.grid))) | {0x28 // 4: 2**20}  # and the stack
@@ -149,7 +158,9 @@ class _Run:
         return False
 
     def _execute(self, instruction: Instruction, guard: Value) -> Step:
-        if instruction.guard and not isinstance(guard, str) and not guard.any():
+        if guard.__class__ is str:  # what data may switch off counts as done
+            guard = np.True_
+        elif instruction.guard and not guard.any():
             return Step(instruction, active=False)
         if instruction.name in _GLOBAL:
             return self._access(instruction, guard)
@@ -157,6 +168,8 @@ class _Run:
             step = self.known_steps[instruction] = Step(instruction, True, self._on_chip_passes(instruction))
         if instruction.name in ("STL", "LDL"):
             self._spill(instruction, guard)
+        elif self.shared is not None and instruction.name in ("LDS", "STS", "LDSM", "STSM"):
+            self._share(instruction, guard, self.shared)
         elif instruction.written:
             self._write(instruction.written, self._compute(instruction), guard)
         return step
@@ -166,6 +179,8 @@ class _Run:
         if isinstance(operation, str):
             return operation
         values = [self.registers[source] for source in instruction.sources]
+        if values[0].__class__ is str and _packs_predicates(instruction):
+            values[0] = np.int64(0)
         for value in values:
             if value.__class__ is str:
                 return value
@@ -173,8 +188,8 @@ class _Run:
 
     def _write(self, names: Sequence[str], results: Value, guard: Value) -> None:
         registers = self.registers
-        if isinstance(unknown := guard if guard.__class__ is str else results, str):
-            results = (unknown,) * len(names)
+        if isinstance(results, str):
+            results = (results,) * len(names)
         for name, value in zip(names, results, strict=False):
             if name in self.fixed:
                 continue
@@ -192,6 +207,23 @@ class _Run:
         else:
             words = consecutive(instruction.sources[1], len(slots))
             self.registers.update(zip(slots, [self.registers[word] for word in words], strict=True))
+
+    def _share(self, instruction: Instruction, guard: Value, shared: np.ndarray) -> None:
+        address, count, thread = self._address(instruction.sources[0]), instruction.width // 4, self.thread
+        if isinstance(address, str) or not count or "MT88" in instruction.modifiers:
+            return self._write(instruction.written, _DATA, guard)
+        if instruction.name.endswith("M"):  # eight threads name a matrix's rows, and four hold each row
+            rows = thread // 32 * 32 + thread % 32 // 4
+            places = np.stack([address[rows + 8 * word] // 4 + thread % 4 for word in range(count)]) % shared.size
+        else:
+            places = (address[thread] // 4 + np.arange(count)[:, None]) % shared.size
+        active = np.broadcast_to(guard, thread.shape) & (np.arange(thread.size) < self.threads)
+        if instruction.written:
+            return self._write(instruction.written, [_DATA if -1 in own[active] else own for own in shared[places]], guard)
+        for own, name in zip(places, consecutive(instruction.sources[1], count), strict=True):
+            value = self.registers[name]
+            shared[own[active]] = -1 if isinstance(value, str) else np.broadcast_to(value, thread.shape)[active]
+        return None
 
     def _address(self, operand: str) -> Value:
         total = np.zeros(self.threads + self.alike.size, np.int64)
@@ -220,8 +252,10 @@ class _Run:
         for mask in (guard, *(self.registers[own] for own in operands[1:] if "P" in own)):
             if not isinstance(mask, str):
                 active = active & (mask[: self.threads] if mask.ndim else mask)
-        self._write(instruction.written, self._looked_up(instruction, address), guard)
         own = address[: self.threads][active]
+        if instruction.written:
+            table = self.launch.tables.get(int((own if own.size else address)[0]) >> TENSOR_BITS)
+            self._write(instruction.written, _looked_up(instruction, table, address), guard)
         sectors = set((own // SECTOR).tolist())
         lines = len(set((own // LINE * 32 + np.flatnonzero(active) // 32).tolist()))
         # L1 keeps what a program has read, unless the load passes it by.
@@ -231,14 +265,19 @@ class _Run:
             self.path.touched[kind] |= sectors
         return Step(instruction, bool(sectors), lines, moved)
 
-    def _looked_up(self, load: Instruction, address: Value) -> Value:
-        table = self.launch.tables.get(int(address[0]) >> TENSOR_BITS)
-        if table is None or load.name != "LDG":
-            return _DATA
-        places = np.clip(address % 2**TENSOR_BITS - 2 ** (TENSOR_BITS - 1), 0, table.size - load.width)
-        kind = {"U8": "u1", "S8": "i1", "U16": "u2", "S16": "i2"}
-        words = table[places[:, None] + np.arange(load.width)]
-        return tuple(words.view(next((kind[own] for own in load.modifiers if own in kind), "u4")).astype(np.int64).T)
+
+def _looked_up(load: Instruction, table: np.ndarray | None, address: Value) -> Value:
+    if table is None or load.name != "LDG":
+        return _DATA
+    places = np.clip(address % 2**TENSOR_BITS - 2 ** (TENSOR_BITS - 1), 0, table.size - load.width)
+    kinds = {"U8": "u1", "S8": "i1", "U16": "u2", "S16": "i2"}
+    kind = next((kinds[own] for own in load.modifiers if own in kinds), "u4")
+    return tuple(table[places[:, None] + np.arange(load.width)].view(kind).astype(np.int64).T)
+
+
+def _packs_predicates(instruction: Instruction) -> bool:
+    """The compiler keeps spare predicates as bits of a register, which it never clears as a whole."""
+    return instruction.name == "P2R" or (instruction.name == "LOP3" and instruction.sources[1] in _ALL_BUT_A_BIT)
 
 
 @functools.cache
