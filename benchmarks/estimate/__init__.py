@@ -39,7 +39,7 @@ def run(record: Record) -> None:
     from benchmarks.estimate import device, h100, published
 
     device.pretend_h100()
-    devices = [device.Estimating(latency, configurations=1 if record.toy else None) for latency in h100.LATENCIES]
+    devices = [device.Estimating(latency, configurations=int(record.toy)) for latency in h100.LATENCIES]
     chosen = [case for case in every_case() if case.name == "SSD" or "32,768" in case.label]
     for case in [cases._conv(conv.first_conv(shapes.TOY_MAMBA2), 64)] if record.toy else chosen:
         for own in devices:

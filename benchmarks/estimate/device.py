@@ -27,7 +27,7 @@ class Estimating(Device):
     type = "meta"
     copy_bytes = Gpu.copy_bytes
 
-    def __init__(self, latency: str, with_peers: bool = True, configurations: int | None = None) -> None:
+    def __init__(self, latency: str, with_peers: bool = True, configurations: int = 0) -> None:
         self.latency, self.with_peers, self.configurations = latency, with_peers, configurations
         self.launches: dict[str, list[h100.Estimate]] = {}  # of the latest calls
 

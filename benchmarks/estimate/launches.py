@@ -39,10 +39,10 @@ class _Pointer(NamedTuple):
     values: bytes | None
 
 
-def estimate(call: Callable[[], object], latency: str, configurations: int | None = None) -> list[Estimate]:
+def estimate(call: Callable[[], object], latency: str, configurations: int = 0) -> list[Estimate]:
     """Triton's driver must be an `OfflineDriver` for sm_90.
 
-    An autotuned kernel takes the best of its first `configurations`, by default of all. Where Triton would then keep
+    An autotuned kernel takes the best of its last `configurations`, or with 0 of all. Where Triton would then keep
     that one for other lengths and counts of heads, this chooses again among the best few.
     """
     meter = _Meter()
@@ -61,7 +61,7 @@ def estimate(call: Callable[[], object], latency: str, configurations: int | Non
         before, times = len(found), {}
         tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
         key = (tuner, *((tuner.nargs | options).get(name) for name in tuner.keys))
-        for config in _shortlists.get(key) or tuner.prune_configs(options)[:configurations]:
+        for config in _shortlists.get(key) or tuner.prune_configs(options)[-configurations:]:
             with contextlib.suppress(*_REFUSED):
                 tuner.fn.run(*arguments, **options, **config.all_kwargs())
                 times[config] = {name: own.milliseconds for name, own in latest.items()}

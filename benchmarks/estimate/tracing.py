@@ -22,6 +22,10 @@ TENSOR_BITS = 40  # an address is its tensor's number, and then this many bits
 _SAMPLED, _MOST_PATHS, _MOST_STEPS = 256, 8, 20_000_000
 _GLOBAL = {"LDG": "r", "LDGSTS": "r", "STG": "w", "ATOMG": "rw", "REDG": "rw", "RED": "rw"}
 _ON_CHIP = ("LDS", "STS", "LDSM", "STSM", "ATOMS", "LDL", "STL")
+_FIXED: dict[str, Value] = {
+    **dict.fromkeys(("RZ", "URZ", "SRZ", "SR_CgaCtaId", "SR_TID.Y", "SR_TID.Z"), np.int64(0)),
+    **dict.fromkeys(("PT", "UPT"), np.True_),
+}
 _ALL_BUT_A_BIT = {hex(WORD ^ 1 << bit) for bit in range(32)}
 _DATA = "data"  # a register that holds a string is unknown: it is data, or comes from the instruction that it names
 _MAKES_DATA = re.compile(r"F(?!LO)|H|D|LD|ATOM|MUFU|I2F|SHFL|REDUX|VOTE")
@@ -104,14 +108,13 @@ class _Run:
         self.alive = np.ones(self.threads, bool)
         self.rejoining: dict[int, Value] = {}  # threads that branched ahead of the rest
         self.known_steps: dict[Instruction, Step] = {}
+        self.shortcuts: dict[Instruction, tuple[Step, dict[str, str]]] = {}  # for those that only move or make data
         self.shared = np.full(2**16, -1) if with_shared else None  # words; -1 is data
         self.thread = thread = np.concatenate([np.arange(self.threads), 0 * others])
         place = np.unravel_index(np.concatenate([np.full(self.threads, program), others]), launch.grid, order="F")
         words = dict(enumerate(np.frombuffer(launch.parameters, np.uint32), 0x210 // 4))
         words |= dict(enumerate((self.threads, 1, 1, *launch.grid))) | {0x28 // 4: 2**20}  # and the stack
-        self.fixed = {name: np.int64(0) for name in ("RZ", "URZ", "SRZ", "SR_CgaCtaId", "SR_TID.Y", "SR_TID.Z")}
-        self.fixed |= dict.fromkeys(("PT", "UPT"), np.True_)  # type: ignore[arg-type]
-        self.registers = _Registers(self.fixed)
+        self.registers = _Registers(_FIXED)
         self.registers |= {f"c[0x0][{4 * index:#x}]": np.int64(word) for index, word in words.items()}
         self.registers |= {"SR_TID.X": thread, "SR_LANEID": thread % 32}
         self.registers |= {f"SR_CTAID.{axis}": own for axis, own in zip("XYZ", place, strict=True)}
@@ -122,6 +125,10 @@ class _Run:
             if place in self.rejoining:
                 self.alive |= self.rejoining.pop(place)
             instruction, place = code[place], place + 1
+            if shortcut := self.shortcuts.get(instruction):
+                steps.append(shortcut[0])
+                self.registers.update(shortcut[1])
+                continue
             guard = np.True_ if instruction.guard is None else self.registers[instruction.guard]
             if instruction.name not in ("BRA", "EXIT", "CALL", "RET"):
                 steps.append(self._execute(instruction, guard))
@@ -170,14 +177,16 @@ class _Run:
             self._spill(instruction, guard)
         elif self.shared is not None and instruction.name in ("LDS", "STS", "LDSM", "STSM"):
             self._share(instruction, guard, self.shared)
-        elif instruction.written:
-            self._write(instruction.written, self._compute(instruction), guard)
+        elif not isinstance(operation := _operation(instruction.name, instruction.modifiers), str):
+            self._write(instruction.written, self._compute(instruction, operation), guard)
+        else:
+            results = {name: operation for name in instruction.written if name not in _FIXED}
+            self.registers.update(results)
+            if instruction.guard is None:
+                self.shortcuts[instruction] = (step, results)
         return step
 
-    def _compute(self, instruction: Instruction) -> Value:
-        operation = _operation(instruction.name, instruction.modifiers)
-        if isinstance(operation, str):
-            return operation
+    def _compute(self, instruction: Instruction, operation: Value) -> Value:
         values = [self.registers[source] for source in instruction.sources]
         if values[0].__class__ is str and _packs_predicates(instruction):
             values[0] = np.int64(0)
@@ -191,7 +200,7 @@ class _Run:
         if isinstance(results, str):
             results = (results,) * len(names)
         for name, value in zip(names, results, strict=False):
-            if name in self.fixed:
+            if name in _FIXED:
                 continue
             if value.__class__ is not str:
                 value = value if "P" in name else value & WORD
@@ -219,7 +228,9 @@ class _Run:
             places = (address[thread] // 4 + np.arange(count)[:, None]) % shared.size
         active = np.broadcast_to(guard, thread.shape) & (np.arange(thread.size) < self.threads)
         if instruction.written:
-            return self._write(instruction.written, [_DATA if -1 in own[active] else own for own in shared[places]], guard)
+            return self._write(
+                instruction.written, [_DATA if -1 in own[active] else own for own in shared[places]], guard
+            )
         for own, name in zip(places, consecutive(instruction.sources[1], count), strict=True):
             value = self.registers[name]
             shared[own[active]] = -1 if isinstance(value, str) else np.broadcast_to(value, thread.shape)[active]
