@@ -18,7 +18,7 @@ from benchmarks import figures
 # Each runs in a process of its own, since Triton's mode and torch's threads are fixed for a whole process.
 SECTIONS = {
     "traffic": "bytes, launches and programs of the Triton kernels, in the interpreter",
-    "compiled": "registers, spills and cold start of the Triton kernels for sm_90, with no GPU",
+    "compiled": "cold start of the Triton kernels for sm_90, with no GPU",
     "estimate": "estimates of the Triton kernels' times on an H100, from their sm_90 code",
     "cpu": "the torch backend on one thread",
     "context": "context parallelism, on CPU ranks",

@@ -1,17 +1,14 @@
-"""What Triton makes of each shipped layer's kernels for sm_90, and how long that takes from an empty cache."""
+"""How long each shipped layer's kernels take to compile for sm_90, and whether a new length compiles more."""
 
 import os
 import tempfile
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from benchmarks.figures import Figure, Record
 from ssm_megatron import mixers
-
-if TYPE_CHECKING:
-    from benchmarks.compiled.offline import Compiled
 
 _LENGTHS = (8192, 100, 2048, 3001, 131_072)
 _NO_DATA = ["data.path=unused", "data.tokenizer=bytes"]
@@ -37,7 +34,7 @@ def run(record: Record) -> None:
         os.environ["TRITON_CACHE_DIR"] = cache
         from triton.backends.compiler import GPUTarget
 
-        from benchmarks.compiled.offline import compile_instead_of_launching
+        from benchmarks.compiled.offline import Compiled, compile_instead_of_launching
 
         kernels: list[Compiled] = []
         compile_instead_of_launching(GPUTarget("cuda", 90, 32), kernels.append)
@@ -55,18 +52,9 @@ def run(record: Record) -> None:
                 _step(mixer, length)
             note = ", ".join(kernel.kernel.name for kernel in kernels[first:])
             record.add(Figure("Compiled for new lengths", name, "", len(kernels) - first, target=("<=", 0), note=note))
-            for kernel in kernels[:first]:
-                _describe(record, name, kernel)
         record.add(Figure("Cold start", "all of them", "s", time.perf_counter() - began))
 
 
 def _step(mixer: mixers.Mixer, length: int) -> None:
     output = mixer(torch.empty(length, 1, mixer.hidden_size, dtype=torch.bfloat16, device="meta"))
     output.backward(torch.empty_like(output))
-
-
-def _describe(record: Record, layer: str, kernel: "Compiled") -> None:
-    report = kernel.report()
-    notes = [f"{report['registers']} registers", *report["matmul"]]
-    case = f"{layer}, {report['kernel']}"
-    record.add(Figure("Spilled", case, "B", report["spilled"], note=", ".join(notes), details=report))

@@ -19,14 +19,11 @@ def every_case() -> list[Case]:
     convs = [conv.first_conv(shape) for shape in (shapes.MAMBA2, shapes.NEMOTRON, shapes.EVO2)]
     convs += [conv.inner_conv(shapes.EVO2, kind) for kind in ("short", "medium")]
     scans = [shapes.NEMOTRON, shapes.MAMBA2, _RANK]
-    return [
-        case
-        for length in (32768, 2048, 8192, 131072)  # first a length that fills the GPU, since it narrows the tuning
-        for case in cases._operators(length, scans, convs, shapes.EVO2, shapes.MAMBA1)
-    ]
+    lengths = (32768, 2048, 8192, 131072)  # the first fills the GPU, since it narrows the peers' tuning
+    return [case for length in lengths for case in cases.at_length(length, scans, convs, shapes.EVO2, shapes.MAMBA1)]
 
 
-def figures(case: Case, device: "Estimating") -> Iterator[Figure]:
+def _figures(case: Case, device: "Estimating") -> Iterator[Figure]:
     for figure in case.measure(device):
         if figure.ours:  # memory is not estimated
             details = {who: list(map(dataclasses.asdict, own)) for who, own in device.launches.items()}
@@ -41,9 +38,11 @@ def run(record: Record) -> None:
     device.pretend_h100()
     devices = [device.Estimating(latency, configurations=int(record.toy)) for latency in h100.LATENCIES]
     chosen = [case for case in every_case() if case.name == "SSD" or "32,768" in case.label]
-    for case in [cases._conv(conv.first_conv(shapes.TOY_MAMBA2), 64)] if record.toy else chosen:
+    if record.toy:
+        chosen = [next(case for case in cases.toy() if case.function is conv.beside_copy_and_fla)]
+    for case in chosen:
         for own in devices:
-            for figure in figures(case, own):
+            for figure in _figures(case, own):
                 record.add(figure)
     for own in devices:
         for figure in published.check(own, record.toy):

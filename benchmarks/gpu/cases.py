@@ -31,7 +31,7 @@ def real() -> list[Case]:
     convs = [conv.first_conv(shape) for shape in (MAMBA2, NEMOTRON, EVO2)]
 
     def operators(length: int) -> list[Case]:
-        return _operators(length, [MAMBA2, NEMOTRON], convs, EVO2, MAMBA1)
+        return at_length(length, [MAMBA2, NEMOTRON], convs, EVO2, MAMBA1)
 
     return [
         *operators(32 * K),
@@ -51,7 +51,7 @@ def toy() -> list[Case]:
     mamba1, mamba2, hybrid = shapes.TOY_MAMBA1, shapes.TOY_MAMBA2, shapes.TOY_HYBRID
     convs = [conv.first_conv(mamba2), conv.first_conv(hybrid), conv.inner_conv(hybrid, "medium")]
     return [
-        *_operators(8, [mamba2], convs, hybrid, mamba1),
+        *at_length(8, [mamba2], convs, hybrid, mamba1),
         Case("Selective scan", "beside plain torch", selective.beside_mamba_ssm, (mamba1, 8, True)),
         *_decode_steps(1, [mamba2, mamba1], hybrid),
         _step(shapes.TOY_RECIPE, 16, 1),
@@ -62,7 +62,7 @@ def _label(name: str, length: int) -> str:
     return f"{name}, {length:,} tokens"
 
 
-def _operators(length: int, mamba2: list[Shape], convs: list[conv.Conv], hyena: Shape, mamba1: Shape) -> list[Case]:
+def at_length(length: int, mamba2: list[Shape], convs: list[conv.Conv], hyena: Shape, mamba1: Shape) -> list[Case]:
     return [
         *(Case("SSD", _label(shape.name, length), ssd.beside_mamba_ssm, (shape, length)) for shape in mamba2),
         *(_conv(settings, length) for settings in convs),
