@@ -29,12 +29,14 @@ def check_agreement(what: str, ours: Mapping[str, Tensor], theirs: Mapping[str, 
     return max(errors.values())
 
 
-def seconds_in_turn(calls: Mapping[Key, Callable[[], object]], rounds: int) -> dict[Key, float]:
-    """Each call's median wall time. They take turns after one warm-up, so that the machine's load falls on all."""
+def seconds_in_turn(
+    calls: Mapping[Key, Callable[[], object]], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[Key, float]:
+    """Each call's median time. They take turns after one warm-up, so that the machine's load falls on all."""
     times: dict[Key, list[float]] = {key: [] for key in calls}
     for _ in range(rounds + 1):
         for key, call in calls.items():
-            began = time.perf_counter()
+            began = clock()
             call()
-            times[key].append(time.perf_counter() - began)
+            times[key].append(clock() - began)
     return {key: statistics.median(own[1:]) for key, own in times.items()}

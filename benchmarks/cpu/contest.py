@@ -1,6 +1,7 @@
 """Times ours beside the fastest of a peer's settings, once all of them agree with ours."""
 
 import resource
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -29,7 +30,7 @@ class Contest:
             for setting, call in self.theirs.items()
         ]
         calls = {key: _Metered(call) for key, call in {"ours": self.ours, **self.theirs}.items()}
-        times = seconds_in_turn(calls, rounds)
+        times = seconds_in_turn(calls, rounds, time.process_time)  # user plus system: other processes do not count
         theirs = {setting: 1e3 * times[setting] for setting in self.theirs}
         best = min(theirs, key=theirs.__getitem__)
         shares = {"ours": calls["ours"].system_share, "peer": calls[best].system_share}
@@ -47,7 +48,7 @@ class Contest:
 
 
 class _Metered:
-    """Page faults on large temporaries are system time. That part of a lead depends on the allocator."""
+    """Page faults on large temporaries are system time. A small share shows that the heap had room."""
 
     def __init__(self, call: Pass) -> None:
         self.call, self.user, self.system = call, 0.0, 0.0

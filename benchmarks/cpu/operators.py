@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import multiprocessing
 from collections.abc import Callable
 from functools import partial
 
@@ -21,25 +20,14 @@ Operator = Callable[..., Tensor]
 
 
 def run(record: Record) -> None:
-    # A process for each: on a heap that an earlier contest has grown, a peer may or may not meet page faults.
-    for name in ("ssd", "selective_scan", "complex modes", "real modes"):
-        process = multiprocessing.get_context("fork").Process(target=_measure, args=(name, record))
-        process.start()
-        process.join()
-        if process.exitcode:
-            raise RuntimeError(f"the contest for {name} ended with status {process.exitcode}")
-
-
-def _measure(name: str, record: Record) -> None:
     torch.manual_seed(0)
-    if name == "ssd":
-        contest, inputs = ssd(*((70, 2, 8, 16) if record.toy else (2048, 24, 64, 128)))
-        record.add(_saved_by_ssd(contest.case, inputs))
-    elif name == "selective_scan":
-        contest = selective_scan(*((40, 8, 4) if record.toy else (1024, 768, 16)))
-    else:
-        contest = modal_conv(*((150, 4, 3) if record.toy else (8192, 256, 16)), name == "complex modes")
+    contest, inputs = ssd(*((70, 2, 8, 16) if record.toy else (2048, 24, 64, 128)))
+    record.add(_saved_by_ssd(contest.case, inputs))
     record.add(contest.time(1 if record.toy else 5))
+    record.add(selective_scan(*((40, 8, 4) if record.toy else (1024, 768, 16))).time(1 if record.toy else 15))
+    for is_complex in (True, False):
+        contest = modal_conv(*((150, 4, 3) if record.toy else (8192, 256, 16)), is_complex)
+        record.add(contest.time(1 if record.toy else 5))
 
 
 def ssd(length: int, heads: int, head_dim: int, state: int) -> tuple[Contest, Inputs]:
@@ -93,7 +81,7 @@ def selective_scan(length: int, channels: int, state: int) -> Contest:
 
     case = f"{length:,} tokens, {channels} channels, state {state}"
     theirs = _in_both_layouts(peer, inputs, dy, ("x", "dt", "z"))
-    return Contest("Selective scan", case, _pass(ours, inputs, dy), "transformers with mambapy", theirs, 10)
+    return Contest("Selective scan", case, _pass(ours, inputs, dy), "transformers with mambapy", theirs, 5)
 
 
 def modal_conv(length: int, channels: int, modes: int, is_complex: bool) -> Contest:
