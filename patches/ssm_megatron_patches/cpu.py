@@ -7,10 +7,16 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import Tensor, matmul
+from torch.overrides import TorchFunctionMode
+
+from ssm_megatron.backends.torch import products
 from ssm_megatron.platforms import CPU
 from ssm_megatron_patches import redirection
 from ssm_megatron_patches.declaration import Patch
 from ssm_megatron_patches.redirection import RANDOM, answer_to, ignore, replace
+
+_LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
 
 
 def patches() -> list[Patch]:
@@ -33,7 +39,26 @@ def patches() -> list[Patch]:
         Patch("torch.cuda:get_device_name", training(lambda: "CPU"), asks),
         Patch("torch.cuda:memory_stats", training(lambda: collections.defaultdict(int)), asks),
         Patch(f"{RANDOM}:CudaRNGStatesTracker.fork", _quiet_fork, "it warns whenever the CPU generator is used"),
+        *(
+            Patch(f"{_LINEAR}.{name}", _with_our_products, "on this CPU, torch's own products take twice as long")
+            for name in ("forward", "backward")
+            if products.ONEDNN_IS_FASTER
+        ),
     ]
+
+
+class _OurProducts(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        return (products.matmul if function in (matmul, Tensor.matmul) else function)(*arguments, **options or {})
+
+
+def _with_our_products(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        with _OurProducts():
+            return function(*arguments, **options)
+
+    return call
 
 
 def _quiet_fork(fork: Callable[..., Any]) -> Callable[..., Any]:

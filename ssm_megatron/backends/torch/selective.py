@@ -31,6 +31,15 @@ class _Scratch:
         self.whole, self.by_token = whole, whole.flatten(1).unbind()
 
 
+def _advance(states: tuple[Tensor, ...], decays: tuple[Tensor, ...]) -> None:
+    """Adds to each state but the first its decay times the state before it, in order."""
+    if states[0].device.type == "cpu" and decays:  # there `foreach` is the loop below, without Python
+        torch._foreach_addcmul_(states[1:], decays, states[:-1])
+        return
+    for earlier, decay, later in zip(states[:-1], decays, states[1:], strict=True):
+        later.addcmul_(decay, earlier)
+
+
 class _Chunked:
     def __init__(self, inputs: ScanInputs, options: ScanOptions, segments: Segments) -> None:
         self.dtype = dtype = compute_dtype(*inputs)
@@ -86,17 +95,15 @@ class _Chunked:
 
     def walk(self, place: _Place, decays: _Scratch, state: Tensor) -> Tensor:
         """The states of a stretch, from the one that enters it."""
-        states, state = self.product("states", self.written[place], self.B[place]), state.flatten()
-        for decay, following in zip(decays.by_token, states.by_token, strict=True):
-            state = following.addcmul_(decay, state)
+        states = self.product("states", self.written[place], self.B[place])
+        _advance((state.flatten(), *states.by_token), decays.by_token)
         return states.whole
 
     def walk_back(self, place: _Place, decays: _Scratch, dy: Tensor, d_state: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of a stretch's states and of the state that enters it."""
         d_states = self.product("d_states", dy[place], self.C[place])
-        d_state = d_states.by_token[-1].add_(d_state.flatten())
-        for decay, earlier in zip(decays.by_token[:0:-1], d_states.by_token[-2::-1], strict=True):
-            d_state = earlier.addcmul_(decay, d_state)
+        d_states.by_token[-1].add_(d_state.flatten())
+        _advance(d_states.by_token[::-1], decays.by_token[:0:-1])
         return d_states.whole, d_states.whole[0] * decays.whole[0]
 
     def after(self, place: _Place, state: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from ssm_megatron.backends.segments import Segments
 from ssm_megatron.backends.torch.blocks import blocks, sized_for_a_cache
 from ssm_megatron.backends.torch.chunking import Carry, chunking, fitted_size
 from ssm_megatron.backends.torch.gate import silu_backward
+from ssm_megatron.backends.torch.products import matmul
 from ssm_megatron.backends.torch.steps import Decays, step_sizes, step_slopes
 
 
@@ -54,14 +55,14 @@ class _Chunked:
 
     def read(self, keys: Tensor, states: Tensor) -> Tensor:
         """[K,Q,H,P]: each token's B or C times its chunk's state."""
-        return (keys @ self.stacked(states).mT).transpose(1, 2).reshape(len(keys), -1, *self.state_shape[:2])
+        return matmul(keys, self.stacked(states).mT).transpose(1, 2).reshape(len(keys), -1, *self.state_shape[:2])
 
     def carry(self, tokens: Tensor, factors: Tensor, keys: Tensor, reverse: bool = False) -> Carry:
         """Each chunk adds the outer products of its scaled tokens and their keys."""
         carry = Carry(self.chunks, Decay(self.decays.total[..., None]), self.state_shape, reverse)
         for block in self.blocks:
             scaled = self.wide(tokens[block] * _by_token(factors[block]))
-            torch.matmul(scaled.mT, keys[block], out=self.stacked(carry.added[block]))
+            matmul(scaled.mT, keys[block], out=self.stacked(carry.added[block]))
         return carry
 
     def outputs_within_chunks(self, relay: Relay | None = None) -> Tensor:
@@ -199,7 +200,7 @@ class _Paths:
         data, ending_at = self.data, torch.empty_like(self.d_steps)
         for block in data.blocks:
             d_read = self.dy[block] * _by_token(data.decays.from_start[block])
-            self.dC[block].add_(data.wide(d_read) @ data.stacked(states[block]))
+            self.dC[block].add_(matmul(data.wide(d_read), data.stacked(states[block])))
             ending_at[block] = data.read(data.C[block], states[block]).mul_(d_read).sum(3).mT
         self.d_log_decay += ending_at.flip(-1).cumsum(-1).flip(-1)
 
@@ -207,7 +208,7 @@ class _Paths:
         data, d_onward = self.data, torch.empty_like(self.d_steps)
         for block in data.blocks:
             x, onward = data.x[block], _by_token(data.written_onward[block])
-            self.dB[block].add_(data.wide(x * onward) @ data.stacked(d_states[block]))
+            self.dB[block].add_(matmul(data.wide(x * onward), data.stacked(d_states[block])))
             d_written = data.read(data.B[block], d_states[block])
             self.dx[block].addcmul_(d_written, onward)
             d_onward[block] = d_written.mul_(x).sum(3).mT
