@@ -14,6 +14,8 @@ _captured: dict[int, object] = {}
 
 
 def is_capturing() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return False
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 

@@ -46,7 +46,8 @@ _mirrors: WeakKeyDictionary[torch.UntypedStorage, _Mirror] = WeakKeyDictionary()
 
 def split(whole: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:
     """`whole.split(sizes, -1)`."""
-    if not (torch.is_grad_enabled() and whole.requires_grad and whole.stride(-1) == 1 and _is_dense(whole)):
+    is_wanted = torch.is_grad_enabled() and whole.requires_grad and not torch.compiler.is_dynamo_compiling()
+    if not (is_wanted and whole.stride(-1) == 1 and _is_dense(whole)):
         return whole.split(list(sizes), -1)
     return _Split.apply(whole, list(sizes))
 

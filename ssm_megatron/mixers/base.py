@@ -32,6 +32,10 @@ class Projections:
     row_fill: Fill = normal(0.02)  # noqa: RUF009
 
 
+class _Identity:
+    """Equal only to itself, like `object()`, which torch.compile cannot look up in a dict."""
+
+
 class Mixer(nn.Module, ABC):
     """A subclass builds its modules in `build`, describes them in `parameter_specs`, and computes in `mix`.
 
@@ -61,7 +65,7 @@ class Mixer(nn.Module, ABC):
         super().__init__()
         projections = projections or Projections()
         self.hidden_size, self.settings, self.cp, self.backend = hidden_size, settings, cp, backend
-        self.cache_key: Hashable = object()  # names this mixer's entries in any cache
+        self.cache_key: Hashable = _Identity()  # names this mixer's entries in any cache
         self.tp_group = group = projections.group
         self.tp_rank, self.tp_size = (0, 1) if group is None else (group.rank(), group.size())
         backends.check_name(backend)
@@ -113,7 +117,7 @@ class Mixer(nn.Module, ABC):
         self._check_shape(hidden)
         rows, cp = hidden.shape[1] if hidden.dim() == 3 else 1, cp if cp is not None and cp.group.size() > 1 else None
         tokens = len(hidden) * (1 if cp is None else cp.group.size())
-        if batch.edges[-1] != rows * tokens or (rows > 1 and (cp is not None or set(batch.lengths) != {tokens})):
+        if batch.tokens != rows * tokens or (rows > 1 and (cp is not None or batch.common_length != tokens)):
             raise ValueError(
                 f"the cache's batch has lengths {list(batch.lengths)}, but there are {rows} rows of {tokens}"
             )

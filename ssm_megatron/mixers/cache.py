@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -127,7 +128,7 @@ class StateCache:
         return values
 
 
-@dataclass(frozen=True)
+@dataclass
 class CacheBatch:
     """The sequences of one call, whose new tokens lie end to end."""
 
@@ -136,13 +137,14 @@ class CacheBatch:
     starts: tuple[int, ...]  # the tokens that each had seen before
     lengths: tuple[int, ...]
 
-    @cached_property
-    def edges(self) -> list[int]:
-        return [0, *itertools.accumulate(self.lengths)]
-
-    @cached_property
-    def is_decode(self) -> bool:
-        return all(length == 1 for length in self.lengths)
+    def __post_init__(self) -> None:
+        """A compiled mixer reads only these numbers and tensors, so other slots and lengths compile nothing."""
+        self.edges, kinds = [0, *itertools.accumulate(self.lengths)], set(self.lengths)
+        self.tokens, self.common_length = self.edges[-1], self.lengths[0] if len(kinds) == 1 else None
+        self.is_decode = kinds <= {1}
+        self.is_mixed = 1 in kinds and max(kinds) > 1
+        self.host_slots, self.host_edges = (torch.from_numpy(np.array(v, np.int64)) for v in (self.slots, self.edges))
+        self._tables: dict[tuple[str, torch.device], Tensor] = {}
 
     @cached_property
     def by_kind(self) -> tuple["Part", "Part"]:
@@ -162,11 +164,9 @@ class CacheBatch:
         return kept_if_captured(self._tables[name, device])
 
     def slot_table(self, device: torch.device) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            return _copy_of_slot_table(self.host_slots, device)
         return _slot_table(self.slots, device)
-
-    @cached_property
-    def _tables(self) -> dict[tuple[str, torch.device], Tensor]:
-        return {}
 
 
 class Part(NamedTuple):
@@ -189,6 +189,14 @@ class LayerCache(NamedTuple):
 def _slot_table(slots: tuple[int, ...], device: torch.device) -> Tensor:
     """Successive decode steps share it."""
     return device_table(slots, device)
+
+
+@torch.library.custom_op("ssm_megatron::slot_table", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _copy_of_slot_table(slots: Tensor, device: torch.device) -> Tensor:
+    return _slot_table(tuple(slots.tolist()), device).clone()
+
+
+_copy_of_slot_table.register_fake(lambda slots, device: torch.empty_like(slots, device=device))
 
 
 def _integers(values: Slots, name: str) -> list[int]:

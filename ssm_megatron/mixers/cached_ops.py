@@ -120,11 +120,13 @@ def _advance(
         if batch.is_decode and cp is None:
             rows = {name: None if t is None else t[0] for name, t in tokens.items()}
             return step(states, **rows, slots=slots, **options)[None]
-        y, leaving = scan(**tokens, state=states[slots], return_state=True, cu_seqlens=batch.edges, cp=cp, **options)
+        edges = batch.host_edges
+        y, leaving = scan(**tokens, state=states[slots], return_state=True, cu_seqlens=edges, cp=cp, **options)
         states[slots] = leaving.to(dtype)
         return y
 
-    if cp is not None or batch.is_decode or not all(part.tokens for part in batch.by_kind):
+    # Single tokens are faster as decode steps, but a compiled graph would depend on where they are.
+    if torch.compiler.is_dynamo_compiling() or cp is not None or not batch.is_mixed:
         return run(batch, tokens)
     y = torch.empty_like(x)
     for part, places in batch.by_kind:
@@ -144,6 +146,9 @@ def long_conv(
     """`taps` has at most `reach` of them. With no finite state, a cache keeps the inputs."""
     if cache is None:
         return ops.long_conv(x, taps, **options)
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg="an implicit filter's cache grows, and cannot be compiled. Leave out fullgraph")
+        return torch.compiler.disable(long_conv)(x, taps, reach, cache=cache, **options)
     batch, cp = cache.batch, options.pop("cp", None)
     history = remember(cache, x, cp)
     longest = min(reach, max(map(sum, zip(batch.starts, batch.lengths, strict=True))))

@@ -47,14 +47,14 @@ class Shapes:
             raise self.error(f"{part}={self[part]} must divide {whole}={self[whole]}")
 
     def _match(self, name: str, tensor: Tensor, patterns: tuple[str, ...]) -> None:
+        shape, sizes = tensor.shape, self.sizes
         for letters in map(str.split, patterns):
-            found = dict(zip(letters, tensor.shape, strict=False))
-            if len(letters) == tensor.dim() and all(self.sizes.get(key, size) == size for key, size in found.items()):
-                if empty := [
-                    key for key, size in found.items() if size == 0 and key not in ("L", "W-1") and "dim" not in key
-                ]:
-                    raise self.error(f"{name} has {empty[0]}=0")
-                self.sizes |= found
+            if len(letters) == len(shape) and shape == tuple(map(sizes.get, letters, shape)):
+                if 0 in shape:
+                    for key, size in zip(letters, shape, strict=True):
+                        if size == 0 and key not in ("L", "W-1") and "dim" not in key:
+                            raise self.error(f"{name} has {key}=0")
+                sizes.update(zip(letters, shape, strict=True))
                 return
         expected = " or ".join(
             "[" + ", ".join(f"{key}={self[key]}" if key in self.sizes else key for key in pattern.split()) + "]"

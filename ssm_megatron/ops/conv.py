@@ -7,6 +7,7 @@ from torch.autograd.function import once_differentiable
 from ssm_megatron import backends
 from ssm_megatron.backends.interface import Conv, ConvInputs, Gradients
 from ssm_megatron.ops.arguments import Shapes
+from ssm_megatron.ops.compiling import compilable
 from ssm_megatron.ops.sequence import Result, on_device, run_placed
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, Placement, place
@@ -15,6 +16,12 @@ from ssm_megatron.parallel.halo import Halos, Heads
 _Call = tuple[Conv, bool, Placement, Halos | None]  # the flag is `silu`
 
 
+def _empty_state(sequences: int, x: Tensor, weight: Tensor, state: Tensor | None, **others: Any) -> Tensor:
+    dtype = x.dtype if state is None else torch.promote_types(x.dtype, state.dtype)
+    return x.new_empty(sequences, weight.shape[-1] - 1, x.shape[-1], dtype=dtype)
+
+
+@compilable(_empty_state)
 def causal_conv(
     x: Tensor,
     weight: Tensor,

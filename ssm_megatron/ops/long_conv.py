@@ -10,12 +10,14 @@ from ssm_megatron.backends import fft
 from ssm_megatron.backends.interface import compute_dtype
 from ssm_megatron.backends.segments import Span
 from ssm_megatron.ops.arguments import Shapes
+from ssm_megatron.ops.compiling import compilable
 from ssm_megatron.ops.sequence import on_device
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, place, without_padding
 from ssm_megatron.parallel.whole_sequence import scatter_sequence, split_channels
 
 
+@compilable()
 def long_conv(
     x: Tensor,
     taps: Tensor | Callable[[int, Tensor], Tensor],

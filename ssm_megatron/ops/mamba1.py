@@ -1,14 +1,22 @@
+from typing import Any
+
 from torch import Tensor
 
 from ssm_megatron import backends
 from ssm_megatron.backends.decay import Rate
 from ssm_megatron.backends.interface import ScanInputs, ScanOptions, compute_dtype
 from ssm_megatron.ops.arguments import Shapes, checked_limit
+from ssm_megatron.ops.compiling import compilable, state_dtype
 from ssm_megatron.ops.sequence import Result, run_placed, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, Placement, place
 
 
+def _empty_state(sequences: int, A: Tensor, **others: Any) -> Tensor:
+    return A.new_empty(sequences, *A.shape, dtype=state_dtype(A, *others.values()))
+
+
+@compilable(_empty_state)
 def selective_scan(
     x: Tensor,
     dt: Tensor,

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -6,11 +8,18 @@ from ssm_megatron.backends import fft
 from ssm_megatron.backends.decay import Rate
 from ssm_megatron.backends.interface import ModalInputs, compute_dtype
 from ssm_megatron.ops.arguments import Shapes
+from ssm_megatron.ops.compiling import compilable, state_dtype
 from ssm_megatron.ops.sequence import Result, run_placed, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, Placement, place
 
 
+def _empty_state(sequences: int, x: Tensor, log_poles: Tensor, **others: Any) -> Tensor:
+    dtype = state_dtype(x, log_poles, *others.values())
+    return x.new_empty(sequences, x.shape[-1], *log_poles.shape[1:], dtype=dtype)
+
+
+@compilable(_empty_state)
 def modal_conv(
     x: Tensor,
     log_poles: Tensor,

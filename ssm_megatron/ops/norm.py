@@ -6,10 +6,12 @@ from torch.distributed import ProcessGroup
 from ssm_megatron import backends
 from ssm_megatron.backends.interface import NormOptions
 from ssm_megatron.ops.arguments import Shapes
+from ssm_megatron.ops.compiling import compilable
 from ssm_megatron.ops.sequence import on_device
 from ssm_megatron.parallel.tensor import sum_over_neighbours
 
 
+@compilable()
 def gated_rms_norm(
     x: Tensor,
     weight: Tensor,

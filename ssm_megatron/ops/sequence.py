@@ -66,10 +66,11 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], state: Tensor | None, *tensors: Tensor | None) -> Result:
-        scan, inputs_type, options, rate, return_state, placement = ctx.call = call
+        scan, inputs_type, options, rate, return_state, placement = call
+        ctx.call = scan, inputs_type, options, placement
         relay = _relay(placement, rate, state, return_state)
         y, kept = scan.forward(inputs_type(*tensors), options, placement.segments, relay)
-        ctx.save_for_backward(relay.received, relay.elapsed, *tensors, *kept)
+        ctx.save_for_backward(rate.real, rate.turn, relay.received, relay.elapsed, *tensors, *kept)
         ctx.has_state = state is not None
         # Autograd forbids changing an output in place if it is a view, and detaching hides that.
         return y.detach(), None if relay.result is None else relay.result.detach()
@@ -77,11 +78,11 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_leaving: Tensor | None) -> Gradients:
-        scan, inputs_type, options, rate, _, placement = ctx.call
-        entering, elapsed, *saved = ctx.saved_tensors
+        scan, inputs_type, options, placement = ctx.call
+        real, turn, entering, elapsed, *saved = ctx.saved_tensors
         count = len(inputs_type._fields)
         inputs, kept = inputs_type(*saved[:count]), tuple(saved[count:])
-        relay = _relay(placement, rate.transposed(), d_leaving, ctx.has_state, elapsed)
+        relay = _relay(placement, Rate(real, turn).transposed(), d_leaving, ctx.has_state, elapsed)
         with on_device(dy.device):
             gradients = scan.backward(inputs, options, placement.segments, relay, entering, kept, dy)
         return None, relay.result, *gradients

@@ -13,9 +13,11 @@ from torch import Tensor
 from ssm_megatron import backends
 from ssm_megatron.backends.interface import ModalInputs, ScanInputs, ScanOptions
 from ssm_megatron.ops.arguments import Shapes, checked_limit
+from ssm_megatron.ops.compiling import compilable_step
 from ssm_megatron.ops.sequence import on_device
 
 
+@compilable_step
 @torch.no_grad()
 def conv_update(
     state: Tensor,
@@ -52,6 +54,7 @@ def conv_update(
         return kernels.conv_update(state, x, weight, bias, activation is not None, positions, slots)
 
 
+@compilable_step
 @torch.no_grad()
 def scan_update(
     state: Tensor,
@@ -94,6 +97,7 @@ def scan_update(
         return kernels.scan_update(state, inputs, ScanOptions(bool(dt_softplus), limit, None), slots)
 
 
+@compilable_step
 @torch.no_grad()
 def modal_update(
     state: Tensor,
