@@ -7,8 +7,16 @@ import torch
 import torch.nn.functional as F
 
 from ssm_megatron import ops
-from support.problems import assert_agree, assert_values, largest_allocation, long_conv_problem, modal_problem
-from support.targets import every_dtype, every_target, fast_targets
+from ssm_megatron.backends.triton import modal, tiles
+from support.problems import (
+    TOLERANCE,
+    assert_agree,
+    assert_values,
+    largest_allocation,
+    long_conv_problem,
+    modal_problem,
+)
+from support.targets import every_dtype, every_target, fast_targets, triton_targets
 
 every_method = pytest.mark.parametrize("method", ["chunked", "fft"])
 
@@ -45,6 +53,35 @@ def test_complex_tensors_equal_real_pairs(target):
 @pytest.mark.parametrize(("C", "G", "N", "length"), [(1, 1, 1, 1), (300, 300, 3, 9), (4, 1, 20, 65), (6, 2, 2, 280)])
 def test_real_poles_and_ordinary_shapes(target, method, C, G, N, length):
     modal_problem(1, length, C, G, N, pairs=False, method=method).check(target)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """Triton takes matrix products for every pass."""
+    monkeypatch.setattr(tiles, "INTERPRETED", False)
+    monkeypatch.setattr(
+        modal, "choose", lambda _, table, tensors: {
+            part: next(one for one in own if one["design"] == "products") for part, own in table.items()
+        },
+    )  # fmt: skip
+
+
+@triton_targets
+@pytest.mark.parametrize(
+    ("C", "G", "N", "pairs", "documents"),
+    [(18, 6, 3, True, [130, 0, 16, 5, 47]), (3, 3, 20, False, [1] * 15 + [33, 20]), (2, 1, 16, False, [64])],
+)
+def test_matrix_products(target, products, C, G, N, pairs, documents):
+    modal_problem(C=C, G=G, N=N, pairs=pairs, documents=documents, extras=N < 16).check(target, torch.bfloat16)
+
+
+@triton_targets
+def test_matrix_products_keep_what_is_left_of_cancelling_modes(target, products):
+    problem = modal_problem(1, 100, 2, 2, 2, pairs=False, states=False, extras=False)
+    problem.shared |= {"log_poles": torch.tensor([[-0.02, -0.0201]] * 2), "residues": torch.tensor([[1e3, -1e3]] * 2)}
+    problem = problem.rounded(torch.bfloat16)
+    found, truth = problem.solve(*target), problem.truth()
+    assert_agree(*({name: own[name] for name in ("y", "d_x")} for own in (found, truth)), TOLERANCE[torch.bfloat16])
 
 
 @fast_targets

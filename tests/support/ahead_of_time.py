@@ -54,6 +54,7 @@ TARGETS = {
 CHECKOUT = Path(__file__).parents[2]
 TRITONS = {"oldest": CHECKOUT / ".venv-bare/bin/python", "newest": Path(sys.executable)}  # see .ci/run
 GPU_ONLY = {"slide_forward", "slide_backward"}  # on Ascend, conv_forward and conv_backward do their work
+GPU_ONLY |= {"tabulate_powers", "multiply_modes", "multiply_mode_gradients"}
 
 # Small enough to interpret, with a document that is empty and one shorter than a filter.
 SMALL = {name: make(documents=[21, 0, 2]) for name, make in SEQUENCE_PROBLEMS.items() if name != "modal-fft"}
@@ -130,6 +131,8 @@ def every_shape():
         launch(conv_problem(C=128, G=2, W=128), dtype)
         launch(selective_problem(C=64, G=1, N=tiles.MAX_STATE_SIZE), dtype)
         launch(modal_problem(C=64, G=4, N=tiles.MAX_STATE_SIZE), dtype)
+    launch(modal_problem(C=64, G=4, N=16), torch.bfloat16)  # products are the default
+    launch(modal_problem(C=64, G=4, N=32, pairs=False), torch.bfloat16)
     launch(selective_problem(C=256, G=1, N=16), torch.float32)
     launch(modal_problem(C=256, G=256, N=16, pairs=False), torch.float32)
     for taps in (1, 7, 128):

@@ -3,6 +3,7 @@
 Triton's interpreter runs the source. This runs what triton-ascend's pointer and mask analyses made of it.
 """
 
+import json
 import math
 import re
 import struct
@@ -91,6 +92,8 @@ def _window(operation, dynamic):
 
 
 def _constant(text):
+    if shape := re.search(r"dense<(\[[\d, ]+\])>", text):
+        return json.loads(shape[1])
     value = re.search(r"value = (?:dense<)?([^ }>]+)", text)[1]
     if value.startswith("0x"):
         return struct.unpack(">f", bytes.fromhex(value[2:]))[0]
@@ -144,6 +147,12 @@ def _step(operation, operands, values):
             offsets, sizes, steps = _window(operation, operands[1:])
             assert min(sizes) >= 0, f"a slice of negative size {sizes}"
             return first[tuple(slice(a, a + n * step, step) for a, n, step in zip(offsets, sizes, steps, strict=True))]
+        case "tensor.insert_slice":
+            result, (offsets, sizes, steps) = operands[1].copy(), _window(operation, operands[2:])
+            result[tuple(slice(a, a + n * step, step) for a, n, step in zip(offsets, sizes, steps, strict=True))] = (
+                first
+            )
+            return result
         case "memref.copy":
             return operands[1].write(first.read())
         case "bufferization.materialize_in_destination":
@@ -160,7 +169,7 @@ def _step(operation, operands, values):
             result = operands[1].copy()
             result[tuple(operands[2:])] = first
             return result
-        case "tensor.expand_shape" | "tensor.collapse_shape":
+        case "tensor.expand_shape" | "tensor.collapse_shape" | "tensor.reshape":
             return first.reshape(shape)
         case "linalg.fill":
             return operands[1].write(first) if shape is None else np.full(shape, first)

@@ -40,17 +40,17 @@ OPERATORS = {
     ),
     "conv": (partial(conv_problem, C=70, documents=[67, 0, 2]), {"conv_forward", "conv_backward"}),
     "wide-conv": (
-        partial(conv_problem, C=34, G=1, W=20, documents=[35, 0]),
-        {"wide_conv_forward", "wide_conv_backward"},
+        partial(conv_problem, C=68, G=2, W=20, documents=[35, 0]),
+        {"tabulate_toeplitz", "wide_conv_outputs", "wide_conv_products"},
     ),
     "norm": (partial(norm_problem, (7, 500)), {"norm_forward", "norm_backward"}),
     "selective": (
-        partial(selective_problem, C=20, G=1, N=LARGEST["selective_scan"] - 8, documents=[18, 0, 2]),
-        {"selective_walk", "selective_gradients", "carry_states"},
+        partial(selective_problem, C=36, G=1, N=18, documents=[18, 0, 2]),
+        {"tabulate_keys", "selective_walk", "selective_gradients", "carry_states"},
     ),
     "modal": (
         partial(modal_problem, C=18, G=6, N=LARGEST["modal_conv"] - 24, documents=[5, 0]),
-        {"modal_walk", "modal_gradients", "carry_states"},
+        {"tabulate_modes", "modal_walk", "modal_gradients", "carry_states"},
     ),
 }
 STEP_KERNELS = {"conv_step", "scan_step", "modal_step"}

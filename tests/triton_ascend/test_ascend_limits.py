@@ -33,7 +33,7 @@ def test_it_takes_an_npu_and_no_gpu():
         assert "float64" in declines(operator, dtype=torch.float64)
 
 
-@pytest.mark.parametrize(("operator", "largest"), [("ssd", 128), ("selective_scan", 128), ("modal_conv", 64)])
+@pytest.mark.parametrize(("operator", "largest"), [("ssd", 128), ("modal_conv", 64)])
 def test_it_declines_states_that_do_not_fit(operator, largest):
     assert declines(operator, state_size=largest) is None
     assert f"on-chip memory is {largest}, not {largest + 1}" in declines(operator, state_size=largest + 1)

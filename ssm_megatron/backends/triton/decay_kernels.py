@@ -24,12 +24,17 @@ STEPS, OPENING, CLOSING, RUNNING, REMAINDER = (tl.constexpr(row) for row in rang
 
 
 @helper
+def _log1p(s):
+    """For s from 0 to 1, within 4e-7 of its size: Chebyshev's interpolant, in a third of `tl.log`'s instructions."""
+    high = ((-0.00837115255 * s + 0.0434938998) * s - 0.106850029) * s + 0.176874767
+    return ((((high * s - 0.244747742) * s + 0.332719284) * s - 0.499971745) * s + 0.999999781) * s
+
+
+@helper
 def step_sizes(raw, valid, dt_min, dt_max, SOFTPLUS: tl.constexpr):
     """The steps, zero where not valid, and their derivative with respect to `raw`."""
     if SOFTPLUS:
-        small = exp(-tl.abs(raw))
-        series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))  # log(1 + small) would round it away
-        steps = tl.maximum(raw, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
+        steps = tl.maximum(raw, 0.0) + _log1p(exp(-tl.abs(raw)))
         slope = sigmoid(raw)
     else:
         steps = raw

@@ -1,73 +1,89 @@
-"""Launches the modal convolution."""
+"""Launches the modal convolution, each pass either token by token or as matrix products."""
 
 import functools
+from typing import Any
 
-import numpy as np
 import torch
-import triton
 from torch import Tensor
 
-from ssm_megatron.backends.capture import table_cache
-from ssm_megatron.backends.decay import Decay
 from ssm_megatron.backends.interface import Gradients, ModalInputs, Relay
-from ssm_megatron.backends.modes import Modes
-from ssm_megatron.backends.segments import Chunks, Segments, device_table
+from ssm_megatron.backends.segments import Segments
 from ssm_megatron.backends.triton import tiles
-from ssm_megatron.backends.triton.modal_kernels import modal_gradients, modal_walk
+from ssm_megatron.backends.triton.modal_kernels import LOG_POLES, modal_gradients, modal_walk, tabulate_modes
+from ssm_megatron.backends.triton.modal_product_kernels import (
+    AGES,
+    LANES,
+    STEP,
+    multiply_mode_gradients,
+    multiply_modes,
+    tabulate_powers,
+)
 from ssm_megatron.backends.triton.platform import grid
-from ssm_megatron.backends.triton.relay import from_outside, needs_summaries, reach_chunks
+from ssm_megatron.backends.triton.relay import reach_chunks
 from ssm_megatron.backends.triton.tables import chunk_table, contiguous, like, strided, with_adjacent_channels
+from ssm_megatron.backends.triton.tiles import cdiv
+from ssm_megatron.backends.triton.tuning import choose
 
 # A pole's rounding compounds with each token of a chunk, while the decay between chunks is computed afresh.
 _LONGEST_CHUNK = 256
-
-
-@table_cache(32)
-def _lengths(segments: Segments, size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The chunks' distinct lengths, which of them each chunk has, and each segment's length [S,1,1]."""
-    chunks = Chunks(segments, size)
-    distinct, index = np.unique(chunks.end - chunks.start, return_inverse=True)
-    by_segment = device_table([[[span.size]] for span in segments.spans], device, torch.float32)
-    return device_table(distinct, device, torch.float32), device_table(index, device), by_segment
+_TABLE_BLOCK = 256
 
 
 class _Launcher:
     def __init__(self, inputs: ModalInputs, segments: Segments) -> None:
         self.x, self.D = with_adjacent_channels(inputs.x), contiguous(inputs.D)
-        self.channels, (_, count, parts) = self.x.shape[2], inputs.log_poles.shape
-        self.modes = Modes(inputs.log_poles.float(), inputs.residues.float())
-        poles = self.modes.written(self.modes.ages(1, 2))[0]
-        self.parameters = (self.by_channel(poles), self.by_channel(inputs.residues.float().flatten(1)))
-        self.tiles = tiles.recurrence_tiles(count * parts, self.channels) | {"BLOCK_N": triton.next_power_of_2(count)}
-        blocks = triton.cdiv(self.channels, self.tiles["BLOCK_C"])
-        size = tiles.chunk_size(segments, max(1, blocks // 4), 64, _LONGEST_CHUNK)
+        channels, (groups, count, parts) = self.x.shape[2], inputs.log_poles.shape
+        self.sizes = channels, count, parts
+        candidates = tiles.modal_candidates(count, parts, channels, self.x.dtype)
+        self.choice = choose("modal_conv", candidates, inputs._asdict())
+        size = tiles.chunk_size(segments, max(1, channels // 256), 64, _LONGEST_CHUNK)
         self.table = chunk_table(segments, size, 1, self.x.device)
-        self.lengths = _lengths(segments, size, self.x.device)
-        self.programs, self.sizes = self.table.chunks * blocks, (self.table.entries, self.channels, count, parts)
-
-    def by_channel(self, values: Tensor) -> Tensor:
-        """[...,G,M] to [...,M,C]."""
-        return (
-            values.mT[..., None].expand(*values.mT.shape, self.channels // self.modes.groups).flatten(-2).contiguous()
+        self.modes = self.floats(3, count, parts, channels)
+        grid(tabulate_modes, count * cdiv(channels, _TABLE_BLOCK))(
+            inputs.log_poles.contiguous(), inputs.residues.contiguous(), self.modes, groups, *self.sizes, _TABLE_BLOCK
         )
 
-    def convolve(self, x: Tensor, y: Tensor, relay: Relay, reverse: bool) -> Tensor | None:
+    def floats(self, *shape: int) -> Tensor:
+        return self.x.new_empty(shape, dtype=torch.float32)
+
+    @functools.cached_property
+    def powers(self) -> tuple[Tensor, Tensor]:
+        channels, count, parts = self.sizes
+        tables = self.floats(channels, parts, count, AGES.value), self.floats(channels, STEP.value)
+        grid(tabulate_powers, channels)(self.modes, *tables, *self.sizes, tiles.power_of_2(count), num_warps=1)
+        return tables
+
+    def plan(self, part: str) -> tuple[bool, int, int, dict[str, Any]]:
+        """Whether it takes products, the programs of one block of channels and of all, and their constants."""
+        constants = dict(self.choice[part])
+        products = constants.pop("design") == "products"
+        programs = cdiv(self.table.chunks, LANES.value if products else 1)
+        return products, programs, programs * cdiv(self.sizes[0], constants["BLOCK_C"]), constants
+
+    def walk(self, x: Tensor, y: Tensor | None, entering: Tensor | None, added: Tensor | None, reverse: bool) -> None:
+        products, _, programs, constants = self.plan("summaries" if y is None else "outputs")
+        arguments = (*strided(x, y), entering, added, self.modes, self.D, self.table.entries)
+        if products:
+            arguments += (*self.powers, self.table.chunks)
+        grid(multiply_modes if products else modal_walk, programs)(*arguments, *self.sizes, reverse, **constants)
+
+    def convolve(self, x: Tensor, y: Tensor, relay: Relay, reverse: bool) -> Tensor:
         """Fills `y`, and returns what reached each chunk."""
-        walk = functools.partial(grid(modal_walk, self.programs), REVERSE=reverse, **self.tiles)
-        if needs_summaries(self.table, relay):
-            added = self.parameters[0].new_empty(self.table.chunks, *self.parameters[0].shape)
-            walk(*strided(x, None), None, added, *self.parameters, None, *self.sizes)
-            distinct, index, by_segment = self.lengths
-            decay = self.modes.decay(distinct, transposed=reverse)
-            swapped = None if decay.swapped is None else self.by_channel(decay.swapped[:, :, 0])
-            decay = Decay(self.by_channel(decay.same[:, :, 0]), swapped)
-            reaching: Tensor | None = reach_chunks(
-                added, decay, index, self.table, relay, None if reverse else by_segment
-            )
-        else:
-            reaching = from_outside(relay.receive())
-        walk(*strided(x, y), reaching, None, *self.parameters, self.D, *self.sizes)
+        added = self.floats(self.table.chunks, *self.modes.shape[1:])
+        self.walk(x, None, None, added, reverse)
+        reaching = reach_chunks(added, self.modes[LOG_POLES.value], None, self.table, relay, reverse)
+        self.walk(x, y, reaching, None, reverse)
         return reaching
+
+    def gradients(self, dy: Tensor, entering: Tensor | None, d_leaving: Tensor) -> tuple[Tensor, Tensor]:
+        """Shares of those of log_poles and residues, and of D."""
+        products, shares, programs, constants = self.plan("gradients")
+        sums, dD = self.floats(shares, 2, *self.modes.shape[1:]), self.floats(shares, self.sizes[0])
+        arguments = (*strided(self.x, dy), entering, d_leaving, sums, dD, self.modes, self.table.entries)
+        if products:
+            arguments += (self.powers[0], self.floats(*dD.shape, STEP.value, STEP.value), self.table.chunks)
+        grid(multiply_mode_gradients if products else modal_gradients, programs)(*arguments, *self.sizes, **constants)
+        return sums, dD
 
 
 def forward(inputs: ModalInputs, options: None, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
@@ -87,11 +103,6 @@ def backward(
 ) -> Gradients:
     launcher, dy = _Launcher(inputs, segments), with_adjacent_channels(dy)
     dx = like(launcher.x, segments)
-    d_leaving = launcher.convolve(dy, dx, relay, reverse=True)
-    poles, chunks = launcher.parameters[0], launcher.table.chunks
-    sums, dD = poles.new_empty(chunks, 2, *poles.shape), poles.new_empty(chunks, launcher.channels)
-    grid(modal_gradients, launcher.programs)(
-        *strided(launcher.x, dy), kept[0], d_leaving, sums, dD, *launcher.parameters, *launcher.sizes, **launcher.tiles
-    )
-    by_group = sums.unflatten(-1, (launcher.modes.groups, -1)).sum((0, -1)).mT
-    return dx, *by_group.unflatten(-1, inputs.log_poles.shape[1:]), None if inputs.D is None else dD.sum(0)
+    sums, dD = launcher.gradients(dy, kept[0], launcher.convolve(dy, dx, relay, reverse=True))
+    by_group = sums.unflatten(-1, (len(inputs.log_poles), -1)).sum((0, -1))
+    return dx, *by_group.permute(0, 3, 1, 2), None if inputs.D is None else dD.sum(0)

@@ -4,18 +4,15 @@ import math
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from ssm_megatron.backends.decay import Decay
 from ssm_megatron.backends.interface import Gradients, Relay, ScanInputs, ScanOptions
 from ssm_megatron.backends.segments import Segments
 from ssm_megatron.backends.triton import tiles
-from ssm_megatron.backends.triton.platform import ASCEND, grid
-from ssm_megatron.backends.triton.relay import from_outside, needs_summaries, reach_chunks
-from ssm_megatron.backends.triton.selective_kernels import selective_gradients, selective_walk
+from ssm_megatron.backends.triton.platform import grid, product_precision
+from ssm_megatron.backends.triton.relay import reach_chunks
+from ssm_megatron.backends.triton.selective_kernels import KEYS, selective_gradients, selective_walk, tabulate_keys
 from ssm_megatron.backends.triton.tables import (
-    ChunkTable,
     chunk_table,
     contiguous,
     gradient_of,
@@ -23,55 +20,50 @@ from ssm_megatron.backends.triton.tables import (
     strided,
     with_adjacent_channels,
 )
-
-_STRETCH = 16
-_BACKWARD_PROGRAMS = 2048  # of one warp each; this bounds the scratch memory whatever the length
-
-
-def _sum_by_segment(values: Tensor, table: ChunkTable) -> Tensor:
-    if ASCEND:  # torch-npu lists no segment_reduce
-        return values.new_zeros(len(table.first) - 1, *values.shape[1:]).index_add_(0, table.entries[:, 3], values)
-    return torch.segment_reduce(values, "sum", offsets=table.first, unsafe=True)
+from ssm_megatron.backends.triton.tiles import cdiv
+from ssm_megatron.backends.triton.tuning import choose
 
 
 class _Launcher:
     def __init__(self, inputs: ScanInputs, options: ScanOptions, segments: Segments) -> None:
-        self.x, self.dt, self.B, self.C = map(with_adjacent_channels, (inputs.x, inputs.dt, inputs.B, inputs.C))
+        self.x, self.dt, B, C = map(with_adjacent_channels, (inputs.x, inputs.dt, inputs.B, inputs.C))
         self.z = None if inputs.z is None else with_adjacent_channels(inputs.z)
         self.A = inputs.A.T.float().contiguous()
-        groups, width = inputs.B.shape[2], inputs.x.shape[2] // inputs.B.shape[2]
-        self.tiles = tiles.recurrence_tiles(len(self.A), width)
-        self.blocks = groups * triton.cdiv(width, self.tiles["BLOCK_C"])
-        self.size = tiles.chunk_size(segments, max(1, self.blocks // 4), 128, 1024)
-        self.table = chunk_table(segments, self.size, 1, self.x.device)
+        groups, state_size = inputs.B.shape[2:]
+        width = inputs.x.shape[2] // groups
+        candidates = tiles.selective_candidates(state_size, width)
+        self.choice = choose("selective_scan", candidates, inputs._asdict(), dt_softplus=options.dt_softplus)
+        self.blocks = {part: groups * cdiv(width, own["BLOCK_C"]) for part, own in self.choice.items()}
+        size, tile = tiles.chunk_size(segments, max(1, groups * width // 1024), 64, 512), self.choice["walk"]["TILE"]
+        self.table = chunk_table(segments, size, tile, self.x.device)
+
+        by_tile, key_blocks = chunk_table(segments, tile, tile, self.x.device), cdiv(state_size, KEYS.value)
+        keys = self.A.new_empty(by_tile.chunks, groups, key_blocks * KEYS.value, 2, tile)
+        grid(tabulate_keys, by_tile.chunks * groups * key_blocks)(
+            *strided(B, C), keys, by_tile.entries, groups, state_size, tile, num_warps=1
+        )
         limits = options.dt_limit or (-math.inf, math.inf)
-        parameters = (self.A, contiguous(inputs.D), contiguous(inputs.dt_bias), *limits, self.table.entries)
-        self.last_arguments = (*parameters, groups, width, len(self.A), options.dt_softplus)
+        parameters = (keys, self.A, contiguous(inputs.D), contiguous(inputs.dt_bias), *limits, self.table.entries)
+        self.last_arguments = (*parameters, groups, width, state_size, options.dt_softplus)
 
-    def walk(self, *arguments: Any) -> None:
-        grid(selective_walk, self.table.chunks * self.blocks)(*arguments, *self.last_arguments, **self.tiles)
+    def states(self, count: int) -> Tensor:
+        return self.A.new_empty(count, *self.A.shape)
 
-    def reaching(self, relay: Relay, elapsed: Tensor, dy: Tensor | None = None) -> Tensor | None:
-        """The state that enters each chunk, or the gradient of the one that leaves it. Forward fills `elapsed`."""
-        if not needs_summaries(self.table, relay):
-            incoming = from_outside(relay.receive())  # None would compile a second kernel for short lengths
-            return self.A.new_zeros(self.table.chunks, *self.A.shape) if incoming is None else incoming
-        added, by_segment = self.A.new_empty(self.table.chunks, *self.A.shape), None
-        if dy is None:
-            self.walk(*strided(self.x, self.dt, self.B, None, None, None), None, added, elapsed)
-            by_segment = _sum_by_segment(elapsed, self.table).mT
-        else:
-            self.walk(*strided(dy, self.dt, None, self.C, self.z, None), None, added, None)
-        return reach_chunks(added, Decay(torch.exp(elapsed * self.A)), None, self.table, relay, by_segment)
+    def launch(self, kernel: Any, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
+        part = "walk" if kernel is selective_walk else "gradients"
+        grid(kernel, self.table.chunks * self.blocks[part])(
+            *strided(self.x, self.dt, *tokens), *arguments, *self.last_arguments, **constants, **self.choice[part]
+        )
 
 
 def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
     launcher = _Launcher(inputs, options, segments)
-    elapsed = launcher.A.new_empty(launcher.table.chunks, 1, inputs.x.shape[2])
-    entering, y = launcher.reaching(relay, elapsed), like(launcher.x, segments)
-    tokens = strided(launcher.x, launcher.dt, launcher.B, launcher.C, launcher.z, y)
-    launcher.walk(*tokens, entering, None, elapsed)
-    return y, (entering, elapsed)
+    table, y = launcher.table, like(launcher.x, segments)
+    states, elapsed = launcher.states(table.chunks), launcher.A.new_empty(table.chunks, y.shape[2])
+    launcher.launch(selective_walk, (None, None, None), None, states, None, elapsed, int(relay.wants_summary))
+    entering = reach_chunks(states, launcher.A[:, None], elapsed, table, relay, reverse=False)
+    launcher.launch(selective_walk, (launcher.z, y, None), entering, states, None, None, 1)
+    return y, (entering,)
 
 
 def backward(
@@ -83,26 +75,22 @@ def backward(
     kept: Gradients,
     dy: Tensor,
 ) -> Gradients:
-    launcher, (chunk_states, elapsed) = _Launcher(inputs, options, segments), kept
-    assert elapsed is not None
-    dy = with_adjacent_channels(dy)
-    d_leaving = launcher.reaching(relay, elapsed, dy)
+    launcher, dy = _Launcher(inputs, options, segments), with_adjacent_channels(dy)
+    table, (rows, length, groups, state_size), channels = launcher.table, inputs.B.shape, dy.shape[2]
+    states, d_states = launcher.states(table.tiles + table.chunks), launcher.states(table.chunks)
+    elapsed = launcher.A.new_empty(table.chunks, channels)
+    launcher.launch(selective_walk, (launcher.z, None, dy), kept[0], states, d_states, elapsed, 1)
+    d_states = reach_chunks(d_states, launcher.A[:, None], elapsed, table, relay, reverse=True)
 
-    (rows, length, groups, state_size), blocks, chunks = inputs.B.shape, launcher.blocks, launcher.table.chunks
     dx, d_dt, dz = (t if t is None else gradient_of(t, segments) for t in (launcher.x, launcher.dt, launcher.z))
     new = launcher.A.new_zeros if segments.has_gaps else launcher.A.new_empty
-    dB, dC = (new(rows, length, groups, blocks // groups, state_size) for _ in "BC")
-    walkers = min(chunks, max(1, _BACKWARD_PROGRAMS // blocks))
-    slots = _STRETCH + triton.cdiv(min(launcher.size, segments.longest), _STRETCH)
-    scratch = launcher.A.new_empty(walkers * blocks, slots, launcher.tiles["BLOCK_N"], launcher.tiles["BLOCK_C"])
-    sums = launcher.A.new_empty(walkers, state_size + 2, inputs.x.shape[2])
-    grid(selective_gradients, walkers * blocks)(
-        *strided(launcher.x, launcher.dt, launcher.B, launcher.C, launcher.z, dy, dx, dB, d_dt, dz),
-        *(dC, chunk_states, d_leaving, scratch, sums, chunks, walkers, slots),
-        *launcher.last_arguments,
-        STRETCH=_STRETCH,
-        **launcher.tiles,
-    )
+    d_keys = new(rows, length, groups, launcher.blocks["gradients"] // groups, 2, state_size)
+    sums = launcher.A.new_empty(table.chunks, state_size + 2, channels)
+    precision = product_precision(torch.float32)
+    if precision == "tf32x3" and inputs.B.itemsize == inputs.C.itemsize == 2:
+        precision = "tf32"  # as fine as these gradients' own types
+    tokens = (launcher.z, dy, dx, d_dt, dz, d_keys)
+    launcher.launch(selective_gradients, tokens, states, d_states, sums, PRECISION=precision)
     sums = sums.sum(0)
     dD, d_dt_bias = None if inputs.D is None else sums[-2], None if inputs.dt_bias is None else sums[-1]
-    return dx, d_dt, sums[:-2].T, dB.sum(3), dC.sum(3), dD, dz, d_dt_bias
+    return dx, d_dt, sums[:-2].T, *d_keys.sum(3).unbind(3), dD, dz, d_dt_bias

@@ -109,16 +109,6 @@ def store_tile(pointer, first, token_stride, places, channels, mask, values):
 
 
 @helper
-def load_token(pointer, token, token_stride, channels, mask):
-    return tl.load(pointer + token * token_stride + channels, mask=mask, other=0.0).to(tl.float32)
-
-
-@helper
-def store_token(pointer, token, token_stride, channels, mask, values):
-    tl.store(pointer + token * token_stride + channels, rounded(values, pointer.dtype.element_ty), mask=mask)
-
-
-@helper
 def tile_mask(valid, channels, SIZE: tl.constexpr):
     """Valid tokens by the channels below SIZE, which cost nothing to check if the blocks fit exactly."""
     if tl.constexpr(SIZE) % channels.shape[0] == 0:

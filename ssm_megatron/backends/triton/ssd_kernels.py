@@ -125,8 +125,11 @@ def walk_outputs(
             out = out * tabulated(entry, CLOSING, i, SPAN) + matmul(spare(values), mixing, DTYPE, PRECISION)
             out *= tabulated(entry, STEPS, i, SPAN)
         else:
-            mixing *= between(entry, j, i, ROWS, SPAN) * tabulated(entry, STEPS, j, SPAN)
-            out = out * tabulated(entry, OPENING, i, SPAN) + matmul(spare(values), mixing, DTYPE, PRECISION)
+            steps, written = tabulated(entry, STEPS, j, SPAN), spare(values)
+            if DTYPE == tl.float16:  # B.C times a large step would overflow, even for an input of zero
+                steps, written = tl.minimum(steps, 1.0), values * tl.maximum(tabulated(entry, STEPS, i, SPAN), 1.0)
+            mixing *= between(entry, j, i, ROWS, SPAN) * steps
+            out = out * tabulated(entry, OPENING, i, SPAN) + matmul(written, mixing, DTYPE, PRECISION)
         if D is not None:
             out += skip[:, None] * values.to(tl.float32)
         state = advanced(state, values, B_tile, entry, REVERSE, SPAN, TILE, DTYPE, PRECISION)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 
+from ssm_megatron.backends.choices import Candidate
 from ssm_megatron.backends.segments import Segments
 from ssm_megatron.backends.triton.platform import ASCEND, INTERPRETED, product_precision
 from ssm_megatron.backends.triton.tuning import Table
@@ -15,7 +15,7 @@ from ssm_megatron.backends.triton.tuning import Table
 MAX_STATE_SIZE = 256
 LONGEST_CHUNK = 2**15  # of `ssd`, whose offsets within a chunk are 32-bit
 # A program holds the whole state of at least 16 channels, and Ascend has 96 KB for all its tiles.
-ASCEND_STATE_SIZES = {"ssd": 128, "selective_scan": 128, "modal_conv": 64, "scan_update": 128, "modal_update": 64}
+ASCEND_STATE_SIZES = {"ssd": 128, "modal_conv": 64, "scan_update": 128, "modal_update": 64}
 # Up to this width the backward kernel recomputes the activation at each of its W shifts, and so makes one pass.
 FUSED_CONV_TAPS = 4
 
@@ -27,13 +27,18 @@ _SHORTEST_CHUNK = 512  # below this, chunks' states outweigh their tokens
 _CHUNK_COST, _SUMMARY_COST = 192, 0.35  # in tokens walked: of starting a chunk, and of one token's summary
 
 
-def _product_type(dtype: torch.dtype) -> dict[str, Any]:
+def product_type(dtype: torch.dtype) -> dict[str, Any]:
     return {"DTYPE": _DOT_TYPES[dtype], "PRECISION": product_precision(dtype)}
 
 
 def _ascend_block(size: int) -> int:
     """Ascend pads a tile's rows to 32 bytes, which 16 values of any type fill."""
-    return max(16, triton.next_power_of_2(size))
+    return max(16, power_of_2(size))
+
+
+def power_of_2(size: int) -> int:
+    """`triton.next_power_of_2`, which takes microseconds."""
+    return 1 << (size - 1).bit_length()
 
 
 def cdiv(count: int, size: int) -> int:
@@ -72,7 +77,7 @@ class SsdTiles(NamedTuple):
 
     def _constants(self) -> dict[str, Any]:
         sizes = {"ROWS": self.rows, "SPAN": self.span, "BLOCK_P": self.head}
-        return {**sizes, **_product_type(self.dtype), "num_stages": 1}
+        return {**sizes, **product_type(self.dtype), "num_stages": 1}
 
 
 @functools.cache
@@ -92,7 +97,7 @@ def ssd_tiles(state_size: int, dtype: torch.dtype) -> SsdTiles:
         state = _ascend_block(state_size)
         tokens, head = (32, 32) if state <= 32 else (16, 32 if state == 64 else 16)
         return SsdTiles(32, tokens, head, state, min(64, state), dtype)
-    state = max(64, triton.next_power_of_2(state_size))  # a Hopper product has at least 64 rows
+    state = max(64, power_of_2(state_size))  # a Hopper product has at least 64 rows
     if dtype == torch.float32:
         return SsdTiles(64, 32 if state == 64 else 16, 16 if state > 128 else 32, state, 64, dtype)
     return SsdTiles(128, 32, 32, state, 128, dtype) if state > 128 else SsdTiles(128, 64, 64, state, state, dtype)
@@ -166,7 +171,7 @@ def conv_candidates(taps: int) -> Table:
         return {"forward": [{"TILE": 16, "BLOCK_C": 64}], "backward": [{"TILE": 16, "BLOCK_C": 64, "BLOCK_W": None}]}
     sizes = [(32, 256)] if INTERPRETED else [(16, 64), (32, 64), (16, 128)]
     forward = [{"TILE": tile, "BLOCK_C": block, "num_warps": 4, "num_stages": 1} for tile, block in sizes]
-    return {"forward": forward, "backward": [each | {"BLOCK_W": triton.next_power_of_2(taps)} for each in forward]}
+    return {"forward": forward, "backward": [each | {"BLOCK_W": power_of_2(taps)} for each in forward]}
 
 
 def norm_piece(width: int) -> int:
@@ -181,7 +186,7 @@ def norm_candidates(width: int) -> Table:
     if ASCEND:
         only = {"TILE": _ASCEND_NORM_TILE // _ascend_block(width), "BLOCK_C": _ascend_block(width)}
         return {"forward": [only], "backward": [only]}
-    block = triton.next_power_of_2(width)
+    block = power_of_2(width)
     tile, warps = min(64, max(1, 2048 // block)), min(16, max(4, block // 512))
     launches = dict.fromkeys(
         [(tile, warps), (tile, min(16, 2 * warps)), (tile, warps // 2), (max(1, tile // 2), warps)]
@@ -195,32 +200,94 @@ def is_wide_conv(taps: int, channels_per_filter: int) -> bool:
     return taps > 16 and channels_per_filter >= 4
 
 
-def wide_conv_tiles(channels_per_filter: int, dtype: torch.dtype) -> dict[str, Any]:
+@functools.cache
+def wide_conv_candidates(channels_per_filter: int, dtype: torch.dtype) -> Table:
     if ASCEND:
-        return {"TILE": 32, "BLOCK_C": min(32, _ascend_block(channels_per_filter)), **_product_type(dtype)}
-    tile = 32 if dtype == torch.float32 else 64
-    return {"TILE": tile, "BLOCK_C": 16 if channels_per_filter <= 16 else 64, "num_stages": 1, **_product_type(dtype)}
+        only = {"TILE": 32, "RUNS": 1, "BLOCK_C": min(32, _ascend_block(channels_per_filter)), "STAGES": 1}
+        return {"outputs": [only], "products": [only]}
+    block = min(64, max(16, power_of_2(channels_per_filter)))
+    if dtype == torch.float32:
+        tile, launches = 32, [(64, 1)]
+    else:  # columns and stages
+        tile, launches = 64, [(64, 1), (128, 1)] if torch.version.hip else [(128, 2), (64, 3), (128, 3)]
+    candidates = [
+        {"TILE": tile, "RUNS": size // block, "BLOCK_C": block, "STAGES": stages} for size, stages in launches
+    ]
+    return {"outputs": candidates, "products": candidates}
 
 
-def recurrence_tiles(state_size: int, channels: int) -> dict[str, int]:
-    """For the scans that go token by token: one warp to a program, with about 16 state elements to a thread."""
+@functools.cache
+def _selective_candidates(state_size: int, width: int, interpreted: bool) -> Table:
+    def launch(channels: int, stages: int) -> dict[str, int]:
+        return {"TILE": 16, "BLOCK_N": 1, "BLOCK_C": channels, "STAGES": stages, "num_warps": channels // 32}
+
     if ASCEND:
-        state = _ascend_block(state_size)
-        return {"BLOCK_C": min(_ascend_block(channels), _ascend_block(1024 // state)), "BLOCK_N": state}
-    state = triton.next_power_of_2(state_size)
-    block = min(256, triton.next_power_of_2(channels)) if INTERPRETED else min(64, max(4, 512 // state))
-    return {"BLOCK_C": block, "BLOCK_N": state, "num_warps": 1}
+        return dict.fromkeys(("walk", "gradients"), (launch(32, 1),))
+    if interpreted:
+        blocks = {"TILE": 8, "BLOCK_N": min(16, power_of_2(state_size)), "BLOCK_C": min(256, power_of_2(width))}
+        return dict.fromkeys(("walk", "gradients"), (launch(32, 1) | blocks,))
+    warp = 64 if torch.version.hip else 32
+    return {
+        "walk": [launch(warp * warps, stages) | {"num_warps": warps} for warps, stages in ((1, 3), (1, 1), (4, 3))],
+        "gradients": [
+            launch(warp * warps, stages) | {"num_warps": warps} for warps, stages in ((1, 3), (1, 1), (2, 3))
+        ],
+    }
+
+
+def selective_candidates(state_size: int, width: int) -> Table:
+    """A thread to a channel, of the `width` in a group."""
+    return _selective_candidates(state_size, width, INTERPRETED)
+
+
+def _state_tiles(state_size: int, channels: int) -> dict[str, int]:
+    """For Ascend, a whole state of 1,024 values."""
+    state = _ascend_block(state_size)
+    return {"BLOCK_C": min(_ascend_block(channels), _ascend_block(1024 // state)), "BLOCK_N": state}
+
+
+@functools.cache
+def _modal_candidates(modes: int, parts: int, channels: int, dtype: torch.dtype, interpreted: bool) -> Table:
+    state, names = power_of_2(modes), ("summaries", "outputs", "gradients")
+
+    def by_tokens(tile: int, block: int, warps: int = 1) -> Candidate:
+        return {"design": "tokens", "TILE": tile, "BLOCK_C": block, "BLOCK_N": state, "num_warps": warps}
+
+    def by_products(warps: int, stages: int) -> Candidate:
+        return {"design": "products", "BLOCK_C": 16, "BLOCK_N": max(16, state), "STAGES": stages, "num_warps": warps}
+
+    if ASCEND:
+        return dict.fromkeys(names, (by_tokens(1, 0) | _state_tiles(modes, channels),))
+    if interpreted:
+        return dict.fromkeys(names, (by_tokens(8, min(256, power_of_2(channels))),))
+    warp = 64 if torch.version.hip else 32
+    if state * parts > 32:  # threads share a channel
+        walks = gradients = [by_tokens(1, max(4, 512 // state))]
+    else:
+        walks, gradients = (
+            [by_tokens(16, 4 * warp, 4), by_tokens(8, warp)],
+            [by_tokens(8, 4 * warp, 4), by_tokens(4, warp)],
+        )
+    if dtype != torch.bfloat16 or state * parts > 32:  # float16 could not hold the states
+        return dict(zip(names, (walks, walks, gradients), strict=True))
+    products = [by_products(8, 2), by_products(4, 2)] if state * parts <= 16 else [by_products(8, 2)]
+    in_order = (lambda own: products + own) if state * parts > 16 else (lambda own: own + products)
+    return dict(zip(names, map(in_order, (walks, walks, gradients)), strict=True))
+
+
+def modal_candidates(modes: int, parts: int, channels: int, dtype: torch.dtype) -> Table:
+    return _modal_candidates(modes, parts, channels, dtype, INTERPRETED)
 
 
 def conv_step_tiles(capacity: int) -> dict[str, int]:
-    tile = min(16, triton.next_power_of_2(max(2, capacity)))
+    tile = min(16, power_of_2(max(2, capacity)))
     return {"TILE": 16 if ASCEND else tile, "BLOCK_C": 256 if INTERPRETED and not ASCEND else 64, "num_warps": 1}
 
 
 def step_tiles(state_size: int, channels: int, parts: int = 1) -> dict[str, int]:
     """No two warps may hold one element of the state, or one could read the other's result."""
     if ASCEND:
-        return recurrence_tiles(state_size, channels)
-    state = triton.next_power_of_2(state_size)
-    block = min(triton.next_power_of_2(channels), max(1, (8192 if INTERPRETED else 1024 // parts) // state))
+        return _state_tiles(state_size, channels)
+    state = power_of_2(state_size)
+    block = min(power_of_2(channels), max(1, (8192 if INTERPRETED else 1024 // parts) // state))
     return {"BLOCK_C": block, "BLOCK_N": state, "num_warps": min(4, max(1, block * state // 256))}

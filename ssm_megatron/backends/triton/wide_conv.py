@@ -3,30 +3,53 @@
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from ssm_megatron.backends.interface import ConvInputs, Gradients
 from ssm_megatron.backends.segments import Segments
 from ssm_megatron.backends.triton import tiles
 from ssm_megatron.backends.triton.platform import grid
-from ssm_megatron.backends.triton.tables import chunk_table, like, strided, with_adjacent_channels
-from ssm_megatron.backends.triton.wide_conv_kernels import wide_conv_backward, wide_conv_forward
+from ssm_megatron.backends.triton.tables import chunk_table, gradient_of, like, strided, with_adjacent_channels
+from ssm_megatron.backends.triton.tiles import cdiv
+from ssm_megatron.backends.triton.tuning import choose
+from ssm_megatron.backends.triton.wide_conv_kernels import tabulate_toeplitz, wide_conv_outputs, wide_conv_products
 
 
-def _plan(x: Tensor, weight: Tensor, segments: Segments, lead: int = 0) -> tuple[int, dict[str, Any]]:
+def _plan(inputs: ConvInputs, silu: bool, part: str) -> tuple[int, dict[str, Any]]:
+    """The programs of one chunk, and their constants."""
+    x, weight, bias, _ = inputs
     (groups, taps), channels = weight.shape, x.shape[2]
-    constants = tiles.wide_conv_tiles(channels // groups, x.dtype)
-    blocks = groups * triton.cdiv(channels // groups, constants["BLOCK_C"])
-    table = chunk_table(segments, tiles.chunk_size(segments, blocks, 256, 8192), 1, x.device, lead)
-    sizes = {"table": table.entries, "C": channels, "W": taps, "WIDTH": channels // groups}
-    return table.chunks * blocks, sizes | constants
+    candidates = tiles.wide_conv_candidates(channels // groups, x.dtype)
+    own = choose("causal_conv", candidates, {"x": x, "weight": weight, "bias": bias}, silu=silu)[part]
+    sizes = {"C": channels, "W": taps, "WIDTH": channels // groups, "SHIFTS": cdiv(taps - 1, own["TILE"]) + 1}
+    return groups * cdiv(channels // groups, own["BLOCK_C"]), sizes | own | tiles.product_type(x.dtype)
+
+
+def _convolve(
+    inputs: ConvInputs,
+    silu: bool,
+    segments: Segments,
+    tokens: tuple[Tensor, Tensor, Tensor | None],
+    reverse: bool = False,
+    d_entering: Tensor | None = None,
+) -> None:
+    programs, constants = _plan(inputs, silu, "outputs")
+    (groups, taps), shifts, tile = inputs.weight.shape, constants["SHIFTS"], constants["TILE"]
+    blocks = inputs.x.new_empty(groups, shifts, tile, tile)
+    grid(tabulate_toeplitz, groups * shifts)(inputs.weight, blocks, taps, reverse, shifts, tile)
+    table = chunk_table(segments, tile * constants["RUNS"], 1, blocks.device, 0 if d_entering is None else taps - 1)
+    grid(wide_conv_outputs, table.chunks * programs)(
+        *(*strided(*tokens), blocks, *((None, None) if reverse else (inputs.bias, inputs.entering))),
+        *(d_entering, table.entries),
+        SILU=silu and not reverse,
+        REVERSE=reverse,
+        **constants,
+    )
 
 
 def forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
-    x, weight, bias, entering = inputs
-    y, (programs, arguments) = like(x, segments), _plan(x, weight, segments)
-    grid(wide_conv_forward, programs)(*strided(x, y, None), weight, bias, entering, SILU=silu, **arguments)
+    y = like(inputs.x, segments)
+    _convolve(inputs, silu, segments, (inputs.x, y, None))
     return y
 
 
@@ -34,18 +57,18 @@ def backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor) -> 
     x, weight, bias, entering = inputs
     (groups, taps), dy = weight.shape, with_adjacent_channels(dy)
     if silu or (bias is not None and segments.has_gaps):  # this also zeroes the gaps
-        given, dy, (programs, arguments) = dy, like(dy, segments), _plan(x, weight, segments)
-        grid(wide_conv_forward, programs)(*strided(x, dy, given), weight, bias, entering, SILU=silu, **arguments)
+        given, dy = dy, like(dy, segments)
+        _convolve(inputs, silu, segments, (x, dy, given))
+    dx, d_entering = gradient_of(x, segments), None if entering is None else torch.empty_like(entering)
+    _convolve(inputs, silu, segments, (dy, dx, None), True, d_entering)
 
-    programs, arguments = _plan(x, weight, segments, 0 if entering is None else taps - 1)
-    tile, blocks = arguments["TILE"], triton.cdiv(arguments["WIDTH"], arguments["BLOCK_C"])
-    shifts = triton.cdiv(taps - 1, tile) + 1
-    dx, d_entering = like(x, segments), None if entering is None else torch.empty_like(entering)
-    products = x.new_empty(programs // (groups * blocks), groups, blocks, shifts, tile, tile, dtype=torch.float32)
-    grid(wide_conv_backward, programs)(*strided(x, dy, dx), weight, entering, d_entering, products, **arguments)
-
-    # Row j, read from its column j on, lists the lags from zero up.
-    by_input = products.sum((0, 2)).transpose(1, 2).contiguous().view(groups, tile, shifts * tile)
-    by_lag = by_input.as_strided((groups, tile, taps), (tile * shifts * tile, shifts * tile + 1, 1)).sum(1)
-    d_bias = None if bias is None else dy.sum((0, 1), dtype=torch.float32)
-    return dx, by_lag.flip(1), d_bias, d_entering
+    programs, constants = _plan(inputs, silu, "products")
+    shifts, tile = constants["SHIFTS"], constants["TILE"]
+    table = chunk_table(segments, tiles.chunk_size(segments, max(1, programs // 2), 512, 8192), 1, x.device)
+    products = x.new_empty(table.chunks, groups, programs // groups, tile, shifts * tile, dtype=torch.float32)
+    grid(wide_conv_products, table.chunks * programs * shifts)(
+        *strided(x, dy), entering, products, table.entries, **constants
+    )
+    # Row i, read from its column i on, lists the taps.
+    diagonals = products.as_strided((*products.shape[:4], taps), (*products.stride()[:3], shifts * tile + 1, 1))
+    return dx, diagonals.sum((0, 2, 3)), None if bias is None else dy.sum((0, 1), dtype=torch.float32), d_entering

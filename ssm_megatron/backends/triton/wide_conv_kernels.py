@@ -1,105 +1,133 @@
-"""A wide filter that a group of channels shares, as products with blocks of its Toeplitz matrix."""
+"""A wide filter that a group of channels shares, as products with blocks of its Toeplitz matrix.
+
+A tile's rows are TILE tokens. Its columns are a block of the group's channels in each of RUNS such stretches, which
+follow each other, so that one product serves them all.
+"""
 
 import triton
 import triton.language as tl
 
-from ssm_megatron.backends.triton.conv_kernels import inputs_from, within
 from ssm_megatron.backends.triton.shared_kernels import (
     bound,
     chunk_bounds,
     gather,
     helper,
-    load_tile,
     matmul,
     program_index,
+    rounded,
     segment_bounds,
     silu_and_slope,
-    store_tile,
 )
 
 
+@triton.jit
+def tabulate_toeplitz(
+    weight, blocks, W: tl.constexpr, REVERSE: tl.constexpr, SHIFTS: tl.constexpr, TILE: tl.constexpr, first_program
+):
+    """`blocks` is [groups,SHIFTS,TILE,TILE]. The inputs start W-1 tokens before the outputs, or in REVERSE at them."""
+    program, place = program_index(first_program), tl.arange(0, TILE)
+    ahead = program % SHIFTS * TILE + place[None, :] - place[:, None]
+    taps = gather(weight + program // SHIFTS * W, W - 1 - ahead if REVERSE else ahead, (ahead >= 0) & (ahead < W), W)
+    entries = blocks + program.to(tl.int64) * (TILE * TILE) + (place[:, None] * TILE + place[None, :])
+    tl.store(entries, rounded(taps, blocks.dtype.element_ty))
+
+
+# fmt: off
 @helper
-def _position(first_program, C: tl.constexpr, WIDTH: tl.constexpr, BLOCK_C: tl.constexpr):
-    """Chunk, group, channels, and which of those belong to the group."""
+def _position(
+    program, C: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, RUNS: tl.constexpr, BLOCK_C: tl.constexpr
+):
+    # fmt: on
+    """Chunk and group. Then, for a tile, each token's place, each channel, and which of those belong to the group."""
     blocks: tl.constexpr = (WIDTH + BLOCK_C - 1) // BLOCK_C
-    program, per_chunk = program_index(first_program), C // WIDTH * blocks
-    group, place = program % per_chunk // blocks, program % blocks * BLOCK_C + tl.arange(0, BLOCK_C)
-    return (program // per_chunk).to(tl.int64), group, group * WIDTH + place, (place < WIDTH)[None, :]
+    per_chunk: tl.constexpr = C // WIDTH * blocks
+    group, place, columns = program % per_chunk // blocks, tl.arange(0, TILE)[:, None], tl.arange(0, RUNS * BLOCK_C)
+    if RUNS > 1:
+        place, columns = place + (columns // BLOCK_C * TILE)[None, :], columns % BLOCK_C
+    within = (program % blocks * BLOCK_C + columns)[None, :]
+    return (program // per_chunk).to(tl.int64), group, place, group * WIDTH + within, within < WIDTH
 
 
 @helper
-def _taps(weight, group, index, W: tl.constexpr):
-    return gather(weight + group * W, index, (index >= 0) & (index < W), W)
+def _between(pointer, token_stride, first, start, end, place, c, ours):
+    """Pointers to the tile from token `first` on, and a mask of the tokens from `start` to `end`."""
+    offsets = (place.to(tl.int64) if place.shape[1] > 1 else place) * token_stride + c
+    pointers = pointer + tl.cast(first, tl.int64) * token_stride + offsets
+    return pointers, (first + place >= start) & (first + place < end) & ours
+
+
+@helper
+def _inputs(x, x_token, entering, segment, first, start, end, place, c, ours, C: tl.constexpr, W: tl.constexpr):
+    """Those before the segment's start come from its entering state."""
+    pointers, mask = _between(x, x_token, first, start, end, place, c, ours)
+    values = tl.load(pointers, mask, 0.0)
+    if entering is not None:
+        pointers, mask = _between(entering + (segment + 1) * ((W - 1) * C), C, first - start, 1 - W, 0, place, c, ours)
+        values = values.to(tl.float32) + tl.load(pointers, mask, 0.0).to(tl.float32)
+    return values
 
 
 # fmt: off
 @triton.jit
-def wide_conv_forward(
-    x, x_row, x_token, y, y_row, y_token, dy, dy_row, dy_token, weight, bias, entering, table,
-    C: tl.constexpr, W: tl.constexpr, WIDTH: tl.constexpr, SILU: tl.constexpr, TILE: tl.constexpr,
-    BLOCK_C: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, first_program,
+def wide_conv_outputs(
+    x, x_row, x_token, y, y_row, y_token, dy, dy_row, dy_token, blocks, bias, entering, d_entering, table,
+    C: tl.constexpr, W: tl.constexpr, WIDTH: tl.constexpr, SILU: tl.constexpr, REVERSE: tl.constexpr,
+    SHIFTS: tl.constexpr, TILE: tl.constexpr, RUNS: tl.constexpr, BLOCK_C: tl.constexpr, DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
 ):
     # fmt: on
-    """Given `dy`, stores the gradient before the activation in place of the output."""
-    chunk, group, c, ours = _position(first_program, C, WIDTH, BLOCK_C)
-    row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
-    start, end = segment_bounds(table, chunk)
-    place = tl.arange(0, TILE)
-    for first in range(bound(chunk_start), bound(chunk_end), TILE):
-        out = tl.zeros([TILE, BLOCK_C], tl.float32)
-        for shift in range(0, W - 1 + TILE, TILE):
-            source = first - (W - 1) + shift
-            inputs = inputs_from(x + row * x_row, x_token, entering, segment, start, end, source, place, c, ours, C, W)
-            out += matmul(_taps(weight, group, shift + place[None, :] - place[:, None], W), inputs, DTYPE, PRECISION)
-        if bias is not None:
-            out += tl.load(bias + c[None, :], mask=ours, other=0.0).to(tl.float32)
-        in_chunk = within(first + place, start, chunk_end, ours)
-        if SILU:
-            out, slope = silu_and_slope(out)
-        if dy is not None:
-            out = load_tile(dy + row * dy_row, first, dy_token, place, c, in_chunk).to(tl.float32)
-            if SILU:
-                out *= slope
-        store_tile(y + row * y_row, first, y_token, place, c, in_chunk, out)
+    """A chunk is one tile. Given `dy`, stores the gradient before the activation in place of the output.
 
-
-# fmt: off
-@triton.jit
-def wide_conv_backward(
-    x, x_row, x_token, dy, dy_row, dy_token, dx, dx_row, dx_token, weight, entering, d_entering, products, table,
-    C: tl.constexpr, W: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
-    BLOCK_C: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, first_program,
-):
-    # fmt: on
-    """Walks input positions, the entering state's included.
-
-    `products` [programs,shifts,TILE,TILE] takes the sums of input j times output gradient i. Each diagonal
-    belongs to one tap.
+    In REVERSE it takes that gradient to dx. Chunks then cover the entering state too, and fill `d_entering`.
     """
-    chunk, group, c, ours = _position(first_program, C, WIDTH, BLOCK_C)
+    chunk, group, place, c, ours = _position(program_index(first_program), C, WIDTH, TILE, RUNS, BLOCK_C)
+    row, first, chunk_end, segment = chunk_bounds(table, chunk)
+    start, end = segment_bounds(table, chunk)
+    side = tl.arange(0, TILE)
+    blocks += group.to(tl.int64) * (SHIFTS * TILE * TILE)
+    out = tl.zeros([TILE, RUNS * BLOCK_C], tl.float32)
+    for shift in tl.range(0, SHIFTS * TILE, TILE, num_stages=STAGES):
+        source = first + (shift if REVERSE else shift - (W - 1))
+        inputs = _inputs(x + row * x_row, x_token, entering, segment, source, start, end, place, c, ours, C, W)
+        out += matmul(tl.load(blocks + shift * TILE + (side[:, None] * TILE + side[None, :])), inputs, DTYPE, PRECISION)
+    if bias is not None:
+        out += tl.load(bias + c, ours, 0.0).to(tl.float32)
+    if SILU:
+        out, slope = silu_and_slope(out)
+    if dy is not None:
+        pointers, mask = _between(dy + row * dy_row, dy_token, first, start, chunk_end, place, c, ours)
+        out = tl.load(pointers, mask, 0.0).to(tl.float32)
+        if SILU:
+            out *= slope
+    pointers, mask = _between(y + row * y_row, y_token, first, start, chunk_end, place, c, ours)
+    tl.store(pointers, rounded(out, y.dtype.element_ty), mask)
+    if d_entering is not None:
+        d_entering += (segment + 1) * ((W - 1) * C)
+        pointers, mask = _between(d_entering, C, first - start, 1 - W, 0, place, c, ours)
+        tl.store(pointers, rounded(out, d_entering.dtype.element_ty), mask)
+
+
+# fmt: off
+@triton.jit
+def wide_conv_products(
+    x, x_row, x_token, dy, dy_row, dy_token, entering, products, table,
+    C: tl.constexpr, W: tl.constexpr, WIDTH: tl.constexpr, SHIFTS: tl.constexpr, TILE: tl.constexpr, RUNS: tl.constexpr,
+    BLOCK_C: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
+):
+    # fmt: on
+    """`products` [chunks and blocks,TILE,SHIFTS*TILE] takes the gradients of the Toeplitz blocks.
+
+    A program makes one. Shifts vary fastest, since they share their tokens in the cache.
+    """
+    program, shift = program_index(first_program) // SHIFTS, program_index(first_program) % SHIFTS * TILE
+    chunk, _group, place, c, ours = _position(program, C, WIDTH, TILE, RUNS, BLOCK_C)
     row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
     start, end = segment_bounds(table, chunk)
-    place = tl.arange(0, TILE)
-    dy += row * dy_row
-    for first in range(bound(chunk_start), bound(chunk_end), TILE):
-        d_inputs = tl.zeros([TILE, BLOCK_C], tl.float32)
-        for shift in range(0, W - 1 + TILE, TILE):
-            d_out = load_tile(dy, first + shift, dy_token, place, c, within(first + shift + place, start, end, ours))
-            taps = _taps(weight, group, W - 1 - shift + place[:, None] - place[None, :], W)
-            d_inputs += matmul(taps, d_out, DTYPE, PRECISION)
-        in_chunk = within(first + place, start, chunk_end, ours)
-        store_tile(dx + row * dx_row, first, dx_token, place, c, in_chunk, d_inputs)
-        if entering is not None:
-            in_state = within(first + place, chunk_start, tl.minimum(start, chunk_end), ours)
-            store_tile(d_entering, (segment + 1) * (W - 1) + first - start, C, place, c, in_state, d_inputs)
-
-    shifts: tl.constexpr = (W - 2 + 2 * TILE) // TILE
-    for index in range(shifts):
-        total = tl.zeros([TILE, TILE], tl.float32)
-        for first in range(bound(chunk_start), bound(chunk_end), TILE):
-            reader = first + index * TILE
-            inputs = inputs_from(x + row * x_row, x_token, entering, segment, start, end, first, place, c, ours, C, W)
-            d_out = load_tile(dy, reader, dy_token, place, c, within(reader + place, start, end, ours))
-            total += matmul(inputs, tl.trans(d_out), DTYPE, PRECISION)
-        block = products + (program_index(first_program).to(tl.int64) * shifts + index) * (TILE * TILE)
-        tl.store(block + place[:, None] * TILE + place[None, :], total)
+    total, side = tl.zeros([TILE, TILE], tl.float32), tl.arange(0, TILE)
+    for first in tl.range(bound(chunk_start), bound(chunk_end), RUNS * TILE, num_stages=STAGES):
+        source = shift + (first - (W - 1))
+        inputs = _inputs(x + row * x_row, x_token, entering, segment, source, start, end, place, c, ours, C, W)
+        pointers, mask = _between(dy + row * dy_row, dy_token, first, start, chunk_end, place, c, ours)
+        total += matmul(tl.load(pointers, mask, 0.0), tl.trans(inputs), DTYPE, PRECISION)
+    products += program.to(tl.int64) * (TILE * SHIFTS * TILE) + shift
+    tl.store(products + (side[:, None] * (SHIFTS * TILE) + side[None, :]), total)
