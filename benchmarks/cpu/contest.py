@@ -3,7 +3,7 @@
 import resource
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ class Contest:
     peer: str
     theirs: Mapping[str, Pass]  # by setting, such as "chunk 64"
     target: float
+    variants: Mapping[str, Pass] = field(default_factory=dict)  # of ours; they only inform the note
 
     def time(self, rounds: int) -> Figure:
         found = self.ours()
@@ -29,11 +30,16 @@ class Contest:
             check_agreement(f"{self.name} beside {self.peer}, {setting}", found, call(), torch.float32)
             for setting, call in self.theirs.items()
         ]
-        calls = {key: _Metered(call) for key, call in {"ours": self.ours, **self.theirs}.items()}
+        calls = {key: _Metered(call) for key, call in {"ours": self.ours, **self.variants, **self.theirs}.items()}
         times = seconds_in_turn(calls, rounds, time.process_time)  # user plus system: other processes do not count
         theirs = {setting: 1e3 * times[setting] for setting in self.theirs}
         best = min(theirs, key=theirs.__getitem__)
         shares = {"ours": calls["ours"].system_share, "peer": calls[best].system_share}
+        notes = [
+            f"peer's best: {best}",
+            f"system time {shares['ours']:.0%} of ours, {shares['peer']:.0%} of the peer's",
+        ]
+        notes += [f"ratio {times[best] / times[variant]:.2f} {variant}" for variant in self.variants]
         return Figure(
             self.name,
             self.case,
@@ -42,7 +48,7 @@ class Contest:
             self.peer,
             theirs[best],
             target=(">=", self.target),
-            note=f"peer's best: {best}; system time {shares['ours']:.0%} of ours, {shares['peer']:.0%} of the peer's",
+            note="; ".join(notes),
             details={"peer_ms": theirs, "system_share": shares, "relative_error": max(errors), "rounds": rounds},
         )
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from benchmarks.cpu.contest import Contest
 from benchmarks.figures import Record
+from ssm_megatron.backends.torch import products
 from ssm_megatron_launch.device import join_job
 from ssm_megatron_launch.groups import megatron_groups
 from ssm_megatron_launch.recipes import Recipe, load_recipe
@@ -64,9 +66,10 @@ def step_contest(label: str, name: str, changes: list[str]) -> Iterator[Contest]
             f"chunk {size}": partial(_their_step, recipe, *_their_model(recipe, size, parameters), text)
             for size in (16, 32, 64, 128)
         }
-        yield Contest(
-            "Mamba-2 training step", f"{label}, {rows} x {length:,} tokens", ours, "transformers", theirs, 1.5
-        )
+        on_mkl = mock.patch.object(products, "ONEDNN_IS_FASTER", False)(ours)
+        variants = {"with our products on MKL too": on_mkl} if products.ONEDNN_IS_FASTER else {}
+        case = f"{label}, {rows} x {length:,} tokens"
+        yield Contest("Mamba-2 training step", case, ours, "transformers", theirs, 1.5, variants)
 
 
 def _their_name(name: str) -> str:

@@ -17,7 +17,7 @@ from ssm_megatron.backends.torch.chunking import Carry, chunking, fitted_size
 from ssm_megatron.backends.torch.gate import silu_backward
 from ssm_megatron.backends.torch.steps import exponential, step_sizes, step_slopes
 
-_CPU_STRETCH, _ACCELERATOR_STRETCH = 32, 16
+_CPU_STRETCH, _ACCELERATOR_STRETCH = 24, 16
 # State elements that one operation advances: enough to hide its cost on a CPU, or to fill an accelerator.
 _CPU_WIDTH, _ACCELERATOR_WIDTH = 2**14, 2**22
 
