@@ -39,6 +39,7 @@ def test_selective_scan_keeps_no_more_states_than_the_size_of_x():
     problem = problem.rounded(torch.float32)
     tensors = {name: t.requires_grad_() for name, t in (problem.tokens | problem.shared).items()}
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.untyped_storage()) or t, lambda t: t):
         ops.selective_scan(**tensors, **problem.options, backend="torch")
-    assert sum(saved) <= sum(t.nbytes for t in tensors.values()) + tensors["x"].nbytes
+    held = {storage.data_ptr(): storage.nbytes() for storage in saved}  # A is saved twice
+    assert sum(held.values()) <= sum(t.nbytes for t in tensors.values()) + tensors["x"].nbytes
