@@ -146,11 +146,10 @@ def selective_walk(
         inside = (tl.arange(0, TILE)[:, None, None] < end - first) & valid
         raw = load_tokens(dt + row * dt_row, first, dt_token, c, inside)
         values = load_tokens(x + row * x_row, first, x_token, c, inside)
-        gate = tl.full(inside.shape, 1.0, tl.float32)
-        if z is not None:
-            gate = silu_and_slope(load_tokens(z + row * z_row, first, z_token, c, inside))[0]
         if dy is not None:
-            d_out = load_tokens(dy + row * dy_row, first, dy_token, c, inside) * gate
+            d_out = load_tokens(dy + row * dy_row, first, dy_token, c, inside)
+            if z is not None:
+                d_out *= silu_and_slope(load_tokens(z + row * z_row, first, z_token, c, inside))[0]
         steps = step_sizes(raw + bias, inside, dt_min, dt_max, SOFTPLUS)[0]
         written, out = steps * values, skip * values
         entered = states if dy is None else states + tl.cast(tile, tl.int64) * (N * C)
@@ -171,18 +170,22 @@ def selective_walk(
 
         before += tl.sum(steps, 0, keep_dims=True)
         if y is not None:
-            store_tokens(y + row * y_row, first, y_token, c, inside, out * gate)
+            if z is not None:
+                out *= silu_and_slope(load_tokens(z + row * z_row, first, z_token, c, inside))[0]
+            store_tokens(y + row * y_row, first, y_token, c, inside, out)
     if elapsed is not None:
         tl.store(elapsed + chunk * C + c, before, valid)
 
 
 @helper
 def _summed_into(total, products, first, PRECISION: tl.constexpr):
-    """Adds each row's sum over channels to its column of `total` [TILE,KEYS]. As a product it needs no shuffles."""
-    size: tl.constexpr = products.shape[1] * products.shape[2]
-    column = first + tl.arange(0, size) // products.shape[2]
-    chosen = tl.where(column[:, None] == tl.arange(0, KEYS)[None, :], 1.0, 0.0)
-    return total + matmul(tl.reshape(products, [products.shape[0], size]), chosen, tl.float32, PRECISION)
+    """Puts each row's sum over channels in its column of `total` [TILE,KEYS]. As a product it needs no shuffles."""
+    rows: tl.constexpr = products.shape[1]
+    size: tl.constexpr = rows * products.shape[2]
+    columns = tl.arange(0, KEYS)[None, :]
+    ones = tl.where((tl.arange(0, size) // products.shape[2])[:, None] == columns % rows, 1.0, 0.0)
+    sums = matmul(tl.reshape(products, [products.shape[0], size]), ones, tl.float32, PRECISION)
+    return tl.where(columns // rows == first // rows, sums, total)
 
 
 # fmt: off
