@@ -17,7 +17,7 @@ def test_every_kernel_compiles_and_fits(target):
     if not os.environ.get("CI") and not TRITONS[triton].exists():
         pytest.skip(".ci/run sets up this environment")
     reports = compiled(triton, target, "kernels")
-    assert [report for report in reports if "fault" in report and not report["candidate"]] == []
+    assert [report for report in reports if "fault" in report] == []
     assert {report["kernel"] for report in reports} == kernels_in_source()
     assert [report for report in reports if "DTYPE" in report and not report["matmul"]] == []
     if triton == "oldest":

@@ -265,3 +265,14 @@ def test_a_capture_is_never_timed(tuned, caplog):
     graph.replay()
     assert torch.equal(y, expected) and "inside a CUDA graph capture" in caplog.text
     assert not choices.cache_folder().exists()
+
+
+@needs_interpreter
+def test_designs_mix_freely_in_a_search(tuned, small_trials, gpu_tiles, monkeypatch):
+    """The modal convolution has two for each of its parts. Each candidate is faster than the last, so all are taken."""
+    times = iter(range(100, 0, -1))
+    monkeypatch.setattr(tuning, "timer_for", lambda device: lambda work: next(times))
+    modal_problem(1, 9, C=16, G=2, N=2).check(CPU, torch.bfloat16)
+    (record,) = choices.policy().used.values()
+    assert record.rejected == [] and {part["design"] for part in record.choice.values()} == {"products"}
+    assert choices.read_cached(record.key) == record
