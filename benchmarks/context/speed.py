@@ -9,7 +9,7 @@ import torch.distributed as dist
 from benchmarks.context import layers
 from benchmarks.context.layers import Kind, Shape
 from benchmarks.context.ranks import on_ranks, seconds_of_slowest
-from benchmarks.context.slow_link import slow_link
+from benchmarks.context.slow_link import Wait, slow_link
 from benchmarks.figures import Figure, Record
 
 _KINDS: tuple[Kind, ...] = ("zigzag", "contiguous", "stock")
@@ -29,11 +29,11 @@ def _times(shape: Shape, tokens: int, rounds: int) -> tuple[float, dict[str, flo
     return error, seconds_of_slowest(calls, rounds)
 
 
-def _waits(shape: Shape, tokens: int, rounds: int) -> dict[bool, list[float]]:
+def _waits(shape: Shape, tokens: int, rounds: int) -> dict[bool, list[Wait]]:
     """The median wait for each transfer of a pass, by whether all were made blocking."""
     layers.start_megatron()
     call = layers.one_pass(layers.build("zigzag", shape), shape, tokens)
-    passes: dict[bool, list[list[float]]] = {False: [], True: []}
+    passes: dict[bool, list[list[Wait]]] = {False: [], True: []}
 
     def delayed(blocking: bool) -> None:
         with slow_link(_LATENCY, blocking) as waits:
@@ -41,7 +41,15 @@ def _waits(shape: Shape, tokens: int, rounds: int) -> dict[bool, list[float]]:
         passes[blocking].append(waits)
 
     seconds_of_slowest({blocking: partial(delayed, blocking) for blocking in passes}, rounds)
-    return {blocking: list(map(statistics.median, zip(*own[1:], strict=True))) for blocking, own in passes.items()}
+    return {blocking: list(map(_median, zip(*own[1:], strict=True))) for blocking, own in passes.items()}
+
+
+def _median(waits: tuple[Wait, ...]) -> Wait:
+    return Wait(*map(statistics.median, zip(*waits, strict=True)))
+
+
+def _listed(values: list[float]) -> str:
+    return ", ".join(f"{value:.0f}" for value in values)
 
 
 def run(record: Record) -> None:
@@ -70,7 +78,10 @@ def run(record: Record) -> None:
 
     # A rank that is ahead also waits for the other to catch up, so the smaller wait is the one that the link causes.
     by_rank = on_ranks(2, _waits, shape, tokens, min(rounds, 5))
-    ours, blocking = ([1e3 * min(pair) for pair in zip(*(r[b] for r in by_rank), strict=True)] for b in (False, True))
+    ours, blocking = (
+        [1e3 * min(pair).seconds for pair in zip(*(r[b] for r in by_rank), strict=True)] for b in (False, True)
+    )
+    beside = [1e3 * min(w.work_before for w in pair) for pair in zip(*(r[False] for r in by_rank), strict=True)]
     record.add(
         Figure(
             "Waiting for transfers",
@@ -79,7 +90,7 @@ def run(record: Record) -> None:
             sum(ours),
             "made blocking",
             sum(blocking),
-            note=f"each in turn: {', '.join(f'{wait:.0f}' for wait in ours)} ms",
-            details={"ours": ours, "theirs": blocking},
+            note=f"each in turn: {_listed(ours)} ms, after {_listed(beside)} ms of work",
+            details={"ours": ours, "theirs": blocking, "work beside": beside},
         )
     )

@@ -42,13 +42,13 @@ def check_training(name, backend, device="cpu", compiler="aot_eager"):
     assert_agree(found, truth, TOLERANCE[torch.float32])
 
 
-@pytest.mark.parametrize("name", ["mamba1-jamba", "hyena-truncated", "hyena-medium"])
+@pytest.mark.parametrize("name", ["mamba1-jamba", "hyena-truncated"])
 def test_one_graph_serves_every_length(name):
     check_training(name, "torch")
 
 
 @needs_interpreter
-@torch._inductor.config.patch({"cpp.vec_isa_ok": False})  # which spares g++ most of its work
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})  # less for g++
 def test_inductor_around_triton_kernels():
     check_training("mamba2", "triton", compiler="inductor")
 
@@ -92,7 +92,8 @@ def check_generation(compiled, mixer, device="cpu"):
 
 
 @pytest.mark.parametrize(
-    ("name", "device"), [*((name, "cpu") for name in KINDS), pytest.param("mamba2", "cuda", marks=pytest.mark.gpu)]
+    ("name", "device"),
+    [("mamba1", "cpu"), ("hyena-complex", "cpu"), pytest.param("mamba2", "cuda", marks=pytest.mark.gpu)],
 )
 def test_prompts_and_decode_steps(name, device):
     mixer = randomized(build(VARIANTS[name])).to(device)

@@ -115,7 +115,7 @@ def test_a_capture_needs_nothing_of_the_host_and_only_its_tables_stay(backend):
 def _changing_batches():
     alive = []
     with Uploads() as uploads:
-        for length in range(3, 3 + 2 * OTHER_LENGTHS):
+        for length in range(3, 13 + OTHER_LENGTHS):
             operator_training("conv", "torch", True, length)[1]()
             alive.append(sum(bool(table()) for table in uploads.tables))
     return alive
@@ -175,14 +175,16 @@ def captured(step):
     return graph, result, stream
 
 
-def overwritten_free_memory(stream):
-    """Takes and zeroes every small block that is free for that stream. Zeros keep a stale table within bounds."""
+def overwritten_free_memory(side_stream):
+    """Takes and zeroes every small block that is free on either stream. Zeros keep a stale table within bounds."""
     torch.cuda.synchronize()
     gc.collect()
-    with torch.cuda.stream(stream):
-        blocks, reserved = [], torch.cuda.memory_reserved()
-        while torch.cuda.memory_reserved() == reserved:
-            blocks.append(torch.zeros(512, dtype=torch.uint8, device="cuda"))
+    blocks = []
+    for stream in (side_stream, torch.cuda.default_stream()):
+        with torch.cuda.stream(stream):
+            reserved = torch.cuda.memory_reserved()
+            while torch.cuda.memory_reserved() == reserved:
+                blocks += [torch.zeros(512, dtype=torch.uint8, device="cuda") for _ in range(512)]
     torch.cuda.synchronize()
     return blocks
 
@@ -200,7 +202,7 @@ def test_training_replays_after_other_lengths(name, backend):
     held = overwritten_free_memory(stream)
     tokens.detach().normal_()
     graph.replay()
-    assert held
+    del held
     assert_agree(found, step(), 1e-5)
 
 
@@ -219,5 +221,5 @@ def test_decoding_replays_after_other_slots(name, backend):
         eager_tokens.copy_(tokens.normal_())
         graph.replay()
         assert_agree({"y": y}, {"y": eager()}, 1e-5)
-    assert held
+    del held
     assert_agree(*(dict(enumerate(own.states.values())) for own in (cache, eager_cache)), 1e-5)

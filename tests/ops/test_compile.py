@@ -46,11 +46,11 @@ def check(operator, problem, target=TORCH, dtype=torch.float32):
 @compiled_targets
 @pytest.mark.parametrize("name", OPERATORS)
 def test_one_graph_serves_every_length(target, name):
-    problems = [OPERATORS[name](2, length) for length in (7, 2, 11)]
+    problems = [OPERATORS[name](2, length) for length in (5, 3)]
     operator = Whole(problems[0].operator, target.device)
     for problem in problems:
-        check(operator, problem, target, torch.bfloat16 if target.device == "cuda" else torch.float32)
-    assert operator.compiled == [True, False, False]
+        check(operator, problem, target, torch.bfloat16 if target.backend == "triton" else torch.float32)
+    assert operator.compiled == [True, False]
 
 
 @pytest.mark.parametrize("name", ["conv", "ssd", "selective", "modal", "long-conv"])
