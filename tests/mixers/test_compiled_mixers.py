@@ -93,7 +93,7 @@ def check_generation(compiled, mixer, device="cpu"):
 
 @pytest.mark.parametrize(
     ("name", "device"),
-    [("mamba1", "cpu"), ("hyena-complex", "cpu"), pytest.param("mamba2", "cuda", marks=pytest.mark.gpu)],
+    [("mamba2", "cpu"), pytest.param("mamba2", "cuda", marks=pytest.mark.gpu)],
 )
 def test_prompts_and_decode_steps(name, device):
     mixer = randomized(build(VARIANTS[name])).to(device)

@@ -50,7 +50,7 @@ def _with_gradients(outputs, leaves):
 
 
 def trainings(backend, length):
-    for packed in (False, True):
+    for packed in [True] if backend == "triton" else [False, True]:  # only the torch backend treats rows apart
         yield from (operator_training(name, backend, packed, length)[1] for name in [*OPERATORS, "norm"])
     yield from (mixer_training(name, backend, True, length)[1] for name in MIXERS[: 1 if backend == "triton" else None])
 

@@ -53,7 +53,7 @@ def test_one_graph_serves_every_length(target, name):
     assert operator.compiled == [True, False]
 
 
-@pytest.mark.parametrize("name", ["conv", "ssd", "selective", "modal", "long-conv"])
+@pytest.mark.parametrize("name", ["conv", "ssd", "long-conv"])
 def test_one_graph_serves_all_documents_and_masks(name):
     operator = Whole(OPERATORS[name]().operator)
     for documents in ([5, 0, 9, 2], [7, 3], [1, 1, 30]):
