@@ -37,7 +37,7 @@ def test_bytes_with_the_shortest_default_chunk(monkeypatch):
     monkeypatch.setattr(tiles, "ssd_teams", lambda spans, members: 1)  # as for a long sequence
     counted = scan.count(partial(scan.ours, 512), 1024)
     assert 2 < counted.ratio("forward") <= 2.5
-    assert 5 < counted.ratio("backward") <= 5.7  # a state for each span, and its gradient, pass through memory
+    assert 4 < counted.ratio("backward") <= 5  # a state for each span, and its gradient, pass through memory
 
 
 def test_launches_and_programs_on_one_rank_of_a_long_sequence():
