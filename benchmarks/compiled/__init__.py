@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import time
 from typing import Any
 
 import torch
@@ -39,20 +38,25 @@ def run(record: Record) -> None:
         kernels: list[Compiled] = []
         compile_instead_of_launching(GPUTarget("cuda", 90, 32), kernels.append)
         chosen = {"toy": (64, mixers.Mamba1Config())} if record.toy else layers()
-        began = time.perf_counter()
+        began = _cpu_seconds()
         for name, (hidden_size, settings) in chosen.items():
             with torch.device("meta"):
                 mixer = mixers.Mixer.by_settings[type(settings)](hidden_size, settings, backend="triton").bfloat16()
             kernels.clear()
-            start = time.perf_counter()
+            start = _cpu_seconds()
             _step(mixer, _LENGTHS[0])
-            seconds, first = time.perf_counter() - start, len(kernels)
+            seconds, first = _cpu_seconds() - start, len(kernels)
             record.add(Figure("Cold start", name, "s", seconds, target=("<=", 60), note=f"{first} new kernels"))
             for length in _LENGTHS[1:]:
                 _step(mixer, length)
             note = ", ".join(kernel.kernel.name for kernel in kernels[first:])
             record.add(Figure("Compiled for new lengths", name, "", len(kernels) - first, target=("<=", 0), note=note))
-        record.add(Figure("Cold start", "all of them", "s", time.perf_counter() - began))
+        record.add(Figure("Cold start", "all of them", "s", _cpu_seconds() - began))
+
+
+def _cpu_seconds() -> float:
+    """With those of ptxas, which is a process of its own."""
+    return sum(os.times()[:4])
 
 
 def _step(mixer: mixers.Mixer, length: int) -> None:

@@ -19,7 +19,7 @@ def every_case() -> list[Case]:
     convs = [conv.first_conv(shape) for shape in (shapes.MAMBA2, shapes.NEMOTRON, shapes.EVO2)]
     convs += [conv.inner_conv(shapes.EVO2, kind) for kind in ("short", "medium")]
     scans = [shapes.NEMOTRON, shapes.MAMBA2, _RANK]
-    lengths = (32768, 2048, 8192, 131072)  # the first fills the GPU, since it narrows the peers' tuning
+    lengths = (2048, 8192, 32768, 131072)
     return [case for length in lengths for case in cases.at_length(length, scans, convs, shapes.EVO2, shapes.MAMBA1)]
 
 

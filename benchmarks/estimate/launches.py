@@ -26,8 +26,6 @@ from benchmarks.traffic.meter import Meter
 Estimates = dict[str, Estimate]  # of one launch, under each of the latencies
 _FORMATS = {"i1": "b", "u1": "B", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f", "fp64": "d"}
 _REFUSED = (CompileTimeAssertionFailure, PTXASError, triton.OutOfResources)  # as by Triton's autotuner
-_SHORTLIST = 2  # for each latency
-_shortlists: dict[tuple[Any, ...], list[Any]] = {}
 _run = triton.runtime.JITFunction.run
 # Integer tensors that came from the host, such as tables of chunks, are the only ones whose values are known.
 _uploaded: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
@@ -42,33 +40,27 @@ class _Pointer(NamedTuple):
 def estimate(call: Callable[[], object], latency: str, configurations: int = 0) -> list[Estimate]:
     """Triton's driver must be an `OfflineDriver` for sm_90.
 
-    An autotuned kernel takes the best of its last `configurations`, or with 0 of all. Where Triton would then keep
-    that one for other lengths and counts of heads, this chooses again among the best few.
+    Each launch of an autotuned kernel takes the best of its last `configurations`, or with 0 of all.
     """
     meter = _Meter()
     found: list[Estimate] = []
-    latest: Estimates = {}
 
     def add(*launched: Estimate) -> None:
         found.extend((*(h100.by_bytes(f"torch {own.name}", own.moved) for own in meter.take()), *launched))
 
     def launch(kernel: Any, *arguments: Any, **options: Any) -> None:
-        latest.update(_launch(kernel, arguments, options))
-        add(latest[latency])
+        add(_launch(kernel, arguments, options)[latency])
 
     def autotune(tuner: Any, *arguments: Any, **options: Any) -> None:
         add()
         before, times = len(found), {}
         tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
-        key = (tuner, *((tuner.nargs | options).get(name) for name in tuner.keys))
-        for config in _shortlists.get(key) or tuner.prune_configs(options)[-configurations:]:
+        for config in tuner.prune_configs(options)[-configurations:]:
             with contextlib.suppress(*_REFUSED):
                 tuner.fn.run(*arguments, **options, **config.all_kwargs())
-                times[config] = {name: own.milliseconds for name, own in latest.items()}
+                times[config] = found[-1].milliseconds
             del found[before:]
-        ranked = {name: sorted(times, key=lambda config: times[config][name]) for name in h100.LATENCIES}
-        _shortlists.setdefault(key, list(dict.fromkeys(c for own in ranked.values() for c in own[:_SHORTLIST])))
-        tuner.best_config = best = ranked[latency][0]
+        tuner.best_config = best = min(times, key=times.__getitem__)
         if best.pre_hook is not None:
             best.pre_hook(tuner.nargs | options | best.all_kwargs())
         tuner.fn.run(*arguments, **options, **best.all_kwargs())
