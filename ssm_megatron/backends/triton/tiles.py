@@ -23,7 +23,7 @@ _DOT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat
 _ASCEND_NORM_TILE = 1024  # values; of at least two tokens, since triton-ascend cannot analyse a mask of one
 _ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of an H100
 _RESIDENT_WALKS = 264  # the programs of `ssd` that it holds at once
-_SHORTEST_CHUNK = 512  # below this, chunks' states outweigh their tokens
+_SHORTEST_CHUNK = 256  # below this, chunks' states outweigh their tokens
 _CHUNK_COST, _SUMMARY_COST = 192, 0.35  # in tokens walked: of starting a chunk, and of one token's summary
 
 
