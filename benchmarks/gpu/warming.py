@@ -1,4 +1,4 @@
-"""Fills Triton's cache on every core, since autotuning would compile mamba-ssm's configurations one by one.
+"""Fills Triton's cache on every core, since tuning would compile our candidates and the peers' one by one.
 
 Each process walks through all the cases on meta tensors, and compiles the kernels that no other has claimed.
 """
@@ -61,14 +61,22 @@ class _Meta(Device):
 
 def _compile(cases: Sequence[Case], target: tuple[int, int], claims: Path, most: int) -> None:
     _compile_instead_of_launching(*target, claims, most)
-    failed = False
-    for case in cases:
+    from benchmarks.compiled.candidates import each_candidate
+
+    def compiles(case: Case) -> bool:
         try:
             list(case.measure(_Meta()))
         except Exception:
             traceback.print_exc()
-            failed = True
-    sys.exit(failed)
+            return False
+        return True
+
+    def compile_candidates(index: int) -> bool:
+        """The tuner passes over a later candidate that does not compile. Each class of shape needs one length."""
+        own = {case.label.rpartition(", ")[0] + case.name: case for case in cases}.values() if index else cases
+        return all(list(map(compiles, own))) or index > 0
+
+    sys.exit(not all(each_candidate(compile_candidates)))
 
 
 def _compile_instead_of_launching(capability: int, multiprocessors: int, claims: Path, most: int) -> None:

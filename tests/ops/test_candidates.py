@@ -4,9 +4,9 @@ import pytest
 import torch
 from triton.runtime.errors import OutOfResources
 
+from benchmarks.compiled.candidates import each_candidate
 from ssm_megatron.backends import triton as backend
 from support.ahead_of_time import SMALL, compiled, described, kernels_in_source, layers
-from support.candidates import each_candidate
 from support.problems import TOLERANCE, assert_agree, conv_problem
 from support.steps import STEP_PROBLEMS, check_steps
 from support.targets import needs_interpreter

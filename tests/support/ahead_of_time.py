@@ -22,11 +22,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.compiled.candidates import each_candidate
 from benchmarks.compiled.offline import compile_instead_of_launching
 from ssm_megatron.backends import triton as backend
 from ssm_megatron.backends.interface import NormOptions
 from ssm_megatron.backends.triton import tiles
-from support.candidates import each_candidate
 from support.problems import (
     SEQUENCE_PROBLEMS,
     conv_problem,
