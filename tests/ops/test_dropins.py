@@ -130,7 +130,7 @@ def test_chunk_scan_of_any_shape(seq_idx, G, P, N, chunk):
 def test_chunk_scan_raises_negative_steps_to_zero_by_default():
     tokens, shared = ssd_tensors()
     del tokens["z"], tokens["initial_states"]
-    check(mamba_chunk_scan_combined, ssd_loop, tokens, {"A": shared["A"]}, chunk_size=8)
+    check(mamba_chunk_scan_combined, ssd_loop, tokens, {"A": shared["A"]}, chunk_size=None)
 
 
 @pytest.mark.parametrize(("final", "state_dtype"), [(True, None), (False, torch.float32)])
