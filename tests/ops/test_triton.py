@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from benchmarks.traffic.meter import metered
+from benchmarks.traffic.scan import without_running
 from ssm_megatron import ops
 from ssm_megatron.backends.interface import Request
 from ssm_megatron.backends.triton import declines, tiles
@@ -17,7 +19,7 @@ from support.problems import (
     ssd_problem,
 )
 from support.ranks import run_ranks
-from support.targets import fast_targets, triton_targets
+from support.targets import fast_targets, needs_interpreter, triton_targets
 
 
 def test_an_npu_needs_triton_ascend():
@@ -109,6 +111,18 @@ def test_a_convolutions_runs_lie_over_32_bits_apart(target, gpu_tiles, monkeypat
         y, _ = ops.causal_conv(tokens.requires_grad_(), x.new_tensor([[0.5, -1]]), backend="triton")
         found.append(torch.cat([y, *torch.autograd.grad(y, tokens, tokens)]))
     assert torch.equal(*found)
+
+
+@needs_interpreter
+def test_many_documents_cost_a_wide_filter_no_more_memory():
+    def peak(documents):
+        x, weight = (torch.empty(shape, device="meta", requires_grad=True) for shape in ((1, 4096, 64), (4, 128)))
+        with without_running(), metered() as meter:
+            y, _ = ops.causal_conv(x, weight, cu_seqlens=[*range(0, 4097, 4096 // documents)], backend="triton")
+            y.backward(y)
+        return meter.peak
+
+    assert peak(512) < 1.05 * peak(1)
 
 
 @triton_targets

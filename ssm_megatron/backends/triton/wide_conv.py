@@ -64,10 +64,11 @@ def backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor) -> 
 
     programs, constants = _plan(inputs, silu, "products")
     shifts, tile = constants["SHIFTS"], constants["TILE"]
-    table = chunk_table(segments, tiles.chunk_size(segments, max(1, programs // 2), 512, 8192), 1, x.device)
-    products = x.new_empty(table.chunks, groups, programs // groups, tile, shifts * tile, dtype=torch.float32)
-    grid(wide_conv_products, table.chunks * programs * shifts)(
-        *strided(x, dy), entering, products, table.entries, **constants
+    size = tiles.chunk_size(segments, max(1, programs // 2), 512, 8192)
+    table, walkers = chunk_table(segments, size, 1, x.device), max(1, cdiv(segments.tokens, size))
+    products = x.new_empty(walkers, groups, programs // groups, tile, shifts * tile, dtype=torch.float32)
+    grid(wide_conv_products, walkers * programs * shifts)(
+        *strided(x, dy), entering, products, table.entries, table.chunks, walkers, **constants
     )
     # Row i, read from its column i on, lists the taps.
     diagonals = products.as_strided((*products.shape[:4], taps), (*products.stride()[:3], shifts * tile + 1, 1))

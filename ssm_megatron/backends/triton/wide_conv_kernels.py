@@ -108,26 +108,28 @@ def wide_conv_outputs(
 
 
 # fmt: off
-@triton.jit
+@triton.jit(do_not_specialize=["chunks", "walkers"])
 def wide_conv_products(
-    x, x_row, x_token, dy, dy_row, dy_token, entering, products, table,
+    x, x_row, x_token, dy, dy_row, dy_token, entering, products, table, chunks, walkers,
     C: tl.constexpr, W: tl.constexpr, WIDTH: tl.constexpr, SHIFTS: tl.constexpr, TILE: tl.constexpr, RUNS: tl.constexpr,
     BLOCK_C: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
 ):
     # fmt: on
-    """`products` [chunks and blocks,TILE,SHIFTS*TILE] takes the gradients of the Toeplitz blocks.
+    """`products` [walkers and blocks,TILE,SHIFTS*TILE] takes the gradients of the Toeplitz blocks.
 
-    A program makes one. Shifts vary fastest, since they share their tokens in the cache.
+    A program sums one over its share of the chunks, so many short documents need no more memory than a long one.
+    Shifts vary fastest, since they share their tokens in the cache.
     """
     program, shift = program_index(first_program) // SHIFTS, program_index(first_program) % SHIFTS * TILE
-    chunk, _group, place, c, ours = _position(program, C, WIDTH, TILE, RUNS, BLOCK_C)
-    row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
-    start, end = segment_bounds(table, chunk)
+    walker, _group, place, c, ours = _position(program, C, WIDTH, TILE, RUNS, BLOCK_C)
     total, side = tl.zeros([TILE, TILE], tl.float32), tl.arange(0, TILE)
-    for first in tl.range(bound(chunk_start), bound(chunk_end), RUNS * TILE, num_stages=STAGES):
-        source = shift + (first - (W - 1))
-        inputs = _inputs(x + row * x_row, x_token, entering, segment, source, start, end, place, c, ours, C, W)
-        pointers, mask = _between(dy + row * dy_row, dy_token, first, start, chunk_end, place, c, ours)
-        total += matmul(tl.load(pointers, mask, 0.0), tl.trans(inputs), DTYPE, PRECISION)
+    for chunk in range(bound(walker.to(tl.int32)), bound(chunks), bound(walkers)):
+        row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
+        start, end = segment_bounds(table, chunk)
+        for first in tl.range(bound(chunk_start), bound(chunk_end), RUNS * TILE, num_stages=STAGES):
+            source = shift + (first - (W - 1))
+            inputs = _inputs(x + row * x_row, x_token, entering, segment, source, start, end, place, c, ours, C, W)
+            pointers, mask = _between(dy + row * dy_row, dy_token, first, start, chunk_end, place, c, ours)
+            total += matmul(tl.load(pointers, mask, 0.0), tl.trans(inputs), DTYPE, PRECISION)
     products += program.to(tl.int64) * (TILE * SHIFTS * TILE) + shift
     tl.store(products + (side[:, None] * (SHIFTS * TILE) + side[None, :]), total)
