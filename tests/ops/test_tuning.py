@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -130,6 +131,21 @@ def test_a_search_ends_in_time(bench, monkeypatch, caplog):
     monkeypatch.setattr(tuning, "SECONDS", 0)
     assert bench.tiles() == [4, 4]
     assert "ran out of time with 4 candidates left" in caplog.text
+    monkeypatch.setattr(tuning, "SECONDS", 90)
+    new_process()
+    assert bench.tiles() == [8, 8]
+
+
+def test_too_little_memory_to_tune_costs_a_warning(bench, monkeypatch, caplog):
+    monkeypatch.setattr(trials, "workload", Mock(side_effect=torch.OutOfMemoryError))
+    assert bench.tiles() == [4, 4]
+    assert "too little memory to tune" in caplog.text and not choices.cache_folder().exists()
+
+
+def test_a_failure_of_the_torch_backend_is_not_blamed_on_a_candidate(bench, monkeypatch):
+    monkeypatch.setattr("ssm_megatron.backends.torch.gated_rms_norm", Mock(side_effect=KeyError("no handle")))
+    with pytest.raises(KeyError, match=r"(?s)no handle.*while tuning gated_rms_norm"):
+        bench.tiles()
 
 
 def test_deterministic_mode_goes_by_no_times(bench, monkeypatch):

@@ -53,7 +53,13 @@ def uses_tf32(shape: Shape) -> bool:
 def disagreement(shape: Shape, device: torch.device, states: bool, seed: int) -> str | None:
     """What differs from the torch backend in float64. With a new seed, no stale buffer holds the right answer."""
     problem = _Problem(shape, device, CHECKED_DOCUMENTS, states, seed)
-    found, expected = problem.solve("triton"), problem.solve("torch", torch.float64)
+    try:
+        found = problem.solve("triton")
+    except (torch.OutOfMemoryError, torch.AcceleratorError):  # no later candidate would get a fair trial
+        raise
+    except Exception as error:  # a compiler can raise anything
+        return f"it fails with {type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+    expected = problem.solve("torch", torch.float64)
     tolerance = max(_TF32_TOLERANCE * uses_tf32(shape), *(_TOLERANCE[dtype] for _, dtype, _ in shape.tensors))
     faults = []
     for name, truth in expected.items():

@@ -124,9 +124,23 @@ def _decide(policy: Policy, table: Table, device: torch.device, shape: Shape, ti
         record = Record(*key, defaults(table), [])
     elif record is None:
         is_timed = not repeatable and shape.channels >= FEWEST_TIMED_CHANNELS
-        record = _apart(device, lambda: _Search(table, device, shape).run(key, timer if is_timed else None))
-        choices.write_cached(record)
+        record = _searched(_Search(table, device, shape), key, timer if is_timed else None)
     return _reported(record if board is None else choices.loads(board.post(name, choices.dumps([record])))[0])
+
+
+def _searched(search: "_Search", key: Key, timer: Timer | None) -> Record:
+    """Only a whole search is cached, so the next process takes up one that was cut short."""
+    try:
+        record = _apart(search.device, lambda: search.run(key, timer))
+    except torch.OutOfMemoryError:  # the caller's own tensors may be far smaller than a trial's
+        logger.warning("%s keeps its default kernels, unchecked: there is too little memory to tune it", search.shape)
+        return Record(*key, defaults(search.table), [])
+    except Exception as error:
+        error.add_note(f"This happened while tuning {search.shape}. {VARIABLE}=off skips tuning.")
+        raise
+    if search.is_whole:
+        choices.write_cached(record)
+    return record
 
 
 def _reported(record: Record) -> Record:
@@ -140,6 +154,7 @@ class _Search:
     def __init__(self, table: Table, device: torch.device, shape: Shape) -> None:
         self.table, self.device, self.shape = table, device, shape
         self.deadline, self.seeds = time.monotonic() + SECONDS, itertools.count()
+        self.is_whole = True
 
     def run(self, key: Key, timer: Timer | None) -> Record:
         if timer is not None:
@@ -153,6 +168,7 @@ class _Search:
         for done, (part, candidate) in enumerate(changes):
             if time.monotonic() > self.deadline:
                 logger.warning("Tuning %s ran out of time with %d candidates left", self.shape, len(changes) - done)
+                self.is_whole = False
                 break
             choice = best | {part: candidate}
             fault = self._fault(choice, states=False)
@@ -183,13 +199,7 @@ class _Search:
         )
 
     def _fault(self, choice: Choice, states: bool) -> str | None:
-        try:
-            return self._under(choice, trials.disagreement, self.shape, self.device, states, next(self.seeds))
-        except (torch.OutOfMemoryError, torch.AcceleratorError) as error:  # no later candidate would get a fair trial
-            error.add_note(f"This happened while tuning {self.shape} with {choice}. {VARIABLE}=off skips tuning.")
-            raise
-        except Exception as error:  # a compiler can raise anything
-            return f"it fails with {type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+        return self._under(choice, trials.disagreement, self.shape, self.device, states, next(self.seeds))
 
     @staticmethod
     def _under(choice: Choice, function: Callable[..., Any], *arguments: Any) -> Any:
