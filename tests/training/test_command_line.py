@@ -30,6 +30,7 @@ def test_bare_command_starts_its_ranks_saves_on_ctrl_c_and_resumes(tmp_path):
     with subprocess.Popen(words, cwd=tmp_path, start_new_session=True, **pipes) as process:
         try:
             assert process.stdout.readline().startswith("Training: ")
+            assert process.stdout.readline().startswith("Speed switches on: ")
             assert process.stdout.readline().startswith("step 1/1000")
             os.killpg(process.pid, signal.SIGINT)  # as a terminal does
             out, err = process.communicate(timeout=200)

@@ -166,10 +166,11 @@ def backward(
     # These need no state, so the exchange runs beside them.
     d_scores = x.new_empty(spans * launcher.groups * launcher.teams, span, span, dtype=launcher.tiles.dtype)
     within = launcher.floats(spans, heads * launcher.blocks, 3, span)
-    dD = None if inputs.D is None else launcher.floats(spans * 2, heads, head_dim)
-    launcher.by_team(sum_score_gradients, 3, (x, dy, B, C), d_scores, within, dD)
-    if inputs.D is not None and dD is not None:
-        dD = dD.sum(0 if inputs.D.dim() == 2 else (0, 2))
+    per_channel = inputs.D is not None and inputs.D.dim() == 2
+    dD = None if inputs.D is None else launcher.floats(spans * 2, heads, head_dim if per_channel else launcher.blocks)
+    launcher.by_team(sum_score_gradients, 3, (x, dy, B, C), d_scores, within, dD, PER_CHANNEL=per_channel)
+    if dD is not None:
+        dD = dD.sum(0 if per_channel else (0, 2))
 
     # One buffer holds the states' gradients, and then the states.
     span_states = x.new_empty(spans, heads, head_dim, launcher.state_size, dtype=launcher.tiles.dtype)

@@ -48,7 +48,7 @@ def _team(team, teams, G, MEMBERS: tl.constexpr):
 @triton.jit(do_not_specialize=["teams"])
 def sum_score_gradients(
     x, x_row, x_token, dy, dy_row, dy_token, B, B_row, B_token, C, C_row, C_token, d_scores, within, dD,
-    decays, spans, teams, H: tl.constexpr, G: tl.constexpr,
+    decays, spans, teams, H: tl.constexpr, G: tl.constexpr, PER_CHANNEL: tl.constexpr,
     P: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, BLOCK_P: tl.constexpr,
     BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
 ):
@@ -57,7 +57,8 @@ def sum_score_gradients(
 
     `within` [spans,members,3,SPAN] takes sums over the span's own paths. For those that stay in one half, the first row
     has the paths that start at each token, before its step scales them, and the second those that cross it. For those
-    from the first half to the second, the last row has the same two in turn. `dD` is [spans,2,H,P].
+    from the first half to the second, the last row has the same two in turn. `dD` is [spans,2,members],
+    or PER_CHANNEL [spans,2,H,P].
     """
     blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
     HALF: tl.constexpr = SPAN // 2
@@ -97,9 +98,13 @@ def sum_score_gradients(
         tl.store(sums + crosses_at, tl.sum(tl.where(place[:, None] <= place[None, :], from_earlier, 0.0), 1))
         if dD is not None:
             if quarter != 1:
-                skipped = matmul(spare(tl.trans(x_tile)), dy_tile, DTYPE, PRECISION)
-                skipped = tl.sum(tl.where(lanes[:, None] == lanes[None, :], skipped, 0.0), 1)
-                tl.store(dD + ((span * 2 + quarter // 2) * H + head) * P + p, skipped, mask=p < P)
+                if PER_CHANNEL:
+                    skipped = matmul(spare(tl.trans(x_tile)), dy_tile, DTYPE, PRECISION)
+                    skipped = tl.sum(tl.where(lanes[:, None] == lanes[None, :], skipped, 0.0), 1)
+                    tl.store(dD + ((span * 2 + quarter // 2) * H + head) * P + p, skipped, mask=p < P)
+                else:
+                    own = tl.sum(tl.sum(tl.where(place[:, None] == place[None, :], pairs, 0.0), 1), 0)
+                    tl.store(dD + (span * 2 + quarter // 2) * (H * blocks) + member, own)
     tl.store(d_scores + team.to(tl.int64) * (SPAN * SPAN) + (j * SPAN + i), rounded(total, DTYPE))
 
 
