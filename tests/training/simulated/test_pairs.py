@@ -18,7 +18,7 @@ SMALL = [
     "model.layers=[mamba2, attention, hyena, mlp, mamba1, attention]",
     "model.mlp.size=32",
     "training={global_batch_size: 2, validation_samples: 1, schedule: constant, warmup_fraction: 0}",
-    "training.adam_eps=1e-4",  # or Adam makes a whole step of the rounding in a gradient that is nearly zero
+    "training.adam_eps=1e-2",  # or Adam makes a whole step of the rounding in a small gradient
 ]
 
 
