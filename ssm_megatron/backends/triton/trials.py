@@ -57,8 +57,8 @@ def disagreement(shape: Shape, device: torch.device, states: bool, seed: int) ->
         found = problem.solve("triton")
     except (torch.OutOfMemoryError, torch.AcceleratorError):  # no later candidate would get a fair trial
         raise
-    except Exception as error:  # a compiler can raise anything
-        return f"it fails with {type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+    except Exception as failure:  # a compiler can raise anything
+        return f"it fails with {type(failure).__name__}: {' '.join(str(failure).split())[-300:]}"
     expected = problem.solve("torch", torch.float64)
     tolerance = max(_TF32_TOLERANCE * uses_tf32(shape), *(_TOLERANCE[dtype] for _, dtype, _ in shape.tensors))
     faults = []
