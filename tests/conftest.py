@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+NEED_MEGATRON = ("convert", "docs", "launch", "mcore", "patches", "platforms")
+
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("SSM_MEGATRON_TUNING", "off")  # or each shape would pay for it on a GPU
 torch.set_num_threads(1)
@@ -32,7 +34,7 @@ def pytest_addoption(pluginmanager):
 
 def pytest_ignore_collect(collection_path, config):
     # The operators' GPU tests also run where only torch and Triton are installed.
-    if config.option.markexpr == "gpu" and collection_path.name in ("training", "npu"):
+    if config.option.markexpr == "gpu" and collection_path.name in NEED_MEGATRON:
         return importlib.util.find_spec("megatron") is None or None
     return None
 
@@ -61,7 +63,7 @@ def npu_operators(request, monkeypatch):
 @pytest.fixture
 def gpu_tiles(monkeypatch):
     """The interpreter otherwise takes tiles of its own for some kernels."""
-    prefix = "ssm_megatron.backends.triton."
+    prefix = "ssm_megatron.ops.backends.triton."
     modules = [module for name, module in sys.modules.items() if name.startswith(prefix)]
     for module in modules:
         if hasattr(module, "INTERPRETED") and not module.__name__.endswith(("_kernels", ".platform", ".tuning")):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar
 from unittest import mock
 
-from ssm_megatron.backends.choices import Choice
-from ssm_megatron.backends.triton import tuning
+from ssm_megatron.ops.backends.choices import Choice
+from ssm_megatron.ops.backends.triton import tuning
 
 Result = TypeVar("Result")
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import triton
 
-from ssm_megatron.backends import triton as backend
+from ssm_megatron.ops.backends import triton as backend
 
 
 @dataclass(frozen=True)

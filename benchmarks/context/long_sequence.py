@@ -12,9 +12,9 @@ import torch.distributed as dist
 from benchmarks.context import resident
 from benchmarks.context.ranks import on_ranks
 from benchmarks.figures import Figure, Record
-from ssm_megatron_launch.preflight import plan_job
+from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
-from ssm_megatron_launch.training import train
+from ssm_megatron_launch.train.loop import train
 
 _RECIPE = "tiny-mamba2"
 _SETTINGS = [

@@ -21,7 +21,7 @@ from benchmarks.measure import Key, seconds_in_turn
 
 Result = TypeVar("Result")
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "ssm_megatron_launch.training", "benchmarks.context.layers"])
+_context.set_forkserver_preload(["torch._dynamo", "ssm_megatron_launch.train.loop", "benchmarks.context.layers"])
 
 
 def start_server() -> None:

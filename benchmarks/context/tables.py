@@ -17,12 +17,12 @@ from megatron.core import parallel_state
 
 from benchmarks.context.ranks import as_fake_rank
 from benchmarks.figures import Figure, Record, table
-from ssm_megatron.backends import attention as kernels
-from ssm_megatron.backends.segments import Chunks
 from ssm_megatron.mixers import attention
+from ssm_megatron.ops.attention import varlen as kernels
 from ssm_megatron.parallel import ContextParallel, halo, state_scan, whole_sequence
 from ssm_megatron.parallel.context import Placement, place
 from ssm_megatron.parallel.regroup import regrouping
+from ssm_megatron.parallel.segments import Chunks
 from ssm_megatron_launch.data.batches import micro_batches
 from ssm_megatron_launch.recipes import Recipe, load_recipe
 

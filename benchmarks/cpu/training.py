@@ -14,12 +14,12 @@ from torch import Tensor
 
 from benchmarks.cpu.contest import Contest
 from benchmarks.figures import Record
-from ssm_megatron.backends.torch import products
-from ssm_megatron_launch.device import join_job
-from ssm_megatron_launch.groups import megatron_groups
+from ssm_megatron.ops.backends.torch import products
+from ssm_megatron_launch.job.device import join_job
+from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.recipes import Recipe, load_recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
-from ssm_megatron_launch.trainer import Trainer
+from ssm_megatron_launch.train.trainer import Trainer
 
 _ALWAYS = ["data.path=unused", "kernels.backend=torch", "training.precision=fp32"]
 # With the usual epsilon, Adam's first step is a gradient's sign, and near zero that is a matter of rounding.

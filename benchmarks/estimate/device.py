@@ -11,7 +11,7 @@ from benchmarks.compiled.offline import OfflineDriver
 from benchmarks.estimate import h100, launches
 from benchmarks.gpu.device import Call, Device, Gpu, Time
 from benchmarks.peers import interpreter
-from ssm_megatron.backends import triton as backend
+from ssm_megatron.ops.backends import triton as backend
 
 
 def pretend_h100() -> None:

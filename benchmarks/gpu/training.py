@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 def with_trainer(device: Device, name: str, case: str, shape: Shape, length: int, rows: int) -> Iterator[Figure]:
     if device.type == "meta":  # nothing is tuned, so the first step compiles quickly enough
         return
-    from ssm_megatron_launch.device import join_job
-    from ssm_megatron_launch.groups import megatron_groups
-    from ssm_megatron_launch.trainer import Trainer
+    from ssm_megatron_launch.job.device import join_job
+    from ssm_megatron_launch.job.groups import megatron_groups
+    from ssm_megatron_launch.train.trainer import Trainer
 
     recipe = recipe_of(shape, length, rows)
     texts = torch.randint(shape.vocab_size, ((device.rounds + 1) * rows, length + 1))
@@ -56,7 +56,7 @@ def _seconds(device: Device, step: Callable[[int], float]) -> float:
 
 
 def _figures(device: Device, name: str, case: str, shape: Shape, length: int, rate: float) -> Iterator[Figure]:
-    from ssm_megatron_launch.flops import peak_flops, training_flops
+    from ssm_megatron_launch.recipes.flops import peak_flops, training_flops
 
     note = f"the first {len(shape.layers)} of {shape.depth} layers"
     yield Figure(name, case, "tokens/s", rate, note=note)

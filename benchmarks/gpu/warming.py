@@ -86,7 +86,7 @@ def _compile_instead_of_launching(capability: int, multiprocessors: int, claims:
     from triton.runtime.errors import PTXASError
 
     from benchmarks.peers import interpreter
-    from ssm_megatron.backends import triton as backend
+    from ssm_megatron.ops.backends import triton as backend
 
     peers.fla_conv()  # it asks the real driver about the device when it is imported
     interpreter.stand_in_for_cuda(peers.mamba_ssm().modules.values())

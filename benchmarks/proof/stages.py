@@ -18,7 +18,7 @@ def operators(record: Record) -> int:
     from benchmarks.proof import outcomes
 
     workers = 1 if record.toy else min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
-    words = ["tests/ops", "tests/mixers", *(["-k", _REHEARSED] if record.toy else ["-m", "gpu"])]
+    words = ["tests/ops", "tests/parallel", "tests/mixers", *(["-k", _REHEARSED] if record.toy else ["-m", "gpu"])]
     words += [f"--numprocesses={workers}", "--dist=worksteal", "--max-worker-restart=100", "--tb=short", "--quiet"]
     return pytest.main(
         [*words, "-p", "no:cacheprovider", "-p", "benchmarks.proof.worker"], [outcomes.Saver(record.path)]

@@ -16,9 +16,9 @@ from torch import Tensor
 from benchmarks import peers
 from benchmarks.figures import Figure
 from benchmarks.gpu.device import DTYPE, Device
-from ssm_megatron.backends.interface import ConvInputs
-from ssm_megatron.backends.triton import sliding_conv
 from ssm_megatron.mixers import Mamba2Config
+from ssm_megatron.ops.backends.interface import ConvInputs
+from ssm_megatron.ops.backends.triton import sliding_conv
 from ssm_megatron.parallel.context import place
 
 _SCAN, _NORM = "mamba_ssm.ops.triton.ssd_combined", "mamba_ssm.ops.triton.layernorm_gated"

@@ -16,7 +16,7 @@ from benchmarks.peers import interpreter as peers_interpreter
 from benchmarks.quick_interpreter import quicken
 from benchmarks.traffic.meter import Launch, metered
 from ssm_megatron import ops
-from ssm_megatron.backends import triton as backend
+from ssm_megatron.ops.backends import triton as backend
 
 Scan = Callable[..., Tensor]
 _PASSES = ("forward", "backward")

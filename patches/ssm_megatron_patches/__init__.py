@@ -8,8 +8,9 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from ssm_megatron import backends, platforms
-from ssm_megatron.backends.switches import NpuOptions
+from ssm_megatron import platforms
+from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends.switches import NpuOptions
 from ssm_megatron.settings.graft import GraftSettings, graft_settings
 from ssm_megatron_patches import cpu, multi_tensor, npu, optimizer, optional
 from ssm_megatron_patches import flags as command_line
@@ -31,7 +32,7 @@ def apply(
     docs/grafting.md lists the settings. They come from the YAML file `config`, then the arguments, then `flags`,
     each over the last. `flags` is by default the process's command line.
     """
-    backends.check_name(backend)
+    dispatch.check_name(backend)
     words = sys.argv[1:] if flags is None else flags
     arguments = settings if backend == "auto" else settings | {"backend": backend}
     chosen = graft_settings(*([config] if config else []), arguments, *command_line.settings_in(words))
@@ -60,7 +61,8 @@ def _declared(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
     try:  # these import Megatron
         import megatron.core.models.gpt.gpt_layer_specs  # noqa: F401
 
-        from ssm_megatron_patches import adam, checkpoints, dealing, dropins, graft
+        from ssm_megatron_patches import adam, checkpoints, dropins, graft
+        from ssm_megatron_patches import context_batches as dealing
     except (ImportError, AttributeError) as error:
         raise PatchError(f"cannot patch this Megatron: {error}") from error
     finally:
@@ -72,10 +74,10 @@ def _declared(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
         patches += adaptation.patches()
     if settings.npu != NpuOptions():
         reason = f"the npu backend has {settings.npu}"
-        patches.append(Patch("ssm_megatron.backends:NPU", lambda _: settings.npu, reason))
+        patches.append(Patch("ssm_megatron.ops.dispatch:NPU", lambda _: settings.npu, reason))
     if settings.backend != "auto":
         backend = settings.backend
-        patches.append(Patch("ssm_megatron.backends:DEFAULT", lambda _: backend, f"the backend is {backend}"))
+        patches.append(Patch("ssm_megatron.ops.dispatch:DEFAULT", lambda _: backend, f"the backend is {backend}"))
     if settings.drop_ins != "never":
         patches += dropins.patches(always=settings.drop_ins == "always")
     if settings.graft:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, matmul
 from torch.overrides import TorchFunctionMode
 
-from ssm_megatron.backends.torch import products
+from ssm_megatron.ops.backends.torch import products
 from ssm_megatron.platforms import CPU
 from ssm_megatron_patches import redirection
 from ssm_megatron_patches.declaration import Patch

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssm_megatron import backends
-from ssm_megatron.backends.attention import repeat_groups
-from ssm_megatron.backends.interface import Request
+from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.attention.varlen import repeat_groups
+from ssm_megatron.ops.backends.interface import Request
 from ssm_megatron.platforms import Platform
 from ssm_megatron_patches import _for_this_megatron, cpu, optional, redirection
 from ssm_megatron_patches.declaration import Patch
@@ -38,14 +38,14 @@ def adapt_to_meta() -> Handle:
         *_attention_patches(),
         Patch("ssm_megatron.mcore.loss:_summarize", replace(_summaries), "compiled, it allocates only its results"),
         Patch("ssm_megatron.mcore.loss:_overwrite_with_gradient", replace(ignore), "compiled, it allocates nothing"),
-        *([] if isinstance(backends.load("triton"), str) else _triton_patches()),
+        *([] if isinstance(dispatch.load("triton"), str) else _triton_patches()),
     ]
     last_of_each = {patch.target: patch for patch in patches}
     return install_with_deferred(_for_this_megatron(list(last_of_each.values())), allow_clashes=True)
 
 
 def _attention_patches() -> list[Patch]:
-    kernels, reason = "ssm_megatron.backends.attention", "on the meta device, attention would hold its scores"
+    kernels, reason = "ssm_megatron.ops.attention.varlen", "on the meta device, attention would hold its scores"
     return [
         Patch(f"{kernels}:takes_flash", replace(_takes_flash), reason),
         Patch(f"{kernels}:takes_efficient", replace(lambda query, dropout: not dropout), reason),
@@ -62,9 +62,9 @@ def _summaries(logits: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
 def _triton_patches() -> list[Patch]:
     reason = "the Triton backend makes its buffers on the meta device, and launches nothing"
     return [
-        Patch("ssm_megatron.backends:PREFERRED", lambda preferred: preferred | {"meta": "triton"}, reason),
-        Patch("ssm_megatron.backends.triton:declines", _as_on_a_gpu, reason),
-        Patch("ssm_megatron.backends.triton.tiles:INTERPRETED", replace(False), reason, rebinds=False),
+        Patch("ssm_megatron.ops.dispatch:PREFERRED", lambda preferred: preferred | {"meta": "triton"}, reason),
+        Patch("ssm_megatron.ops.backends.triton:declines", _as_on_a_gpu, reason),
+        Patch("ssm_megatron.ops.backends.triton.tiles:INTERPRETED", replace(False), reason, rebinds=False),
         Patch("triton.runtime.jit:KernelInterface.__getitem__", replace(lambda kernel, grid: ignore), reason),
     ]
 

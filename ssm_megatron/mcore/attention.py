@@ -9,8 +9,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from ssm_megatron.backends.capture import table_cache
-from ssm_megatron.backends.segments import device_table
+from ssm_megatron.capture import table_cache
 from ssm_megatron.mcore.inference import CachedPacking
 from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers.attention import attend_to_earlier_keys, causal_attention, rotate
@@ -19,6 +18,7 @@ from ssm_megatron.mixers.cached_attention import cached_attention, own_positions
 from ssm_megatron.mixers.standard_layers import AttentionConfig
 from ssm_megatron.parallel.context import place
 from ssm_megatron.parallel.layouts import Layout
+from ssm_megatron.parallel.segments import device_table
 
 
 class CoreAttention(nn.Module):

@@ -8,8 +8,9 @@ from megatron.core.extensions import transformer_engine
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import nn
 
-from ssm_megatron import backends, platforms
+from ssm_megatron import platforms
 from ssm_megatron.mcore.inference import CachedPacking
+from ssm_megatron.ops import dispatch
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel
 from ssm_megatron.parallel.layouts import LayoutName
@@ -46,7 +47,7 @@ class StackOptions:
     @property
     def on_npu(self) -> bool:
         """Whether the npu backend will serve the layers."""
-        name = backends.DEFAULT if self.backend == "auto" else self.backend
+        name = dispatch.DEFAULT if self.backend == "auto" else self.backend
         return name == "npu" or (name in ("auto", "triton") and platforms.current() is platforms.NPU)
 
     def sequence(self, packing: Any, cp_group: Any, tokens: int) -> tuple[Boundaries | None, ContextParallel | None]:

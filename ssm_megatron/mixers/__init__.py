@@ -6,11 +6,11 @@
 from ssm_megatron.mixers import cached_ops
 from ssm_megatron.mixers.base import Mixer, Projections, project
 from ssm_megatron.mixers.cache import StateCache
-from ssm_megatron.mixers.hyena import Hyena
-from ssm_megatron.mixers.hyena_config import HyenaConfig, ImplicitFilter, MediumFilter, ModalFilter, ShortFilter
+from ssm_megatron.mixers.hyena.module import Hyena
+from ssm_megatron.mixers.hyena.settings import HyenaConfig, ImplicitFilter, MediumFilter, ModalFilter, ShortFilter
 from ssm_megatron.mixers.mamba1 import Mamba1, Mamba1Config
-from ssm_megatron.mixers.mamba2 import Mamba2
-from ssm_megatron.mixers.mamba2_config import Mamba2Config
+from ssm_megatron.mixers.mamba2.module import Mamba2
+from ssm_megatron.mixers.mamba2.settings import Mamba2Config
 from ssm_megatron.mixers.parameters import ParameterSpec, Split
 from ssm_megatron.mixers.standard_layers import AttentionConfig, MlpConfig, MoeConfig
 

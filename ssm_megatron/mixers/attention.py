@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from ssm_megatron import backends
-from ssm_megatron.backends import attention as kernels
-from ssm_megatron.backends.attention import Pieces
-from ssm_megatron.backends.capture import table_cache
-from ssm_megatron.backends.segments import device_table, ranges
-from ssm_megatron.backends.torch.attention import attend_in_blocks
+from ssm_megatron.capture import table_cache
 from ssm_megatron.mixers.standard_layers import AttentionConfig
+from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.attention import varlen as kernels
+from ssm_megatron.ops.attention.torch import attend_in_blocks
+from ssm_megatron.ops.attention.varlen import Pieces
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
+from ssm_megatron.parallel.segments import device_table, ranges
 from ssm_megatron.parallel.whole_sequence import gather_pasts
 
 _QUERY_BLOCK = 1024
@@ -73,10 +73,10 @@ def attend_in_pieces(
 
     Only with a `steady_shape` does torch choose a GPU's kernel. It may prefer cuDNN, which plans anew for each shape.
     """
-    npu = backends.ascend(backend, "attention", query, key, value)
+    npu = dispatch.ascend(backend, "attention", query, key, value)
     if not query.numel():
         return query
-    if npu and backends.NPU.fusion_attention:
+    if npu and dispatch.NPU.fusion_attention:
         return npu.attention(query, key, value, pieces, dropout)
     if not steady_shape and (output := kernels.attend_at_once(query, key, value, pieces, dropout)) is not None:
         return output

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from ssm_megatron import backends
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.parameters import Fill, ParameterSpec, draw, normal
 from ssm_megatron.mixers.settings import LayerConfig
+from ssm_megatron.ops import dispatch
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel
 
@@ -68,7 +68,7 @@ class Mixer(nn.Module, ABC):
         self.cache_key: Hashable = _Identity()  # names this mixer's entries in any cache
         self.tp_group = group = projections.group
         self.tp_rank, self.tp_size = (0, 1) if group is None else (group.rank(), group.size())
-        backends.check_name(backend)
+        dispatch.check_name(backend)
         settings.check(hidden_size)
         if obstacle := settings.tensor_parallel_obstacle(hidden_size, self.tp_size):
             legal = [n for n in range(1, 129) if not settings.tensor_parallel_obstacle(hidden_size, n)]

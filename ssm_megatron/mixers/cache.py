@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssm_megatron.backends.capture import kept_if_captured, refuse_capture, table_cache
-from ssm_megatron.backends.segments import device_table
+from ssm_megatron.capture import kept_if_captured, refuse_capture, table_cache
+from ssm_megatron.parallel.segments import device_table
 
 Slots = Sequence[int] | Tensor
 

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ssm_megatron.backends.attention import Pieces
-from ssm_megatron.backends.torch.attention import attend_to_visible
 from ssm_megatron.mixers.attention import attend_in_pieces
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.cached_ops import remember, token_positions
+from ssm_megatron.ops.attention.torch import attend_to_visible
+from ssm_megatron.ops.attention.varlen import Pieces
 from ssm_megatron.parallel.context import ContextParallel, place
 
 # Not cuDNN, which would make a new plan for every step, since the keys grow.

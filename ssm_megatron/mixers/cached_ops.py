@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ssm_megatron import ops
-from ssm_megatron.backends.interface import compute_dtype
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.ops import updates
+from ssm_megatron.ops.backends.interface import compute_dtype
 from ssm_megatron.parallel.context import ContextParallel, place
 from ssm_megatron.parallel.whole_sequence import gather_sequence
 

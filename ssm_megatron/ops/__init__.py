@@ -14,8 +14,9 @@ Arguments that the sequence operators share:
     backend: "reference", "torch", "triton", "npu" or "auto".
 """
 
-from ssm_megatron.backends import BackendError, choices, set_npu_options
+from ssm_megatron.ops.backends import choices
 from ssm_megatron.ops.conv import causal_conv
+from ssm_megatron.ops.dispatch import BackendError, set_npu_options
 from ssm_megatron.ops.long_conv import long_conv
 from ssm_megatron.ops.mamba1 import selective_scan
 from ssm_megatron.ops.mamba2 import ssd

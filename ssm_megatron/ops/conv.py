@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ssm_megatron import backends
-from ssm_megatron.backends.interface import Conv, ConvInputs, Gradients
+from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.arguments import Shapes
+from ssm_megatron.ops.backends.interface import Conv, ConvInputs, Gradients
 from ssm_megatron.ops.compiling import compilable
 from ssm_megatron.ops.sequence import Result, on_device, run_placed
 from ssm_megatron.parallel.boundaries import Boundaries
@@ -51,7 +51,7 @@ def causal_conv(
     placement, halo = place(x, cu_seqlens, cp), shapes["W"] - 1
     shapes.sizes |= {"S": placement.sequences, "W-1": halo}
     shapes.check_optional("state", state, "S W-1 C")
-    kernels = backends.select(backend, "causal_conv", x, weight, bias, state)
+    kernels = dispatch.select(backend, "causal_conv", x, weight, bias, state)
 
     def convolve(placement: Placement, x: Tensor) -> Result:
         conv, *arguments = kernels.causal_conv(x, weight, bias)

@@ -5,15 +5,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssm_megatron import backends
-from ssm_megatron.backends import fft
-from ssm_megatron.backends.interface import compute_dtype
-from ssm_megatron.backends.segments import Span
+from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.arguments import Shapes
+from ssm_megatron.ops.backends import fft
+from ssm_megatron.ops.backends.interface import compute_dtype
 from ssm_megatron.ops.compiling import compilable
 from ssm_megatron.ops.sequence import on_device
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, place, without_padding
+from ssm_megatron.parallel.segments import Span
 from ssm_megatron.parallel.whole_sequence import scatter_sequence, split_channels
 
 
@@ -51,7 +51,7 @@ def long_conv(
     longest = max(1, *(document.size for document in documents))
     own = taps[channels // (shapes["C"] // shapes["G"])] if isinstance(taps, Tensor) else taps(longest, channels)
     options = fft.FftOptions(convolve, x.dtype)
-    if (npu := backends.ascend(backend, "long_conv", x, own)) and convolve is None and not backends.NPU.fft:
+    if (npu := dispatch.ascend(backend, "long_conv", x, own)) and convolve is None and not dispatch.NPU.fft:
         options = fft.FftOptions(npu.convolve_long, torch.float32, pads_taps=False)
     with on_device(x.device):
         y = _each_document(whole, own.to(compute_dtype(x, own)), documents, options)

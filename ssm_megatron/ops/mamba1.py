@@ -2,14 +2,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ssm_megatron import backends
-from ssm_megatron.backends.decay import Rate
-from ssm_megatron.backends.interface import ScanInputs, ScanOptions, compute_dtype
+from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.arguments import Shapes, checked_limit
+from ssm_megatron.ops.backends.interface import ScanInputs, ScanOptions, compute_dtype
 from ssm_megatron.ops.compiling import compilable, state_dtype
 from ssm_megatron.ops.sequence import Result, run_placed, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, Placement, place
+from ssm_megatron.parallel.transitions import Rate
 
 
 def _empty_state(sequences: int, A: Tensor, **others: Any) -> Tensor:
@@ -59,7 +59,7 @@ def selective_scan(
     shapes.check_optional("state", state, "S C N")
     inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)
     options = ScanOptions(bool(dt_softplus), checked_limit(shapes, dt_limit), None)
-    kernels = backends.select(backend, "selective_scan", *inputs, state, state_size=shapes["N"])
+    kernels = dispatch.select(backend, "selective_scan", *inputs, state, state_size=shapes["N"])
 
     def scan(placement: Placement, **tokens: Tensor) -> Result:
         given = inputs._replace(**tokens)

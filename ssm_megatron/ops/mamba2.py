@@ -2,14 +2,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ssm_megatron import backends
-from ssm_megatron.backends.decay import Rate
-from ssm_megatron.backends.interface import ScanInputs, ScanOptions, compute_dtype
+from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.arguments import Shapes, checked_limit
+from ssm_megatron.ops.backends.interface import ScanInputs, ScanOptions, compute_dtype
 from ssm_megatron.ops.compiling import compilable, state_dtype
 from ssm_megatron.ops.sequence import Result, run_placed, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, Placement, place
+from ssm_megatron.parallel.transitions import Rate
 
 
 def _empty_state(sequences: int, x: Tensor, B: Tensor, **others: Any) -> Tensor:
@@ -65,7 +65,7 @@ def ssd(
     shapes.check_optional("state", state, "S H P N")
     inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)
     options = ScanOptions(bool(dt_softplus), checked_limit(shapes, dt_limit), chunk_size)
-    kernels = backends.select(backend, "ssd", *inputs, state, state_size=shapes["N"])
+    kernels = dispatch.select(backend, "ssd", *inputs, state, state_size=shapes["N"])
 
     def scan(placement: Placement, **tokens: Tensor) -> Result:
         rate = Rate(A[:, None, None])

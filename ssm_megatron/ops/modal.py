@@ -3,15 +3,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssm_megatron import backends
-from ssm_megatron.backends import fft
-from ssm_megatron.backends.decay import Rate
-from ssm_megatron.backends.interface import ModalInputs, compute_dtype
+from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.arguments import Shapes
+from ssm_megatron.ops.backends import fft
+from ssm_megatron.ops.backends.interface import ModalInputs, compute_dtype
 from ssm_megatron.ops.compiling import compilable, state_dtype
 from ssm_megatron.ops.sequence import Result, run_placed, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, Placement, place
+from ssm_megatron.parallel.transitions import Rate
 
 
 def _empty_state(sequences: int, x: Tensor, log_poles: Tensor, **others: Any) -> Tensor:
@@ -71,7 +71,7 @@ def modal_conv(
 
     in_parts = (shapes["G"], shapes["N"], -1)
     inputs = ModalInputs(x, log_poles.reshape(in_parts), residues.reshape(in_parts), D)
-    kernels = backends.select(backend, "modal_conv", *inputs, state, state_size=shapes["N"])
+    kernels = dispatch.select(backend, "modal_conv", *inputs, state, state_size=shapes["N"])
     kernel, options = (
         (fft.modal_conv, fft.FftOptions(convolve, x.dtype)) if method == "fft" else (kernels.modal_conv, None)
     )

@@ -3,9 +3,9 @@ from functools import partial
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ssm_megatron import backends
-from ssm_megatron.backends.interface import NormOptions
+from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.arguments import Shapes
+from ssm_megatron.ops.backends.interface import NormOptions
 from ssm_megatron.ops.compiling import compilable
 from ssm_megatron.ops.sequence import on_device
 from ssm_megatron.parallel.tensor import sum_over_neighbours
@@ -55,7 +55,7 @@ def gated_rms_norm(
         sum_over_ranks = partial(sum_over_neighbours, group=tp_group, span=group_size // channels)
 
     options = NormOptions(float(eps), min(group_size, channels), group_size, norm_before_gate, sum_over_ranks)
-    kernels = backends.select(backend, "gated_rms_norm", x, weight, z, bias)
+    kernels = dispatch.select(backend, "gated_rms_norm", x, weight, z, bias)
     with on_device(x.device):
         rows, gate = x.reshape(-1, channels), None if z is None else z.reshape(-1, channels)
         return kernels.gated_rms_norm(rows, weight, gate, bias, options).reshape(x.shape)

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ssm_megatron import platforms
-from ssm_megatron.backends.decay import Rate
-from ssm_megatron.backends.interface import Gradients, Scan, compute_dtype
+from ssm_megatron.ops.backends.interface import Gradients, Scan, compute_dtype
 from ssm_megatron.parallel.context import ContextParallel, Placement, without_padding
 from ssm_megatron.parallel.regroup import regrouping
 from ssm_megatron.parallel.state_scan import LocalRelay, StateScan
+from ssm_megatron.parallel.transitions import Rate
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -70,7 +70,7 @@ class _Scan(torch.autograd.Function):
         ctx.call = scan, inputs_type, options, placement
         relay = _relay(placement, rate, state, return_state)
         y, kept = scan.forward(inputs_type(*tensors), options, placement.segments, relay)
-        ctx.save_for_backward(rate.real, rate.turn, relay.received, relay.elapsed, *tensors, *kept)
+        ctx.save_for_backward(rate.real, rate.turn, relay.received, relay.total_step, *tensors, *kept)
         ctx.has_state = state is not None
         # Autograd forbids changing an output in place if it is a view, and detaching hides that.
         return y.detach(), None if relay.result is None else relay.result.detach()
@@ -79,10 +79,10 @@ class _Scan(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_leaving: Tensor | None) -> Gradients:
         scan, inputs_type, options, placement = ctx.call
-        real, turn, entering, elapsed, *saved = ctx.saved_tensors
+        real, turn, entering, total_step, *saved = ctx.saved_tensors
         count = len(inputs_type._fields)
         inputs, kept = inputs_type(*saved[:count]), tuple(saved[count:])
-        relay = _relay(placement, Rate(real, turn).transposed(), d_leaving, ctx.has_state, elapsed)
+        relay = _relay(placement, Rate(real, turn).transposed(), d_leaving, ctx.has_state, total_step)
         with on_device(dy.device):
             gradients = scan.backward(inputs, options, placement.segments, relay, entering, kept, dy)
         return None, relay.result, *gradients

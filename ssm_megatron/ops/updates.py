@@ -10,9 +10,9 @@ Nothing here reads a value on the host, so that a CUDA graph can capture it. Not
 import torch
 from torch import Tensor
 
-from ssm_megatron import backends
-from ssm_megatron.backends.interface import ModalInputs, ScanInputs, ScanOptions
+from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.arguments import Shapes, checked_limit
+from ssm_megatron.ops.backends.interface import ModalInputs, ScanInputs, ScanOptions
 from ssm_megatron.ops.compiling import compilable_step
 from ssm_megatron.ops.sequence import on_device
 
@@ -49,7 +49,7 @@ def conv_update(
     if capacity < halo:
         raise shapes.error(f"the state must hold at least W-1={halo} inputs, not {capacity}")
 
-    kernels = backends.select(backend, "conv_update", x, state, weight, bias)
+    kernels = dispatch.select(backend, "conv_update", x, state, weight, bias)
     with on_device(x.device):
         return kernels.conv_update(state, x, weight, bias, activation is not None, positions, slots)
 
@@ -92,7 +92,7 @@ def scan_update(
     limit = checked_limit(shapes, dt_limit)
 
     inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)
-    kernels = backends.select(backend, "scan_update", *inputs, state, state_size=shapes["N"])
+    kernels = dispatch.select(backend, "scan_update", *inputs, state, state_size=shapes["N"])
     with on_device(x.device):
         return kernels.scan_update(state, inputs, ScanOptions(bool(dt_softplus), limit, None), slots)
 
@@ -127,7 +127,7 @@ def modal_update(
     inputs = ModalInputs(
         x, log_poles.reshape(in_parts := (shapes["G"], shapes["N"], -1)), residues.reshape(in_parts), D
     )
-    kernels = backends.select(backend, "modal_update", *inputs, state, state_size=shapes["N"])
+    kernels = dispatch.select(backend, "modal_update", *inputs, state, state_size=shapes["N"])
     with on_device(x.device):
         return kernels.modal_update(state, inputs, slots)
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssm_megatron.backends.capture import refuse_capture
-from ssm_megatron.backends.segments import Span
+from ssm_megatron.capture import refuse_capture
+from ssm_megatron.parallel.segments import Span
 
 Boundaries = Tensor | Sequence[int]
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ssm_megatron.backends.segments import Segments, device_table
 from ssm_megatron.parallel.boundaries import Boundaries, read_boundaries, unmasked_runs
 from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron.parallel.layouts import (
@@ -19,6 +18,7 @@ from ssm_megatron.parallel.layouts import (
     length_multiple,
     refuse_inner_padding,
 )
+from ssm_megatron.parallel.segments import Segments, device_table
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssm_megatron.backends.capture import table_cache
-from ssm_megatron.backends.segments import Segments, device_table, edges_of, ranges
+from ssm_megatron.capture import table_cache
 from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
+from ssm_megatron.parallel.segments import Segments, device_table, edges_of, ranges
 
 
 class _Plan(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from ssm_megatron.backends.segments import Segments, Span, edges_of, ranges
+from ssm_megatron.parallel.segments import Segments, Span, edges_of, ranges
 
 LayoutName = Literal["contiguous", "zigzag", "zigzag_per_document"]
 

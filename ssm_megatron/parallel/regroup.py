@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ssm_megatron.backends.capture import table_cache
-from ssm_megatron.backends.segments import device_table, ranges
+from ssm_megatron.capture import table_cache
 from ssm_megatron.parallel.collectives import exchange
 from ssm_megatron.parallel.context import ContextParallel, Placement
 from ssm_megatron.parallel.layouts import Layout, build_layout
+from ssm_megatron.parallel.segments import device_table, ranges
 
 
 class _Route(NamedTuple):

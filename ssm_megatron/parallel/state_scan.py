@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssm_megatron.backends.capture import table_cache
-from ssm_megatron.backends.decay import Rate
-from ssm_megatron.backends.segments import device_table
+from ssm_megatron.capture import table_cache
 from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
+from ssm_megatron.parallel.segments import device_table
+from ssm_megatron.parallel.transitions import Rate
 
 
 class LocalRelay:
@@ -27,17 +27,17 @@ class LocalRelay:
     of the leaving and of the entering state.
     """
 
-    def __init__(self, rate: Rate, given: Tensor | None, wants_result: bool, elapsed: Tensor | None = None) -> None:
-        self.rate, self.given, self.wants_summary, self.elapsed = rate, given, wants_result, elapsed
+    def __init__(self, rate: Rate, given: Tensor | None, wants_result: bool, total_step: Tensor | None = None) -> None:
+        self.rate, self.given, self.wants_summary, self.total_step = rate, given, wants_result, total_step
         self.received = given
         self.result: Tensor | None = None
 
-    def send(self, summary: Tensor, elapsed: Tensor | None = None) -> None:
-        self.elapsed = self.elapsed if elapsed is None else elapsed
+    def send(self, summary: Tensor, total_step: Tensor | None = None) -> None:
+        self.total_step = self.total_step if total_step is None else total_step
         self.result = summary
         if self.given is not None:
-            assert self.elapsed is not None
-            self.result = self.rate.over(self.elapsed).advance(self.given, summary)
+            assert self.total_step is not None
+            self.result = self.rate.over(self.total_step).advance(self.given, summary)
 
     def pass_on(self) -> None:
         """Nothing travels."""
@@ -85,7 +85,7 @@ def _plan(layout: Layout, rank: int, has_state: bool, return_state: bool, device
 
 
 class StateScan:
-    """The `Relay` of a context-parallel group, with the attributes of `LocalRelay`. Backward passes `elapsed`.
+    """The `Relay` of a context-parallel group, with the attributes of `LocalRelay`. Backward passes `total_step`.
 
     Forward, `given` and `result` are the same on all ranks. Backward, each is this rank's share of a sum.
     """
@@ -96,14 +96,14 @@ class StateScan:
         rate: Rate,
         given: Tensor | None,
         wants_result: bool,
-        elapsed: Tensor | None = None,
+        total_step: Tensor | None = None,
     ) -> None:
         assert placement.group is not None
         self.group, self.ranks, self.rank = placement.group, placement.layout.ranks, placement.rank
-        self.rate, self.given, self.wants_result, self.elapsed = rate, given, wants_result, elapsed
+        self.rate, self.given, self.wants_result, self.total_step = rate, given, wants_result, total_step
         self.received: Tensor | None = None
         self.result: Tensor | None = None
-        self.reverse = elapsed is not None
+        self.reverse = total_step is not None
         has_given = given is not None
         has_state, return_state = (wants_result, has_given) if self.reverse else (has_given, wants_result)
         self.plan = plan = _plan(placement.layout, self.rank, has_state, return_state, rate.real.device)
@@ -111,12 +111,12 @@ class StateScan:
         self.wants_summary = plan.documents > 0
         self.round_two: Transfer | None = None
 
-    def send(self, summary: Tensor, elapsed: Tensor | None = None) -> None:
+    def send(self, summary: Tensor, total_step: Tensor | None = None) -> None:
         """Round one: slice r of each summary goes to rank r."""
         self.shape = summary.shape
         outgoing = self._slices(summary[self.senders.local])
-        if elapsed is not None:  # it rides along as one more column
-            by_row = elapsed[self.senders.local].expand(-1, *self.shape[1:-1], 1)
+        if total_step is not None:  # it rides along as one more column
+            by_row = total_step[self.senders.local].expand(-1, *self.shape[1:-1], 1)
             outgoing = torch.cat([outgoing, self._slices(by_row)], dim=-1)
         extra = 0
         if self.reverse and self.given is not None:
@@ -158,8 +158,8 @@ class StateScan:
         """This rank's slice of every summary, and of what each document's fold starts from."""
         arrived = self.round_one.wait()
         if not self.reverse:
-            self.elapsed = arrived.new_zeros(self.plan.depth, self.plan.documents, arrived.shape[1], 1)
-            self.elapsed[self.senders.slots] = arrived[..., -1:]
+            self.total_step = arrived.new_zeros(self.plan.depth, self.plan.documents, arrived.shape[1], 1)
+            self.total_step[self.senders.slots] = arrived[..., -1:]
             return arrived[..., :-1], None if self.given is None else self._slices(self.given)[self.rank]
         if self.given is None:
             return arrived, None
@@ -168,9 +168,9 @@ class StateScan:
 
     def _fold(self, summaries: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
         """What reaches each (depth, document), and what comes out at the end. Empty slots pass states through."""
-        assert self.elapsed is not None
+        assert self.total_step is not None
         rate = self.rate.map(lambda values: self._slices(values.expand(1, *self.shape[1:-1], -1))[self.rank])
-        decay = rate.over(self.elapsed)
+        decay = rate.over(self.total_step)
         states = summaries.new_zeros(self.plan.depth + 1, self.plan.documents, *summaries.shape[1:])
         before, after = (states[1:], states[:-1]) if self.reverse else (states[:-1], states[1:])
         order = range(self.plan.depth)[::-1] if self.reverse else range(self.plan.depth)

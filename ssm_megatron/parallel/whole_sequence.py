@@ -7,11 +7,11 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ssm_megatron.backends.capture import table_cache
-from ssm_megatron.backends.segments import device_table, ranges
+from ssm_megatron.capture import table_cache
 from ssm_megatron.parallel.collectives import exchange
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
+from ssm_megatron.parallel.segments import device_table, ranges
 
 
 class _Order(NamedTuple):

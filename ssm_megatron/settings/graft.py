@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PrivateAttr, ValidationError
 
-from ssm_megatron.backends import BackendName
-from ssm_megatron.backends.switches import NpuOptions
 from ssm_megatron.errors import SettingsError
 from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config
+from ssm_megatron.ops.backends.switches import NpuOptions
+from ssm_megatron.ops.dispatch import BackendName
 from ssm_megatron.parallel.layouts import LayoutName
 from ssm_megatron.settings.keys import Section, checked_keys, describe
 from ssm_megatron.settings.places import Places

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from ssm_megatron.backends import attention as kernels
 from ssm_megatron.mixers.attention import attend_in_pieces, attend_to_earlier_keys
 from ssm_megatron.mixers.cache import LayerCache, StateCache
 from ssm_megatron.mixers.cached_attention import cached_attention
+from ssm_megatron.ops.attention import varlen as kernels
 from support.attention import LAYOUTS, Kernels, check, problems_for
 from support.problems import TOLERANCE, assert_agree
 from support.ranks import run_ranks

@@ -5,7 +5,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.compiled.candidates import each_candidate
-from ssm_megatron.backends import triton as backend
+from ssm_megatron.ops.backends import triton as backend
 from support.ahead_of_time import SMALL, compiled, described, kernels_in_source, layers
 from support.problems import TOLERANCE, assert_agree, conv_problem
 from support.steps import STEP_PROBLEMS, check_steps

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ssm_megatron.backends import capture
+from ssm_megatron import capture
 from ssm_megatron.mixers import StateCache
 from support.mixers import VARIANTS, build, randomized
 from support.problems import SEQUENCE_PROBLEMS, assert_agree, long_conv_problem, norm_problem

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ssm_megatron import ops
-from ssm_megatron.backends.triton import modal, tiles
+from ssm_megatron.ops.backends.triton import modal, tiles
 from support.problems import (
     TOLERANCE,
     assert_agree,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ssm_megatron.backends.torch import products
+from ssm_megatron.ops.backends.torch import products
 from support.problems import ssd_problem
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ssm_megatron.backends.splitting import claim_gradient, split
+from ssm_megatron.ops.backends.splitting import claim_gradient, split
 
 
 class Square(torch.autograd.Function):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ssm_megatron import ops
-from ssm_megatron.backends.torch import blocks
+from ssm_megatron.ops.backends.torch import blocks
 from support.problems import assert_agree, conv_problem, selective_problem, ssd_problem
 
 TORCH = ("torch", "cpu")

@@ -6,8 +6,8 @@ import torch
 from benchmarks.traffic.meter import metered
 from benchmarks.traffic.scan import without_running
 from ssm_megatron import ops
-from ssm_megatron.backends.interface import Request
-from ssm_megatron.backends.triton import declines, tiles
+from ssm_megatron.ops.backends.interface import Request
+from ssm_megatron.ops.backends.triton import declines, tiles
 from support.problems import (
     SEQUENCE_PROBLEMS,
     TOLERANCE,

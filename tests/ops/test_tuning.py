@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from ssm_megatron import ops
-from ssm_megatron.backends import BackendError, choices
-from ssm_megatron.backends.triton import norm, tiles, trials, tuning
 from ssm_megatron.errors import SettingsError
+from ssm_megatron.ops.backends import choices
+from ssm_megatron.ops.backends.triton import norm, tiles, trials, tuning
+from ssm_megatron.ops.dispatch import BackendError
 from support.problems import conv_problem, modal_problem, norm_problem, selective_problem, ssd_problem
 from support.targets import needs_interpreter, triton_targets
 
@@ -143,7 +144,7 @@ def test_too_little_memory_to_tune_costs_a_warning(bench, monkeypatch, caplog):
 
 
 def test_a_failure_of_the_torch_backend_is_not_blamed_on_a_candidate(bench, monkeypatch):
-    monkeypatch.setattr("ssm_megatron.backends.torch.gated_rms_norm", Mock(side_effect=KeyError("no handle")))
+    monkeypatch.setattr("ssm_megatron.ops.backends.torch.gated_rms_norm", Mock(side_effect=KeyError("no handle")))
     with pytest.raises(KeyError, match=r"(?s)no handle.*while tuning gated_rms_norm"):
         bench.tiles()
 

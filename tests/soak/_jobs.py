@@ -14,8 +14,8 @@ import torch
 
 from ssm_megatron.storage.manifest import has_manifest, verify
 from ssm_megatron_launch import cli
+from ssm_megatron_launch.checkpointing.stored import checkpoint_of, saved_steps
 from ssm_megatron_launch.recipes import load_recipe
-from ssm_megatron_launch.stored import checkpoint_of, saved_steps
 from support.ranks import warm_server
 from support.runs import MEASURED, metrics, stored_tensors
 

@@ -24,9 +24,9 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.compiled.candidates import each_candidate
 from benchmarks.compiled.offline import compile_instead_of_launching
-from ssm_megatron.backends import triton as backend
-from ssm_megatron.backends.interface import NormOptions
-from ssm_megatron.backends.triton import tiles
+from ssm_megatron.ops.backends import triton as backend
+from ssm_megatron.ops.backends.interface import NormOptions
+from ssm_megatron.ops.backends.triton import tiles
 from support.problems import (
     SEQUENCE_PROBLEMS,
     conv_problem,

@@ -11,9 +11,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from ssm_megatron_launch import convert, load_model
-from ssm_megatron_launch.preflight import plan_job
+from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
-from ssm_megatron_launch.training import train
+from ssm_megatron_launch.train.loop import train
 
 VOCABULARY = 48
 TOKENS = torch.randint(VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(0))

@@ -24,8 +24,8 @@ def mamba2(settings, weights, hidden):
     B, C = (t.unflatten(-1, (settings.groups, -1)).repeat_interleave(heads // settings.groups, 2) for t in (B, C))
     dt = F.softplus(dt + weights["dt_bias"]).clamp(*settings.dt_limit or (0, None))
 
-    elapsed = (dt * -weights["A_log"].exp()).cumsum(0)
-    decay = (elapsed[:, None] - elapsed[None]).exp() * torch.ones(len(x), len(x)).tril()[..., None, None]
+    total_step = (dt * -weights["A_log"].exp()).cumsum(0)
+    decay = (total_step[:, None] - total_step[None]).exp() * torch.ones(len(x), len(x)).tril()[..., None, None]
     y = torch.einsum("ijbh,ibhn,jbhn,jbh,jbhp->ibhp", decay, C, B, dt, x) + weights["D"].view(heads, -1) * x
 
     def norm(values):

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ssm_megatron.backends.torch import blocks
-from ssm_megatron_launch.groups import megatron_groups
-from ssm_megatron_launch.trainer import Trainer
+from ssm_megatron.ops.backends.torch import blocks
+from ssm_megatron_launch.job.groups import megatron_groups
+from ssm_megatron_launch.train.trainer import Trainer
 
 
 class _Samples:

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ssm_megatron_launch.preflight import plan_job
+from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
-from ssm_megatron_launch.training import train
+from ssm_megatron_launch.train.loop import train
 from support.ranks import run_ranks
 
 QUICK = ["training.steps=8", "training.validation_samples=5", "data.sequence_length=48", "training.micro_batch_size=2"]

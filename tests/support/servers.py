@@ -18,9 +18,9 @@ _PRELOADED = [
     "pytest",
     "hypothesis",
     "support.usable",
-    "ssm_megatron.backends.triton",
-    "ssm_megatron_launch.training",
-    "ssm_megatron_launch.launcher",
+    "ssm_megatron.ops.backends.triton",
+    "ssm_megatron_launch.train.loop",
+    "ssm_megatron_launch.train.launcher",
     "ssm_megatron_launch.monitoring.events",
     WRITER,
 ]

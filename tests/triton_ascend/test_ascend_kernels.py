@@ -8,9 +8,9 @@ import mlir_text
 import pytest
 import torch
 
-from ssm_megatron.backends import triton as backend
-from ssm_megatron.backends.interface import NormOptions
-from ssm_megatron.backends.triton import gated_rms_norm, platform, tiles
+from ssm_megatron.ops.backends import triton as backend
+from ssm_megatron.ops.backends.interface import NormOptions
+from ssm_megatron.ops.backends.triton import gated_rms_norm, platform, tiles
 from support.ahead_of_time import GPU_ONLY, kernels_in_source
 from support.problems import (
     TOLERANCE,

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ssm_megatron.backends import triton as backend
-from ssm_megatron.backends.interface import Request
-from ssm_megatron.backends.triton import platform
+from ssm_megatron.ops.backends import triton as backend
+from ssm_megatron.ops.backends.interface import Request
+from ssm_megatron.ops.backends.triton import platform
 from support.ahead_of_time import GPU_ONLY, kernels_in_source
 from support.problems import boundaries, conv_problem, modal_problem, norm_problem, selective_problem, ssd_problem
 

@@ -8,9 +8,9 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from ssm_megatron.backends.segments import device_table, edges_of
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.layouts import length_multiple
+from ssm_megatron.parallel.segments import device_table, edges_of
 from ssm_megatron_launch.recipes import Recipe
 
 _FIELDS = ("tokens", "labels", "loss_mask")

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from ssm_megatron import backends, platforms
-from ssm_megatron.backends import choices
-from ssm_megatron_launch.device import join_job
+from ssm_megatron import platforms
+from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends import choices
 from ssm_megatron_launch.doctor import machine
 from ssm_megatron_launch.doctor.collectives import check_collectives
 from ssm_megatron_launch.doctor.operators import check_operators
 from ssm_megatron_launch.doctor.results import Outcome, outcome_table, worst_of_ranks
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.kernel_options import checked_kernels, parse_switches
+from ssm_megatron_launch.job.device import join_job
+from ssm_megatron_launch.job.kernel_options import checked_kernels, parse_switches
 from ssm_megatron_launch.recipes.schema import DTYPES
 
 __all__ = ["examine", "self_test"]
@@ -34,7 +35,7 @@ def examine(backend: str, npu_switches: Sequence[str]) -> int:
     if cached := machine.cached_choices():
         show(cached)
     choices.configure(False)  # no model has the checks' shapes
-    with backends.npu_options(kernels.npu):
+    with dispatch.npu_options(kernels.npu):
         show(machine.backend_choices(kernels.backend, platform))
         machine.require_backend(kernels.backend, platform)
         if in_job and not dist.is_initialized():

@@ -6,9 +6,10 @@ import platform as python_platform
 
 import torch
 
-from ssm_megatron import apex, backends, platforms
-from ssm_megatron.backends import choices
-from ssm_megatron.backends.interface import Request
+from ssm_megatron import apex, platforms
+from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends import choices
+from ssm_megatron.ops.backends.interface import Request
 from ssm_megatron_launch.doctor.results import table
 from ssm_megatron_launch.errors import UserError
 
@@ -69,15 +70,15 @@ def backend_choices(backend: str, platform: platforms.Platform) -> str:
         *([name, *_choice(backend, _request(name, platform))] for name in _OPERATORS),
         *([name, *_ascend_choice(backend, _request(name, platform))] for name in _ONLY_ASCEND),
     ]
-    others = [[name, backends.declines(name, _request("ssd", platform)) or "usable"] for name in backends.CONCRETE]
-    if backends.declines("npu", _request("gated_rms_norm", platform)) is None:
-        others.append(["npu switches", ", ".join(f"{k}={str(on).lower()}" for k, on in vars(backends.NPU).items())])
+    others = [[name, dispatch.declines(name, _request("ssd", platform)) or "usable"] for name in dispatch.CONCRETE]
+    if dispatch.declines("npu", _request("gated_rms_norm", platform)) is None:
+        others.append(["npu switches", ", ".join(f"{k}={str(on).lower()}" for k, on in vars(dispatch.NPU).items())])
     return f"{table('Backends', others)}\n\n{table(f'Choices for backend {backend}', rows)}"
 
 
 def _choice(backend: str, request: Request) -> tuple[str, str]:
-    wanted = backends.PREFERRED.get(request.device_type, "torch") if backend == "auto" else backend
-    reason = backends.declines(wanted, request)
+    wanted = dispatch.PREFERRED.get(request.device_type, "torch") if backend == "auto" else backend
+    reason = dispatch.declines(wanted, request)
     if reason is None:
         return wanted, f"the first choice on {request.device_type}" if backend == "auto" else "it was named"
     return "torch" if backend == "auto" and wanted != "npu" else "none", f"{wanted} declines: {reason}"
@@ -91,6 +92,6 @@ def _ascend_choice(backend: str, request: Request) -> tuple[str, str]:
 
 def require_backend(backend: str, platform: platforms.Platform) -> None:
     request = _request("ssd", platform)
-    if backend != "auto" and (reason := backends.declines(backend, request)):
-        working = " or ".join(name for name in backends.CONCRETE if not backends.declines(name, request))
+    if backend != "auto" and (reason := dispatch.declines(backend, request)):
+        working = " or ".join(name for name in dispatch.CONCRETE if not dispatch.declines(name, request))
         raise UserError(f"the {backend} backend cannot run here: {reason}. On this machine {working} would work")

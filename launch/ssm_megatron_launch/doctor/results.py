@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ssm_megatron_launch.device import host_group
+from ssm_megatron_launch.job.device import host_group
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 Tensors = Mapping[str, Tensor]

@@ -12,14 +12,15 @@ import torch.distributed as dist
 from pydantic import ValidationError
 
 import ssm_megatron_patches
-from ssm_megatron import backends, platforms
+from ssm_megatron import platforms
+from ssm_megatron.ops import dispatch
 from ssm_megatron.settings.keys import describe
-from ssm_megatron_launch.device import join_job
+from ssm_megatron_launch.checkpointing.stored import StoredModel, open_stored
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.kernel_options import checked_kernels
-from ssm_megatron_launch.preflight import check_kernels
+from ssm_megatron_launch.job.device import join_job
+from ssm_megatron_launch.job.kernel_options import checked_kernels
+from ssm_megatron_launch.job.preflight import check_kernels
 from ssm_megatron_launch.recipes import Recipe
-from ssm_megatron_launch.stored import StoredModel, open_stored
 
 if TYPE_CHECKING:
     from ssm_megatron_launch.inference.model import LanguageModel
@@ -60,11 +61,11 @@ def load_model(
         stack.enter_context(ssm_megatron_patches.adapt())
         _hold_groups(stack, tensor_parallel, context_parallel)
         from ssm_megatron_launch.inference.model import LanguageModel  # these import Megatron, which is now safe
-        from ssm_megatron_launch.model import model_of, transformer_config
-        from ssm_megatron_launch.weights import load_weights
+        from ssm_megatron_launch.job.model import model_of, transformer_config
+        from ssm_megatron_launch.job.weights import load_weights
 
         switches = recipe.kernels.npu if npu else None
-        with backends.npu_options(switches or backends.NPU):
+        with dispatch.npu_options(switches or dispatch.NPU):
             module = model_of(recipe, transformer_config(recipe)).to(platforms.current().current_device())
         load_weights(module, stored.folder)
         return LanguageModel(module.eval().requires_grad_(False), stored, stack.pop_all(), switches)

@@ -11,20 +11,20 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
-from ssm_megatron import backends
-from ssm_megatron.backends.switches import NpuOptions
 from ssm_megatron.mcore.inference import CachedPacking
 from ssm_megatron.mixers.cache import Slots, StateCache
+from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends.switches import NpuOptions
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.boundaries import Boundaries, read_boundaries
 from ssm_megatron.parallel.context import place
 from ssm_megatron.parallel.whole_sequence import gather_sequence
+from ssm_megatron_launch.checkpointing.stored import StoredModel
 from ssm_megatron_launch.data.tokenizers import Tokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.inference.evaluation import Evaluation, evaluate
 from ssm_megatron_launch.inference.generation import Completion, Prompt, Token, completions, stream
 from ssm_megatron_launch.inference.tokens import is_scalar
-from ssm_megatron_launch.stored import StoredModel
 
 
 class LanguageModel:
@@ -121,7 +121,7 @@ class LanguageModel:
         if not len(tokens):
             return next(self.module.parameters()).new_empty(0, self.module.config.hidden_size)
         embedded = self.module.embedding(tokens[None], None)
-        with backends.npu_options(self._npu or backends.NPU):
+        with dispatch.npu_options(self._npu or dispatch.NPU):
             return self.module.decoder(embedded, None, packed_seq_params=packing)[:, 0]
 
     @torch.no_grad()

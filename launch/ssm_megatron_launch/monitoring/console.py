@@ -6,8 +6,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
 from ssm_megatron_launch.monitoring.metrics import Figures
+from ssm_megatron_launch.monitoring.units import format_bytes, format_duration, format_flops
 from ssm_megatron_launch.recipes.schema import Training
-from ssm_megatron_launch.units import format_bytes, format_duration, format_flops
 
 
 class Console:

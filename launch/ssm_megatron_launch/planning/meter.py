@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ssm_megatron_launch.planning import valueless
+from ssm_megatron_launch.planning import shape_only as valueless
 
 
 @dataclass

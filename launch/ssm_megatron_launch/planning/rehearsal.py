@@ -19,13 +19,13 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
 from ssm_megatron.apex import ApexOptions
-from ssm_megatron.backends import BackendError
+from ssm_megatron.ops.dispatch import BackendError
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.model import count_parameters, model_of, transformer_config
+from ssm_megatron_launch.job.model import count_parameters, model_of, transformer_config
+from ssm_megatron_launch.job.switches import planned_switches
 from ssm_megatron_launch.planning.meter import Meter, Usage
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.schema import Kernels
-from ssm_megatron_launch.switches import planned_switches
 
 _META = torch.device("meta")
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ssm_megatron_launch.monitoring.units import format_bytes, format_flops
 from ssm_megatron_launch.planning.layouts import USABLE, fits
 from ssm_megatron_launch.recipes import Recipe
-from ssm_megatron_launch.units import format_bytes, format_flops
 
 _MODES = {"without_recompute": "no", "with_recompute": "yes"}
 _BACKENDS = {"auto": "a GPU's kernels", "triton": "the Triton kernels", "torch": "the torch backend"}

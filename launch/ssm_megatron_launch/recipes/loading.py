@@ -130,7 +130,7 @@ def _merged(sources: Sequence[Settings]) -> Settings:
 
 
 def _brought_by_init_from(own: Settings) -> Settings | None:
-    from ssm_megatron_launch.stored import open_stored  # which imports this package
+    from ssm_megatron_launch.checkpointing.stored import open_stored  # which imports this package
 
     name = own.values.get("init_from")
     # A resolved recipe has every key, and must open when the model that it started from is gone.

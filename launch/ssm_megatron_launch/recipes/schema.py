@@ -21,10 +21,10 @@ from pydantic import (
 )
 
 from ssm_megatron.apex import ApexOptions
-from ssm_megatron.backends import BackendName
-from ssm_megatron.backends.switches import NpuOptions
 from ssm_megatron.errors import SettingsError, UserError
 from ssm_megatron.mixers import AttentionConfig, HyenaConfig, Mamba1Config, Mamba2Config, MlpConfig, MoeConfig
+from ssm_megatron.ops.backends.switches import NpuOptions
+from ssm_megatron.ops.dispatch import BackendName
 from ssm_megatron.parallel.layouts import LayoutName
 from ssm_megatron.settings.keys import Section
 from ssm_megatron.settings.places import Places

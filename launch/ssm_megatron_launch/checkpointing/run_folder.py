@@ -1,0 +1,176 @@
+"""A run's folder: which checkpoints it has, and whether a recipe may resume from them."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ssm_megatron.storage.files import DamagedError, reading, sync, write_atomically, write_file
+from ssm_megatron.storage.manifest import Entry, has_manifest, verify, write_manifest
+from ssm_megatron_launch.checkpointing.stored import (
+    CHECKPOINT_VERSION,
+    checkpoint_of,
+    read_checkpoint_description,
+    saved_steps,
+)
+from ssm_megatron_launch.data.corpus import Corpus
+from ssm_megatron_launch.data.tokenizers import COMPANIONS, JsonTokenizer
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes import Recipe, dump_recipe, load_recipe
+
+# What a resumed run must share with its checkpoint: the model, and the order of the data.
+_FIXED = ("init_from", "model.", "data.", "training.seed", "training.global_batch_size")
+_FREE = ("model.dropout", "model.mamba2.chunk_size", "data.path", "data.tokenizer", "model.hyena.modal.method")
+
+
+class RunFolder:
+    """The methods that change it are for the rank that holds its lock."""
+
+    def __init__(self, recipe: Recipe, corpora: Sequence[Corpus]) -> None:
+        self.recipe = recipe
+        self.path = Path(os.path.expanduser(recipe.output))
+        self.metrics = self.path / "metrics.jsonl"
+        self.sample_index = self.path / ".sample-index"
+        self.corpora = [
+            {key: getattr(corpus, key) for key in ("fingerprint", "digest", "weight")} for corpus in corpora
+        ]
+        self.origin: dict[str, Any] = {}  # of the converted model that the run started from
+        self._tokenizer_files: dict[str, bytes] = {}  # each checkpoint has them, so that the model can move
+
+    def checkpoint(self, step: int) -> Path:
+        return checkpoint_of(self.path, step)
+
+    def partial_checkpoint(self, step: int, writer: str) -> Path:
+        """Each job has its own, which a rank that outlives an earlier job therefore cannot write into."""
+        return self.checkpoint(step).with_suffix(f".{writer}.partial")
+
+    def saved_steps(self) -> list[int]:
+        return saved_steps(self.path)
+
+    def resume_step(self) -> int:
+        """The last saved step that looks whole, or 0. Raises if this recipe cannot continue from it.
+
+        It reads no tensors, so training may yet find damage and start earlier.
+        """
+        try:
+            existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        except OSError as error:
+            raise UserError(f"output: {error}") from None
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise UserError(f"output: {existing} is not a folder that can be written to")
+        for step in reversed(self.saved_steps()):
+            with contextlib.suppress(DamagedError):
+                self.check_resumable(step)
+                return step
+        return 0
+
+    def is_finished(self) -> bool:
+        """Whether the last step's checkpoint is whole, and nothing is left to clear away."""
+        last = self.recipe.training.steps
+        if self.saved_steps()[-1:] != [last] or self._leftovers():
+            return False
+        try:
+            self.check_resumable(last)
+            verify(self.checkpoint(last))
+        except DamagedError:
+            return False
+        return not self._surplus()
+
+    def check_resumable(self, step: int) -> dict[str, Any]:
+        """Returns the checkpoint's description. Raises `DamagedError` for all damage but that inside tensors."""
+        checkpoint = self.checkpoint(step)
+        description = read_checkpoint_description(checkpoint)
+        verify(checkpoint, tensors=False)
+        saved, asked = (dict(flat_keys(r.model_dump())) for r in (_recipe_of(checkpoint), self.recipe))
+        keys = [key for key in saved | asked if key.startswith(_FIXED) and asked.get(key) != saved.get(key)]
+        keys = [key for key in keys if key not in _FREE]
+        changes = [f"{key} was {saved.get(key)} and is {asked.get(key)}" for key in keys]
+        with reading(checkpoint, "checkpoint.json"):
+            if not self._has_corpora(description["corpora"]) and not any(key.startswith("data.") for key in keys):
+                changes.append("data.path and data.tokenizer give other tokens or weights")
+        if changes:
+            raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Choose another output to start anew")
+        if step > self.recipe.training.steps:
+            raise UserError(f"{self.path} is at step {step}, past training.steps={self.recipe.training.steps}")
+        self.origin = description.get("origin", {})
+        return description
+
+    def clear_leftovers(self) -> None:
+        """Removes what a stopped job left half written or half removed."""
+        for leftover in self._leftovers():
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def begin(self) -> None:
+        """Records the recipe. The newest checkpoint must be known to be whole."""
+        if isinstance(tokenizer := self.recipe.data.load_tokenizer(), JsonTokenizer):  # read now, as they may yet move
+            paths = {"tokenizer.json": tokenizer.path} | {name: tokenizer.path.with_name(name) for name in COMPANIONS}
+            self._tokenizer_files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+        self._prune()
+        (self.path / "checkpoints").mkdir(exist_ok=True)
+        write_atomically(self.path / "recipe.yaml", dump_recipe(self.recipe))
+        with contextlib.suppress(PermissionError):  # a parent may allow entering and not listing
+            sync(self.path.absolute().parent)
+
+    def set_aside(self, step: int, reason: str) -> Path:
+        """Renames a checkpoint, so that it is neither loaded nor removed."""
+        checkpoint = self.checkpoint(step)
+        names = (checkpoint.with_suffix(f".{reason}{f'-{n}' if n > 1 else ''}") for n in itertools.count(1))
+        return checkpoint.rename(next(name for name in names if not name.exists()))
+
+    def publish(self, partial: Path, step: int, skipped_steps: int, sealed: Mapping[str, Entry]) -> None:
+        """Completes and renames a checkpoint that all ranks have written, and only then drops old ones."""
+        progress = {"version": CHECKPOINT_VERSION, "step": step, "skipped_steps": skipped_steps}
+        description = {**progress, "corpora": self.corpora, "origin": self.origin}
+        write_file(partial / "recipe.yaml", dump_recipe(self.recipe).encode())
+        write_file(partial / "checkpoint.json", json.dumps(description, indent=2).encode())
+        for name, content in self._tokenizer_files.items():
+            write_file(partial / name, content)
+        write_manifest(partial, sealed)
+        partial.rename(self.checkpoint(step))
+        sync(partial.parent)
+        self._prune()
+
+    def _has_corpora(self, saved: list[dict[str, Any]]) -> bool:
+        pairs = zip(saved, self.corpora, strict=True)
+        return len(saved) == len(self.corpora) and all(theirs.items() <= ours.items() for theirs, ours in pairs)
+
+    def _leftovers(self) -> list[Path]:
+        return list(self.path.glob("checkpoints/step-*.partial"))
+
+    def _surplus(self) -> list[int]:
+        """None while steps are being skipped: the run may have diverged, and then needs its older checkpoints."""
+        steps, keep = self.saved_steps(), self.recipe.checkpoint.keep
+        if (
+            not keep
+            or len(steps) <= keep
+            or read_checkpoint_description(self.checkpoint(steps[-1])).get("skipped_steps")
+        ):
+            return []
+        return steps[:-keep]
+
+    def _prune(self) -> None:
+        for step in self._surplus():  # renamed first, so that a half-removed one is not taken for a checkpoint
+            old = self.checkpoint(step).rename(self.partial_checkpoint(step, "old"))
+            # On NFS a file that is being read cannot go yet. That must not end the run; the next start clears it.
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def _recipe_of(checkpoint: Path) -> Recipe:
+    try:
+        return load_recipe(checkpoint / "recipe.yaml")
+    except UserError as error:
+        if has_manifest(checkpoint):  # which has shown the file to be as it was written
+            raise
+        raise DamagedError(f"{checkpoint} is damaged at recipe.yaml: {error}") from None
+
+
+def flat_keys(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if isinstance(value, dict):
+            yield from flat_keys(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

@@ -1,0 +1,1 @@
+"""From a recipe to a model on its ranks, for every command that runs one."""

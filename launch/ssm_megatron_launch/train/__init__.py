@@ -1,0 +1,1 @@
+"""`train`: starting the ranks of a run, its loop, and saving and resuming."""

@@ -1,0 +1,79 @@
+"""What all ranks of a job must have in common."""
+
+import collections
+import hashlib
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ssm_megatron
+import ssm_megatron_launch
+import ssm_megatron_patches
+from ssm_megatron import platforms
+from ssm_megatron_launch.checkpointing.run_folder import flat_keys
+from ssm_megatron_launch.cluster.failures import DisagreementError
+from ssm_megatron_launch.cluster.store import name_ranks
+from ssm_megatron_launch.job.preflight import Job
+from ssm_megatron_launch.recipes import Recipe
+
+Facts = dict[str, str]
+
+_COMPARED_BY_CONTENT = ("data.path", "data.tokenizer")  # nodes may keep their copies in different places
+_MOST_LISTED = 12
+
+
+def setup_facts(recipe: Recipe) -> Facts:
+    """What is known before any data is read."""
+    software = {
+        "the version of ssm-megatron": f"{_version('ssm-megatron')} (source {_source_digest()})",
+        "the version of torch": str(torch.__version__),
+        "the version of megatron-core": _version("megatron-core"),
+        "the kind of device": platforms.current().noun,
+    }
+    keys = flat_keys(recipe.model_dump())
+    return software | {
+        key: json.dumps(value, ensure_ascii=False) for key, value in keys if key not in _COMPARED_BY_CONTENT
+    }
+
+
+def job_facts(job: Job) -> Facts:
+    corpora = [corpus.digest[:12] + f" with weight {corpus.weight}" * bool(corpus.weight) for corpus in job.corpora]
+    tokenizer = json.dumps(job.recipe.data.load_tokenizer().unique_identifiers, sort_keys=True)
+    return {
+        "the fingerprint of the data in data.path": " + ".join(corpora),
+        "the fingerprint of data.tokenizer": hashlib.sha256(tokenizer.encode()).hexdigest()[:12],
+        f"the step to resume from in {job.recipe.output}": str(job.start),
+    }
+
+
+def require_agreement(by_rank: list[Facts]) -> None:
+    differences = []
+    for name in dict.fromkeys(name for facts in by_rank for name in facts):
+        holders: dict[Any, list[int]] = collections.defaultdict(list)
+        for rank, facts in enumerate(by_rank):
+            holders[facts.get(name, "absent")].append(rank)
+        if len(holders) > 1:
+            differences.append(f"{name} is " + ", and ".join(f"{v} on {name_ranks(r)}" for v, r in holders.items()))
+    if len(differences) > _MOST_LISTED:
+        differences[_MOST_LISTED:] = [f"and {len(differences) - _MOST_LISTED} more"]
+    if differences:
+        raise DisagreementError("\n  ".join(["the ranks disagree:", *differences]))
+
+
+def _version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:  # a checkout on PYTHONPATH
+        return "unknown"
+
+
+def _source_digest() -> str:
+    """Two checkouts of different commits may have one version number."""
+    digest = hashlib.sha256()
+    for package in (ssm_megatron, ssm_megatron_launch, ssm_megatron_patches):
+        for path in sorted(Path(package.__path__[0]).rglob("[!.]*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:8]

@@ -1,0 +1,133 @@
+"""Runs a job: inside torchrun's, in this process, or on ranks that it starts."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from ssm_megatron import platforms
+from ssm_megatron_launch.cluster.agent import Supervisor
+from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED
+from ssm_megatron_launch.cluster.nodes import Nodes
+from ssm_megatron_launch.cluster.signals import ignore_stop_signals, take_postponed_signal
+from ssm_megatron_launch.cluster.store import own_place
+from ssm_megatron_launch.cluster.watchdog import joined_team
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.job.device import join_job
+from ssm_megatron_launch.job.preflight import Job, check_devices, plan_job
+from ssm_megatron_launch.recipes import Recipe, load_recipe
+from ssm_megatron_launch.recipes.schema import Parallel
+from ssm_megatron_launch.train.agreement import job_facts, require_agreement, setup_facts
+from ssm_megatron_patches.optional import hide_broken_packages, hide_unusable_apex
+
+_SECONDS_WITHOUT_A_RECIPE = 60.0  # how long a rank that cannot read its recipe waits to tell the others
+_HCCL_TICK = 68  # seconds; the first Atlas training products count in these
+
+
+def launch_training(name: str, overrides: Sequence[str]) -> int:
+    """Returns the exit status."""
+    if "RANK" in os.environ:
+        return _train_in_team(name, overrides)
+    recipe = load_recipe(name, overrides)
+    _prepare_process(recipe)
+    job = plan_job(recipe)
+    if _has_finished(job):
+        return FINISHED
+    if recipe.parallel.ranks > 1:
+        return Supervisor(Nodes(recipe.parallel.ranks), recipe.parallel.timeout_seconds).run(
+            ["train", name, *overrides]
+        )
+    return _run_rank(job, None)
+
+
+def launch_node(name: str, overrides: Sequence[str], nodes: Nodes) -> int:
+    """Starts this node's ranks of a job, and returns their exit status."""
+    timeout, mistake = Parallel().timeout_seconds, None
+    for count in range(nodes.fewest, nodes.most + 1):
+        try:
+            timeout, mistake = load_recipe(name, overrides, count * nodes.ranks_each).parallel.timeout_seconds, None
+            break
+        except UserError as error:
+            mistake = error
+    if nodes.most == 1:
+        check_devices(nodes.ranks_each)
+    if mistake is not None:
+        if nodes.most == 1:
+            raise mistake
+        timeout = _SECONDS_WITHOUT_A_RECIPE  # the node still joins, or the others would wait for it
+    return Supervisor(nodes, timeout, mistake).run(["train", name, *overrides])
+
+
+def start_ranks(count: int, arguments: Sequence[str]) -> int:
+    """Runs a command that saves nothing on local ranks, and returns their exit status."""
+    supervisor = Supervisor(Nodes(count), Parallel().timeout_seconds, trains=False)
+    status = supervisor.run(arguments)
+    return 128 + supervisor.requests.first if status == STOPPED and supervisor.requests.first else status
+
+
+def default_ranks() -> int:
+    platform = platforms.current()
+    return platform.device_count() if platform.is_accelerator else 1
+
+
+def _train_in_team(name: str, overrides: Sequence[str]) -> int:
+    _, size = own_place()
+    try:
+        recipe = load_recipe(name, overrides, size)
+        timeout, mistake = recipe.parallel.timeout_seconds, None
+    except UserError as error:
+        timeout, mistake = _SECONDS_WITHOUT_A_RECIPE, error
+    with joined_team(timeout, mistake) as team:
+        _prepare_process(recipe)
+        team.decide("the start", setup_facts(recipe), require_agreement)
+        job = plan_job(recipe)
+
+        def has_finished(by_rank: list[dict[str, str]]) -> bool:
+            require_agreement(by_rank)
+            return _has_finished(job)
+
+        if team.decide("preparing the data", job_facts(job), has_finished):
+            return FINISHED
+        return _run_rank(job, team.group_store)
+
+
+def _prepare_process(recipe: Recipe) -> None:
+    # These are read when the device starts, which the next steps may cause.
+    if recipe.parallel.tensor > 1:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap relies on launch order
+    if recipe.kernels.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("HCCL_DETERMINISTIC", "true")
+        os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")  # Transformer Engine's attention insists
+    for name, seconds in hccl_timeouts(recipe.parallel.timeout_seconds).items():
+        os.environ.setdefault(name, str(seconds))
+    hide_broken_packages()
+    hide_unusable_apex()
+
+
+def hccl_timeouts(timeout: float) -> dict[str, int]:
+    """HCCL has limits of its own beside a process group's, and accepts only some values."""
+    # An operation must give up before the group's watchdog does, or HCCL logs no cause.
+    earlier = max(1, math.ceil(timeout) - 1)
+    return {
+        "HCCL_EXEC_TIMEOUT": min(earlier // _HCCL_TICK, 255) * _HCCL_TICK or earlier,
+        "HCCL_CONNECT_TIMEOUT": min(max(math.ceil(timeout), 120), 7200),
+    }
+
+
+def _has_finished(job: Job) -> bool:
+    if finished := job.folder.is_finished():
+        print(f"{job.folder.path} has finished its {job.start} steps. Raise training.steps to go on.", flush=True)
+    return finished
+
+
+def _run_rank(job: Job, store: dist.Store | None) -> int:
+    from ssm_megatron_launch.train.loop import train  # Megatron takes seconds to import
+
+    take_postponed_signal()
+    join_job(store, job.recipe.parallel.timeout_seconds)
+    status = train(job)
+    ignore_stop_signals()
+    dist.destroy_process_group()
+    return status

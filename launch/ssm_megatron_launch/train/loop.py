@@ -1,0 +1,150 @@
+"""The training loop of one rank."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from ssm_megatron import apex, platforms
+from ssm_megatron_launch.checkpointing.consensus import Consensus
+from ssm_megatron_launch.checkpointing.lock import locked
+from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED
+from ssm_megatron_launch.cluster.save_timer import SaveTimer
+from ssm_megatron_launch.doctor import self_test
+from ssm_megatron_launch.job.groups import megatron_groups
+from ssm_megatron_launch.job.preflight import Job
+from ssm_megatron_launch.monitoring import Monitor
+from ssm_megatron_launch.train import tuning
+from ssm_megatron_launch.train.divergence import retreat
+from ssm_megatron_launch.train.resuming import restore
+from ssm_megatron_launch.train.sample_index import open_datasets
+from ssm_megatron_launch.train.saving import Saver
+from ssm_megatron_launch.train.stopping import StopRequest
+from ssm_megatron_launch.train.trainer import Trainer
+
+
+def train(job: Job) -> int:
+    """Returns the exit status: 0 when the run has finished, and 75 when it saved and stopped early.
+
+    A full disk, a held lock, damage and divergence raise the same `UserError` on every rank.
+    """
+    recipe, folder = job.recipe, job.folder
+    leads, consensus = dist.get_rank() == 0, Consensus(folder.path)
+    if recipe.kernels.deterministic:
+        torch.use_deterministic_algorithms(True)
+    with (
+        StopRequest(recipe.training.time_limit_minutes) as stop,
+        megatron_groups(recipe),
+        contextlib.ExitStack() as stack,
+    ):
+        if platforms.current() is platforms.NPU if recipe.kernels.self_test is None else recipe.kernels.self_test:
+            self_test(recipe.kernels.backend, recipe.training.precision)
+        with consensus.together():
+            tuning.begin(recipe.kernels.tuning)
+            if leads:
+                stack.enter_context(locked(folder.path))
+                folder.clear_leftovers()
+        trainer = Trainer(recipe)
+        job = dataclasses.replace(job, start=restore(trainer, job, consensus))
+        with consensus.together():
+            if leads:
+                folder.begin()
+        samples, validation = open_datasets(job, consensus)
+        headline = _headline(job, _count_parameters(trainer))
+        with consensus.together():
+            _announce(headline)
+            _announce(trainer.switches.describe())
+            monitor = stack.enter_context(Monitor(job))
+        saver = stack.enter_context(Saver(folder, trainer, consensus))
+        step = _Loop(job, trainer, monitor, saver, consensus, stop).run(samples, validation)
+        if step == recipe.training.steps:
+            return FINISHED
+        reasons: list[str | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(reasons, stop.reason)
+        with consensus.together():
+            _announce(f"Stopped by {next(filter(None, reasons))} and saved step {step}. The same command resumes.")
+        return STOPPED
+
+
+@dataclasses.dataclass
+class _Loop:
+    job: Job
+    trainer: Trainer
+    monitor: Monitor
+    saver: Saver
+    consensus: Consensus
+    stop: StopRequest
+
+    def run(self, samples: Any, validation: Any) -> int:
+        """Returns the last step, which is saved. It takes at least one, so that a requeued job always gains."""
+        training, step, stopping = self.job.recipe.training, self.job.start, False
+        timer = SaveTimer()
+        while step < training.steps and not stopping:
+            step += 1
+            figures = self._step(step, samples)
+            if validation is not None and _due(step, training.validate_every, training.steps):
+                figures["validation_loss"] = self.trainer.validate(validation)
+            chosen = tuning.summary() if step == self.job.start + 1 else []
+            with self.consensus.deferring():
+                for line in chosen:
+                    _announce(line)
+                self.monitor.record(step, figures)
+            flags = self.stop.reason is not None, self.saver.is_busy, timer.is_due
+            stopping, is_writing, is_late = self.consensus.poll(*flags)
+            if not is_writing:
+                self.saver.advance()
+            if stopping or is_late or _due(step, self.job.recipe.checkpoint.every, training.steps):
+                with self.consensus.together():
+                    self.monitor.sync()  # a checkpoint must not be ahead of the metrics
+                self.saver.save(step)
+                timer.restart()
+        self.saver.finish()
+        return step
+
+    def _step(self, step: int, samples: Any) -> dict[str, Any]:
+        with contextlib.ExitStack() as watch:
+            with self.consensus.deferring():
+                watch.enter_context(self.monitor.watching(step))
+            figures = self.trainer.step(step, samples)
+            with self.consensus.deferring():
+                watch.close()  # which may write a trace
+        if self.trainer.skipped_steps > self.job.recipe.training.max_skipped_steps:
+            self.saver.finish()
+            with self.consensus.together():
+                if dist.get_rank() == 0:
+                    raise retreat(self.job.folder, step, self.trainer.skipped_steps, figures["loss"])
+        return figures
+
+
+def _due(step: int, every: int | None, last: int) -> bool:
+    return step == last or (every is not None and step % every == 0)
+
+
+def _announce(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+def _count_parameters(trainer: Trainer) -> int:
+    """Each once: not a tied copy, and not one that every tensor-parallel rank holds."""
+    first = parallel_state.get_tensor_model_parallel_rank() == 0
+    own = [p for p in trainer.module.parameters() if not getattr(p, "shared", False)]
+    count = sum(p.numel() for p in own if first or getattr(p, "tensor_model_parallel", False))
+    total = torch.tensor(count, device=trainer.device)
+    dist.all_reduce(total, group=parallel_state.get_model_parallel_group())
+    return int(total)
+
+
+def _headline(job: Job, parameters: int) -> str:
+    recipe, parallel = job.recipe, job.recipe.parallel
+    layout = f"TP{parallel.tensor} x CP{parallel.context} x PP{parallel.pipeline} x DP{parallel.data}"
+    action = f"Resuming from step {job.start}" if job.start else "Training"
+    parts = [part for part, wanted in vars(recipe.kernels.apex).items() if apex.uses(part, wanted)]
+    fused = f", apex for {' and '.join(parts)}" if parts else ""
+    return (
+        f"{action}: {parameters:,} parameters in {recipe.training.precision}, {layout} on {platforms.current().type}, "
+        f"{job.backend} backend{fused}, into {job.folder.path}"
+    )

@@ -1,0 +1,60 @@
+"""Gives a trainer the state that its job starts from."""
+
+import torch.distributed as dist
+
+from ssm_megatron.storage.files import DamagedError
+from ssm_megatron.storage.manifest import has_manifest, verify
+from ssm_megatron_launch.checkpointing.consensus import Consensus, from_first_rank
+from ssm_megatron_launch.checkpointing.run_folder import RunFolder
+from ssm_megatron_launch.cluster.exits import say
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.job.preflight import Job
+from ssm_megatron_launch.train import tuning
+from ssm_megatron_launch.train.trainer import Trainer
+
+
+def restore(trainer: Trainer, job: Job, consensus: Consensus) -> int:
+    """A collective, under the folder's lock. Returns the step of the newest whole checkpoint, or 0 for a new run."""
+    folder = job.folder
+    damage: dict[int, DamagedError] = {}
+    for step in from_first_rank(folder.saved_steps())[::-1]:
+        try:
+            _load(trainer, folder, step, consensus)
+        except DamagedError as error:
+            damage[step] = error
+            continue
+        with consensus.together():
+            for damaged, found in damage.items() if dist.get_rank() == 0 else ():
+                aside = folder.set_aside(damaged, "damaged")
+                say(f"warning: {found}. It is kept as {aside.name}, and step {step} is used")
+        return step
+    if damage:  # nothing is moved, or a scheduler's next try would quietly start from the beginning
+        raise UserError(
+            f"{next(iter(damage.values()))}. No earlier checkpoint is whole; "
+            f"restore one from a copy, or remove {folder.path / 'checkpoints'} to start anew"
+        )
+    if job.start:
+        raise UserError(f"{folder.checkpoint(job.start)} was removed while the job started")
+    if job.initial is not None:
+        with consensus.together():
+            verify(job.initial.folder, optimizer=False, rank=dist.get_rank(), ranks=dist.get_world_size())
+        with consensus.together():
+            trainer.start_from(job.initial.folder)
+    return 0
+
+
+def _load(trainer: Trainer, folder: RunFolder, step: int, consensus: Consensus) -> None:
+    checkpoint = folder.checkpoint(step)
+    with consensus.together():
+        description = folder.check_resumable(step)
+        verify(checkpoint, rank=dist.get_rank(), ranks=dist.get_world_size())
+        chosen = tuning.read(checkpoint)
+    with consensus.together():
+        try:
+            trainer.load(checkpoint)
+        except DamagedError as error:
+            if has_manifest(checkpoint):  # the files are as written, so an earlier checkpoint would fare no better
+                raise UserError(str(error)) from None
+            raise
+    trainer.skipped_steps = description.get("skipped_steps", 0)
+    tuning.resume(chosen)

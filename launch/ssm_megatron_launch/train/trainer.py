@@ -1,0 +1,204 @@
+"""One rank's model, optimizer and schedule. All three are Megatron's own."""
+
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor
+
+from ssm_megatron import platforms
+from ssm_megatron.mcore.checkpoints import Snapshot, load_state
+from ssm_megatron_launch.data.batches import MicroBatch, micro_batches
+from ssm_megatron_launch.job.device import local_device
+from ssm_megatron_launch.job.model import model_of, transformer_config
+from ssm_megatron_launch.job.switches import choose_switches
+from ssm_megatron_launch.job.weights import load_weights
+from ssm_megatron_launch.recipes import Recipe
+from ssm_megatron_launch.train.overlap import prepare_overlapped_gather, start_userbuffers
+from ssm_megatron_launch.train.pipeline import feed
+from ssm_megatron_launch.train.update import Update
+
+_LEAST_LOSS_SCALE = 1.0
+
+
+class Trainer:
+    """Megatron's process groups must exist, and the patches be applied."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.device = recipe, local_device()
+        self.skipped_steps = 0  # in a row, apart from fp16's search for its loss scale
+        training = recipe.training
+        self._seed(0)
+        self.switches = choose_switches(recipe)
+        self.config = config = transformer_config(recipe, self.switches.on)
+        if config.tp_comm_overlap:
+            tokens = training.micro_batch_size * recipe.data.sequence_length // recipe.parallel.context
+            start_userbuffers(config, tokens)
+        self.module = model_of(recipe, config, switches=self.switches.on).to(self.device)
+        self._gathers_late = "overlap_gather" in self.switches.on
+        ddp_config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=True,
+            use_distributed_optimizer=True,
+            overlap_param_gather=self._gathers_late,
+        )
+        module = self.module if training.precision == "fp32" else Float16Module(config, self.module)
+        self.model = DistributedDataParallel(config, ddp_config, module)
+        if self._gathers_late:
+            prepare_overlapped_gather(self.model, self.module.decoder.layers)
+
+        optimizer_config = OptimizerConfig(
+            lr=training.lr,
+            min_lr=training.lr * training.final_lr_fraction,
+            weight_decay=training.weight_decay,
+            adam_beta1=training.adam_betas[0],
+            adam_beta2=training.adam_betas[1],
+            adam_eps=training.adam_eps,
+            clip_grad=training.clip_norm,
+            fp16=config.fp16,
+            bf16=config.bf16,
+            params_dtype=config.params_dtype,
+            initial_loss_scale=2**16,
+            min_loss_scale=_LEAST_LOSS_SCALE,
+            use_distributed_optimizer=True,
+            overlap_param_gather=self._gathers_late,
+        )
+        overrides = get_standard_config_overrides(optimizer_config) | {
+            ParamKey(attr="_no_weight_decay"): {"wd_mult": 0.0}
+        }
+        self.optimizer = get_megatron_optimizer(optimizer_config, [self.model], overrides)
+        self.scheduler = OptimizerParamScheduler(
+            self.optimizer,
+            init_lr=0.0,
+            max_lr=optimizer_config.lr,
+            min_lr=optimizer_config.min_lr,
+            lr_warmup_steps=training.warmup,
+            lr_decay_steps=training.steps,
+            lr_decay_style=training.schedule,
+            start_wd=training.weight_decay,
+            end_wd=training.weight_decay,
+            wd_incr_steps=training.steps,
+            wd_incr_style="constant",
+        )
+        config.grad_scale_func = self.optimizer.scale_loss
+        config.finalize_model_grads_func = finalize_model_grads
+        config.no_sync_func = self.model.no_sync
+
+    def step(self, step: int, dataset: Any) -> dict[str, Any]:
+        """Step `step`, counted from 1. Its samples, rate and dropout follow from that number alone.
+
+        If its loss or gradient is not finite, no rank changes a weight or a moment, and `grad_norm` is None.
+        It waits for the device once, to learn that.
+        """
+        training = self.recipe.training
+        self.scheduler.step(step - self.scheduler.num_steps)
+        self._seed(step)
+        self.model.train()
+        self.model.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        first = (step - 1) * training.global_batch_size
+        sums = self._loss_sums(dataset, first, training.global_batch_size, forward_only=False)
+        update = Update(self.optimizer)
+        sums = torch.cat([sums, update.squared_norm(self.device).to(sums.dtype)[None]])
+        dist.all_reduce(sums)  # over all ranks, so that they decide alike
+        total, tokens, squared_norm, scale = torch.cat([sums, self.optimizer.get_loss_scale().to(sums.dtype)]).tolist()
+        loss, can_scale_down = total / tokens, scale > _LEAST_LOSS_SCALE
+        norm = update.apply(squared_norm, scale, training.clip_norm) if math.isfinite(loss) else None
+        if norm is not None:
+            self.skipped_steps = 0
+        elif not (can_scale_down and math.isfinite(loss)):
+            self.skipped_steps += 1
+        return {"loss": loss, "grad_norm": norm, "lr": self.scheduler.get_lr({})}
+
+    @torch.no_grad()
+    def validate(self, dataset: Any) -> float:
+        self.model.eval()
+        sums = self._loss_sums(dataset, 0, len(dataset), forward_only=True)
+        dist.all_reduce(sums)
+        return float(sums[0] / sums[1])
+
+    def gather_weights(self) -> None:
+        """A collective. With `overlap_gather`, the other ranks' updates otherwise come in the next forward pass."""
+        if self._gathers_late:
+            self.model.start_param_sync(force_sync=True)
+
+    def snapshot(self, copy: bool) -> Snapshot:
+        self.gather_weights()
+        state = self._sharded_state(is_loading=False)
+        if scaler := state["optimizer"].get("grad_scaler"):
+            scaler["scale"] = scaler["scale"].cpu()  # every rank unpickles the first one's, and would open its GPU
+        return Snapshot(state, copy)
+
+    def load(self, folder: Path) -> None:
+        state = load_state(self._sharded_state(is_loading=True), folder)
+        self.module.load_state_dict(state["model"])
+        # Of the saved groups only the step counts: the recipe decides the rates and betas.
+        saved = state["optimizer"]["optimizer"]
+        step = {
+            "step": max(group.get("step", 0) for group in saved["param_groups"])
+        }  # apex counts none in an empty one
+        saved["param_groups"] = [group | step | {"params": []} for group in self.optimizer.param_groups]
+        self.optimizer.load_state_dict(state["optimizer"])
+
+    def start_from(self, folder: Path) -> None:
+        """Takes the weights alone."""
+        load_weights(self.module, folder)
+        self.optimizer.reload_model_params()  # its float32 copies were made from the initial values
+
+    def _sharded_state(self, is_loading: bool) -> dict[str, Any]:
+        metadata = {
+            "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
+            "distrib_optim_sharding_type": "fully_reshardable",
+            "chained_optim_avoid_prefix": True,
+        }
+        state = {"model": self.module.sharded_state_dict(metadata=metadata)}
+        return state | {"optimizer": self.optimizer.sharded_state_dict(state, is_loading, metadata=metadata)}
+
+    def _loss_sums(self, dataset: Any, first: int, samples: int, forward_only: bool) -> Tensor:
+        """This rank's sum of token losses and its count of tokens, on the device."""
+        recipe = self.recipe
+        rows, length = recipe.training.micro_batch_size, recipe.data.sequence_length
+        count = -(-samples // (rows * recipe.parallel.data))
+        sums = get_forward_backward_func()(
+            forward_step_func=self._forward,
+            model=self.model,
+            num_microbatches=count,
+            seq_length=rows * length if recipe.data.pack else length,
+            micro_batch_size=1 if recipe.data.pack else rows,
+            forward_only=forward_only,
+            **feed(self.config, micro_batches(recipe, dataset, first, count, self.device)),
+        )
+        # Only the last stage has losses, and its tensor-parallel ranks count equally in both sums.
+        return torch.stack([torch.zeros(2, device=self.device), *sums]).to(platforms.current().widest_float).sum(0)
+
+    def _forward(self, batches: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        batch, packing = next(batches), None
+        if batch.cu_seqlens is not None:
+            packing = PackedSeqParams(qkv_format="thd", cu_seqlens_q=batch.cu_seqlens, cu_seqlens_kv=batch.cu_seqlens)
+
+        def loss_of(token_losses: Tensor) -> tuple[Tensor, Tensor]:
+            # Every training micro-batch scores the same number of tokens, however unevenly its ranks hold them.
+            total = (token_losses * batch.scored).sum()
+            tokens = self.recipe.training.micro_batch_size * self.recipe.data.sequence_length
+            return total / tokens, torch.stack([total.detach(), batch.scored.sum()])
+
+        return model(batch.tokens, None, None, labels=batch.labels, packed_seq_params=packing), loss_of
+
+    def _seed(self, step: int) -> None:
+        """Ranks that hold the same tokens must drop the same values, and all others different ones."""
+        place = [parallel_state.get_data_parallel_rank(with_context_parallel=True)]
+        place.append(parallel_state.get_pipeline_model_parallel_rank())
+        place.append(parallel_state.get_tensor_model_parallel_rank() if self.recipe.parallel.sequence else 0)
+        seed = np.random.SeedSequence([self.recipe.training.seed, step, *place]).generate_state(1)
+        tensor_parallel.model_parallel_cuda_manual_seed(int(seed[0]))

@@ -1,0 +1,3 @@
+from ssm_megatron.ops.backends.triton import ASCEND
+
+__all__ = ["ASCEND"]

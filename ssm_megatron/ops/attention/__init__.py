@@ -1,0 +1,1 @@
+"""Causal attention over pieces of any lengths."""

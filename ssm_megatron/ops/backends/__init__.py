@@ -1,0 +1,1 @@
+"""What the operators' kernels share. No backend communicates with other ranks."""

@@ -1,0 +1,169 @@
+"""Training on the npu backend: on CPU tensors, and on a simulated device of type "npu"."""
+
+import collections
+import functools
+import shutil
+import sys
+
+import pytest
+import torch.distributed as dist
+
+import ssm_megatron_patches
+from ssm_megatron import platforms
+from ssm_megatron_launch.data.datasets import build_datasets
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.job.groups import megatron_groups
+from ssm_megatron_launch.job.preflight import plan_job
+from ssm_megatron_launch.recipes import load_recipe
+from ssm_megatron_launch.train.loop import train as train_job
+from ssm_megatron_launch.train.trainer import Trainer
+from ssm_megatron_patches import npu
+from support.ascend import operators, wheel
+from support.ascend.documented import documented
+from support.ranks import run_ranks
+from support.runs import QUICK, assert_same_run, layout, run
+from support.scripts import assert_same_figures, train
+from support.simulator import device
+
+SHORT = ["training.steps=3", "training.global_batch_size=2", "training.validation_samples=2"]
+# What Megatron itself uses and Ascend's pages leave out. docs/ascend.md lists the same.
+MEGATRONS_COLLECTIVES = (
+    "_allgather_base_",
+    "_reduce_scatter_base_",
+    "allgather_into_tensor_coalesced_",
+    "reduce_scatter_tensor_coalesced_",
+)
+MEGATRONS_OWN = {
+    ("moe", "gather", "bfloat16"),
+    ("moe", "index_add_", "bfloat16"),
+    ("moe", "scatter_", "float32"),
+    ("step", "_amp_foreach_non_finite_check_and_unscale_", "float32"),
+}
+EVERY_LAYER = [
+    "model.layers=MYYYY-S*E",
+    "model.hidden_size=32",
+    "model.mamba2.ssm_size=32",
+    "model.mamba2.head_dim=8",
+    "model.mamba2.groups=2",
+    "model.hyena.filter=[modal,short,medium,implicit]",
+    "model.moe.experts=2",
+    "model.moe.size=16",
+]
+
+
+@pytest.fixture(scope="module")
+def on_torch(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("run"), *SHORT, "kernels.backend=torch", recipe="tiny-hybrid")
+
+
+@pytest.mark.ascend
+def test_tiny_hybrid_gives_the_torch_backends_loss(on_torch, tmp_path):
+    settings = [*SHORT, "kernels.backend=npu", *layout(tensor=2, context=2)]
+    assert_same_run(run(tmp_path, *settings, recipe="tiny-hybrid"), on_torch)
+
+
+def test_a_simulated_device_trains_and_resumes(tmp_path):
+    small = [*SHORT, "checkpoint.every=2", "kernels.self_test=false", "model.hidden_size=32", "model.mamba2.head_dim=8"]
+    hybrid, folder = functools.partial(run, recipe="tiny-hybrid"), tmp_path / "npu"
+    hybrid(folder, *small, *layout(tensor=2, context=2, sequence=True), device="npu")
+    shutil.rmtree(folder / "checkpoints/step-00000003")
+    assert_same_run(hybrid(folder, *small, *layout(pipeline=2), device="npu"), hybrid(tmp_path / "cpu", *small))
+
+
+def _wrong_device(folder):
+    if dist.get_rank() == 1:
+        right = operators.IMPLEMENTATIONS["npu_swiglu"]
+        operators.IMPLEMENTATIONS["npu_swiglu"] = lambda self, dim=-1: right(self.flip(dim), dim)
+    with pytest.raises(UserError, match=r"(?s)self-test failed.*swiglu +float32.*FAILED rank 1: wrong: y"):
+        train_job(plan_job(load_recipe("tiny-mamba2", [*QUICK, f"output={folder}"], 2)))
+
+
+def test_a_wrong_device_stops_the_run_before_it_writes(tmp_path):
+    run_ranks(2, _wrong_device, tmp_path / "run", device="npu")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_grafted_script_runs_on_a_simulated_device():
+    flags = "--hybrid-override-pattern MS*Y --position-embedding-type rope --train-iters 2"
+    assert_same_figures(train(flags, cp=2, device="npu"), train(flags))
+
+
+def _record_a_step(folder, overrides):
+    """The operators and types of the layers' forward and backward passes, and of the whole step."""
+    recipe = load_recipe(
+        "tiny-hybrid", [*QUICK, *SHORT, *EVERY_LAYER, *overrides, f"output={folder}"], dist.get_world_size()
+    )
+    job, inside, seen = plan_job(recipe), [], collections.defaultdict(set)
+
+    def record(name, tensors):
+        tensors = [t for t in tensors if t.is_floating_point() or t.is_complex()] or tensors  # not the indices
+        seen[inside[-1] if inside else "step"] |= {(name, str(t.dtype).removeprefix("torch.")) for t in tensors}
+
+    def enter(kind, layer, arguments, options):
+        inside.append(kind)
+        if layer.layer_number == 1:  # backward leaves the layers here
+            (arguments[0] if arguments else options["hidden_states"]).register_hook(lambda _: inside.clear())
+
+    def leave(kind, layer, arguments, result):
+        inside.clear()
+        (result[0] if isinstance(result, tuple) else result).register_hook(lambda _: inside.append(kind))
+
+    with megatron_groups(recipe):
+        samples, _ = build_datasets(recipe, job.corpora, folder)
+        trainer = Trainer(recipe)
+        for layer, kind in zip(trainer.module.decoder.layers, recipe.model.layers, strict=True):
+            layer.register_forward_pre_hook(functools.partial(enter, kind), with_kwargs=True)
+            layer.register_forward_hook(functools.partial(leave, kind))
+        with device.recording(record):
+            trainer.step(1, samples)
+    return dict(seen), dict(operators.calls)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["training.precision=bf16", "data.pack=true", *layout(context=2, context_layout="zigzag_per_document")],
+        ["training.precision=fp16", "model.mamba2.groups=1", *layout(tensor=2, sequence=True)],
+    ],
+    ids=["bf16-packed-cp", "fp16-tp"],
+)
+def test_a_step_uses_only_documented_operators_and_types(overrides, tmp_path, short_documents):
+    (seen, calls), _ = run_ranks(
+        2, _record_a_step, tmp_path, [*overrides, f"data.path={short_documents}"], device="npu"
+    )
+    assert seen.keys() == {"mamba2", "mamba1", "hyena", "attention", "mlp", "moe", "step"}
+    assert calls.keys() == operators.IMPLEMENTATIONS.keys()
+    used = {(kind, *call) for kind, calls in seen.items() for call in calls if call[0] != device.READ}
+    assert not {dtype for _, _, dtype in used} & {"float64", "complex64", "complex128"}
+    undocumented = {(kind, name, dtype) for kind, name, dtype in used if dtype not in documented(name)}
+    assert {call for call in undocumented if call[1] not in MEGATRONS_COLLECTIVES} <= MEGATRONS_OWN
+    # Megatron's MoE reads the number of tokens for each expert, on any device.
+    assert {kind for kind, calls in seen.items() if any(name == device.READ for name, _ in calls)} == {
+        "step",
+        "moe",
+    }
+
+
+def test_the_adaptation_names_only_what_torch_npu_has():
+    used = {*npu.SAME_NAMES, "device", "manual_seed", "initial_seed", "get_rng_state", "set_rng_state"}
+    assert used <= set(wheel.exported("torch_npu/npu/__init__.py"))
+
+
+def _patched_beside(loaded):
+    sys.modules.update(dict.fromkeys(loaded, sys))
+    with ssm_megatron_patches.apply():
+        assert platforms.current() is platforms.NPU
+        return {entry.target for entry in ssm_megatron_patches.status()}
+
+
+def test_what_mindspeed_or_transfer_to_npu_has_adapted_is_left_alone():
+    transfer, targets = (
+        "torch_npu.contrib.transfer_to_npu",
+        functools.partial(run_ranks, 1, _patched_beside, device="npu"),
+    )
+    (alone,), (beside_transfer,), (beside_mindspeed,) = map(
+        targets, ([], [transfer], [transfer, "mindspeed.patch_utils"])
+    )
+    assert {"torch.cuda:current_device", "torch:Tensor.to"} <= alone - beside_transfer
+    assert {"torch:Tensor.type", "torch.distributed:all_reduce"} <= beside_transfer - beside_mindspeed
+    assert not any(target.startswith("torch") for target in beside_mindspeed)
