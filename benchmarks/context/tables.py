@@ -20,7 +20,7 @@ from benchmarks.figures import Figure, Record, table
 from ssm_megatron.mixers import attention
 from ssm_megatron.ops.attention import varlen as kernels
 from ssm_megatron.parallel import ContextParallel, halo, state_scan, whole_sequence
-from ssm_megatron.parallel.context import Placement, place
+from ssm_megatron.parallel.context import Placement, locate_tokens
 from ssm_megatron.parallel.regroup import regrouping
 from ssm_megatron.parallel.segments import Chunks
 from ssm_megatron_launch.data.batches import micro_batches
@@ -56,7 +56,7 @@ def _stages(recipe: Recipe, sample: dict[str, torch.Tensor]) -> Iterator[str]:
     cp = ContextParallel(parallel_state.get_context_parallel_group(), recipe.parallel.context_layout)
     batch = next(micro_batches(recipe, [sample], 0, 1, _CPU))
     assert batch.cu_seqlens is not None
-    placement = place(batch.tokens, batch.cu_seqlens.tolist(), cp)
+    placement = locate_tokens(batch.tokens, batch.cu_seqlens.tolist(), cp)
     yield "batch and layout"
     convolved = _cheaper(placement, cp, _HALO * _CHANNELS * 2)
     halo.Halos(convolved, _HALO, False, False, _CPU)

@@ -16,7 +16,7 @@ from ssm_megatron.mixers.attention import attend_to_earlier_keys, causal_attenti
 from ssm_megatron.mixers.cache import LayerCache
 from ssm_megatron.mixers.cached_attention import cached_attention, own_positions
 from ssm_megatron.mixers.standard_layers import AttentionConfig
-from ssm_megatron.parallel.context import place
+from ssm_megatron.parallel.context import locate_tokens
 from ssm_megatron.parallel.layouts import Layout
 from ssm_megatron.parallel.segments import device_table
 
@@ -56,7 +56,7 @@ class CoreAttention(nn.Module):
             return _tokens_first(attend_to_earlier_keys(query, key, value, 0.0, self.options.backend))
 
         cu_seqlens, cp = self.options.sequence(packed_seq_params, self.cp_group, query.shape[1])
-        placement = place(query, cu_seqlens, cp)
+        placement = locate_tokens(query, cu_seqlens, cp)
         query, key = rotate(query, self.settings, placement), rotate(key, self.settings, placement)
         megatrons_layout = "zigzag" if cu_seqlens is None else "zigzag_per_document"
         is_megatrons = (

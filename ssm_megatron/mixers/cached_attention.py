@@ -13,7 +13,7 @@ from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.cached_ops import remember, token_positions
 from ssm_megatron.ops.attention.torch import attend_to_visible
 from ssm_megatron.ops.attention.varlen import Pieces
-from ssm_megatron.parallel.context import ContextParallel, place
+from ssm_megatron.parallel.context import ContextParallel, locate_tokens
 
 # Not cuDNN, which would make a new plan for every step, since the keys grow.
 _DECODING = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -34,7 +34,7 @@ def cached_attention(
         return _attend_once_each(query[0], history, batch)[None]
     if not query.shape[1]:
         return query
-    placement = place(query, batch.edges, cp)
+    placement = locate_tokens(query, batch.edges, cp)
     layout = placement.layout
     own = layout.held(placement.rank)
     own = own[layout.size[own] > 0]

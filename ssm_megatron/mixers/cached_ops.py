@@ -15,7 +15,7 @@ from ssm_megatron import ops
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.ops import updates
 from ssm_megatron.ops.backends.interface import compute_dtype
-from ssm_megatron.parallel.context import ContextParallel, place
+from ssm_megatron.parallel.context import ContextParallel, locate_tokens
 from ssm_megatron.parallel.whole_sequence import gather_sequence
 
 __all__ = ["causal_conv", "long_conv", "modal_conv", "selective_scan", "ssd"]
@@ -166,7 +166,7 @@ def long_conv(
 def remember(cache: LayerCache, x: Tensor, cp: ContextParallel | None) -> Tensor:
     """Adds all ranks' new tokens x [1,L,...] to the layer's next history, and returns that."""
     batch = cache.batch
-    whole = gather_sequence(x, place(x, batch.edges, cp))[0]
+    whole = gather_sequence(x, locate_tokens(x, batch.edges, cp))[0]
     runs = list(zip(batch.slots, batch.starts, batch.lengths, strict=True))
     history = batch.cache.history(next(cache.keys), max(start + length for _, start, length in runs), x.shape[2:], x)
     slots = batch.table("slot of token", x.device, lambda: [slot for slot, _, length in runs for _ in range(length)])

@@ -8,9 +8,9 @@ from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.arguments import Shapes
 from ssm_megatron.ops.backends.interface import Conv, ConvInputs, Gradients
 from ssm_megatron.ops.compiling import compilable
-from ssm_megatron.ops.sequence import Result, on_device, run_placed
+from ssm_megatron.ops.sequence import Result, on_device, run_on_segments
 from ssm_megatron.parallel.boundaries import Boundaries
-from ssm_megatron.parallel.context import ContextParallel, Placement, place
+from ssm_megatron.parallel.context import ContextParallel, Placement, locate_tokens
 from ssm_megatron.parallel.halo import Halos, Heads
 
 _Call = tuple[Conv, bool, Placement, Halos | None]  # the flag is `silu`
@@ -48,7 +48,7 @@ def causal_conv(
     shapes.check_mask(mask)
     if activation not in (None, "silu", "swish"):
         raise shapes.error(f"activation must be None, 'silu' or 'swish', not {activation!r}")
-    placement, halo = place(x, cu_seqlens, cp), shapes["W"] - 1
+    placement, halo = locate_tokens(x, cu_seqlens, cp), shapes["W"] - 1
     shapes.sizes |= {"S": placement.sequences, "W-1": halo}
     shapes.check_optional("state", state, "S W-1 C")
     kernels = dispatch.select(backend, "causal_conv", x, weight, bias, state)
@@ -60,7 +60,7 @@ def causal_conv(
             halos = Halos(placement, halo, state is not None, return_state, x.device)
         return _Convolution.apply((conv, activation is not None, placement, halos), *arguments, state)
 
-    return run_placed(convolve, {"x": x}, mask, placement, cp, halo * shapes["C"] * x.element_size())
+    return run_on_segments(convolve, {"x": x}, mask, placement, cp, halo * shapes["C"] * x.element_size())
 
 
 class _Convolution(torch.autograd.Function):
@@ -83,7 +83,7 @@ class _Convolution(torch.autograd.Function):
             received, leaving = halos.receive(state)
             if heads := halos.heads:
                 entering = received
-                y[heads.places] = conv.forward(_of_heads(heads, x, weight, bias, entering), silu, heads.segments)
+                y[heads.positions] = conv.forward(_of_heads(heads, x, weight, bias, entering), silu, heads.segments)
         ctx.save_for_backward(x, weight, bias, entering)
         # Autograd forbids changing an output in place if it is a view, and detaching hides that.
         return y.detach(), None if leaving is None else leaving.detach()
@@ -97,7 +97,7 @@ class _Convolution(torch.autograd.Function):
             if halos:
                 heads, d_heads = halos.heads, None
                 if heads:
-                    d_heads = conv.backward(_of_heads(heads, *inputs), silu, heads.segments, dy[heads.places])[3]
+                    d_heads = conv.backward(_of_heads(heads, *inputs), silu, heads.segments, dy[heads.positions])[3]
                 d_given = halos.send_back(x, d_heads, d_leaving)
             dx, d_weight, d_bias, d_state = conv.backward(inputs, silu, placement.segments, dy)
             if halos:
@@ -109,4 +109,4 @@ class _Convolution(torch.autograd.Function):
 
 def _of_heads(heads: Heads, x: Tensor, weight: Tensor, bias: Tensor | None, entering: Tensor | None) -> ConvInputs:
     assert entering is not None
-    return ConvInputs(x[heads.places].contiguous(), weight, bias, entering[heads.owners])
+    return ConvInputs(x[heads.positions].contiguous(), weight, bias, entering[heads.owners])

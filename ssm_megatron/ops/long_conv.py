@@ -12,7 +12,7 @@ from ssm_megatron.ops.backends.interface import compute_dtype
 from ssm_megatron.ops.compiling import compilable
 from ssm_megatron.ops.sequence import on_device
 from ssm_megatron.parallel.boundaries import Boundaries
-from ssm_megatron.parallel.context import ContextParallel, place, without_padding
+from ssm_megatron.parallel.context import ContextParallel, locate_tokens, without_padding
 from ssm_megatron.parallel.segments import Span
 from ssm_megatron.parallel.whole_sequence import scatter_sequence, split_channels
 
@@ -41,7 +41,7 @@ def long_conv(
         shapes.check("taps", taps, "G W")
         shapes.check_divides("G", "C")
     shapes.check_mask(mask)
-    placement = place(x, cu_seqlens, cp)
+    placement = locate_tokens(x, cu_seqlens, cp)
     documents = without_padding(placement, mask, x.device).layout.extents
 
     # Channels that only fill up the last ranks' shares repeat the last real channel's filter.

@@ -6,9 +6,9 @@ from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.arguments import Shapes, checked_limit
 from ssm_megatron.ops.backends.interface import ScanInputs, ScanOptions, compute_dtype
 from ssm_megatron.ops.compiling import compilable, state_dtype
-from ssm_megatron.ops.sequence import Result, run_placed, run_scan
+from ssm_megatron.ops.sequence import Result, run_on_segments, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
-from ssm_megatron.parallel.context import ContextParallel, Placement, place
+from ssm_megatron.parallel.context import ContextParallel, Placement, locate_tokens
 from ssm_megatron.parallel.transitions import Rate
 
 
@@ -54,7 +54,7 @@ def selective_scan(
     shapes.check_optional("z", z, "B L C")
     shapes.check_optional("dt_bias", dt_bias, "C")
     shapes.check_mask(mask)
-    placement = place(x, cu_seqlens, cp)
+    placement = locate_tokens(x, cu_seqlens, cp)
     shapes.sizes["S"] = placement.sequences
     shapes.check_optional("state", state, "S C N")
     inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)
@@ -66,4 +66,4 @@ def selective_scan(
         return run_scan(kernels.selective_scan, given, options, Rate(A), state, return_state, placement)
 
     state_bytes = A.numel() * compute_dtype(*inputs, state).itemsize
-    return run_placed(scan, {"x": x, "dt": dt, "B": B, "C": C, "z": z}, mask, placement, cp, 2 * state_bytes)
+    return run_on_segments(scan, {"x": x, "dt": dt, "B": B, "C": C, "z": z}, mask, placement, cp, 2 * state_bytes)

@@ -6,9 +6,9 @@ from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.arguments import Shapes, checked_limit
 from ssm_megatron.ops.backends.interface import ScanInputs, ScanOptions, compute_dtype
 from ssm_megatron.ops.compiling import compilable, state_dtype
-from ssm_megatron.ops.sequence import Result, run_placed, run_scan
+from ssm_megatron.ops.sequence import Result, run_on_segments, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
-from ssm_megatron.parallel.context import ContextParallel, Placement, place
+from ssm_megatron.parallel.context import ContextParallel, Placement, locate_tokens
 from ssm_megatron.parallel.transitions import Rate
 
 
@@ -60,7 +60,7 @@ def ssd(
     shapes.check_mask(mask)
     if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
         raise shapes.error(f"chunk_size must be a positive integer, not {chunk_size!r}")
-    placement = place(x, cu_seqlens, cp)
+    placement = locate_tokens(x, cu_seqlens, cp)
     shapes.sizes["S"] = placement.sequences
     shapes.check_optional("state", state, "S H P N")
     inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)
@@ -72,4 +72,4 @@ def ssd(
         return run_scan(kernels.ssd, inputs._replace(**tokens), options, rate, state, return_state, placement)
 
     state_bytes = shapes["H"] * shapes["P"] * shapes["N"] * compute_dtype(*inputs, state).itemsize
-    return run_placed(scan, {"x": x, "dt": dt, "B": B, "C": C, "z": z}, mask, placement, cp, 2 * state_bytes)
+    return run_on_segments(scan, {"x": x, "dt": dt, "B": B, "C": C, "z": z}, mask, placement, cp, 2 * state_bytes)

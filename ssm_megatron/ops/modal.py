@@ -8,9 +8,9 @@ from ssm_megatron.ops.arguments import Shapes
 from ssm_megatron.ops.backends import fft
 from ssm_megatron.ops.backends.interface import ModalInputs, compute_dtype
 from ssm_megatron.ops.compiling import compilable, state_dtype
-from ssm_megatron.ops.sequence import Result, run_placed, run_scan
+from ssm_megatron.ops.sequence import Result, run_on_segments, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
-from ssm_megatron.parallel.context import ContextParallel, Placement, place
+from ssm_megatron.parallel.context import ContextParallel, Placement, locate_tokens
 from ssm_megatron.parallel.transitions import Rate
 
 
@@ -65,7 +65,7 @@ def modal_conv(
         raise shapes.error(f"method must be 'chunked' or 'fft', not {method!r}")
     if convolve is not None and method != "fft":
         raise shapes.error("convolve needs method='fft'")
-    placement = place(x, cu_seqlens, cp)
+    placement = locate_tokens(x, cu_seqlens, cp)
     shapes.sizes["S"] = placement.sequences
     shapes.check_optional("state", state, f"S C {form}")
 
@@ -82,7 +82,7 @@ def modal_conv(
         return run_scan(kernel, inputs._replace(x=x), options, rate, flat_state, return_state, placement)
 
     state_bytes = rate.real.numel() * compute_dtype(*inputs, state).itemsize
-    y, leaving = run_placed(scan, {"x": x}, mask, placement, cp, 2 * state_bytes)
+    y, leaving = run_on_segments(scan, {"x": x}, mask, placement, cp, 2 * state_bytes)
     if leaving is not None:
         leaving = leaving.unflatten(2, log_poles.shape[1:]).contiguous()
     return y, torch.view_as_complex(leaving) if complex_ones and leaving is not None else leaving

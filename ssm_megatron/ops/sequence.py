@@ -1,4 +1,4 @@
-"""What every sequence operator does around its kernel: place the tokens, and supply the states."""
+"""What every sequence operator does around its kernel: choose the layout, and supply the states."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from ssm_megatron.parallel.transitions import Rate
 Result = tuple[Tensor, Tensor | None]
 
 
-def run_placed(
+def run_on_segments(
     operator: Callable[..., Result],
     tokens: dict[str, Tensor | None],
     mask: Tensor | None,

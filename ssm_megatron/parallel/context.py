@@ -71,8 +71,8 @@ class Placement(NamedTuple):
         return self.layout.documents
 
 
-def place(x: Tensor, cu_seqlens: Boundaries | None, cp: ContextParallel | None) -> Placement:
-    """The placement of `x` [B,L,...]."""
+def locate_tokens(x: Tensor, cu_seqlens: Boundaries | None, cp: ContextParallel | None) -> Placement:
+    """Which rank holds which segments of the sequences that `x` [B,L,...] is a shard of."""
     rows, length = x.shape[:2]
     if cp is None or cp.group.size() == 1:
         return Placement(build_layout("contiguous", 1, rows, length, read_boundaries(cu_seqlens, rows, length)), None)

@@ -26,7 +26,7 @@ class Heads(NamedTuple):
     """The first W-1 tokens of each local segment that has an entering state. No other output depends on one."""
 
     owners: Tensor  # which local segments
-    places: tuple[Tensor, Tensor]  # rows and columns of those tokens, as one packed row
+    positions: tuple[Tensor, Tensor]  # rows and columns of those tokens, as one packed row
     segments: Segments  # of that row
 
 
@@ -82,8 +82,8 @@ class Halos:
         return rows if isinstance(rows, Tensor) else rows.wait()
 
 
-def _summed_at(places: Tensor, rows: Tensor, count: int) -> Tensor:
-    return rows.new_zeros(count, rows.shape[-1]).index_put_((places,), rows, accumulate=True)
+def _summed_at(positions: Tensor, rows: Tensor, count: int) -> Tensor:
+    return rows.new_zeros(count, rows.shape[-1]).index_put_((positions,), rows, accumulate=True)
 
 
 @table_cache(32)
@@ -97,15 +97,15 @@ def _heads(layout: Layout, rank: int, halo: int, has_state: bool, device: torch.
     edges = edges_of(sizes)
     rows, columns = np.repeat(layout.row(own), sizes), ranges(layout.start[own], sizes)
     segments = Segments(1, len(rows), np.stack([np.zeros_like(sizes), edges[:-1], edges[1:]], 1))
-    places = device_table(rows[None], device), device_table(columns[None], device)
-    return Heads(device_table(owners, device), places, segments)
+    positions = device_table(rows[None], device), device_table(columns[None], device)
+    return Heads(device_table(owners, device), positions, segments)
 
 
 class _Windows(NamedTuple):
     """[windows,W-1]: what each slot of some states holds."""
 
     owner: np.ndarray  # a rank, or -1 for the given state
-    place: np.ndarray  # among that rank's tokens, or among that state's rows
+    position: np.ndarray  # among that rank's tokens, or among that state's rows
 
 
 def _windows(layout: Layout, documents: np.ndarray, ends: np.ndarray, halo: int) -> _Windows:
@@ -113,9 +113,9 @@ def _windows(layout: Layout, documents: np.ndarray, ends: np.ndarray, halo: int)
     tokens = ends[:, None] + np.arange(-halo, 0)
     in_document = tokens - layout.edges[layout.first[documents], None]
     segments, is_token = layout.holding(tokens), in_document >= 0
-    places = layout.row(segments) * layout.length + layout.start[segments] + tokens - layout.edges[segments]
+    positions = layout.row(segments) * layout.length + layout.start[segments] + tokens - layout.edges[segments]
     given = (documents[:, None] + 1) * halo + in_document
-    return _Windows(np.where(is_token, layout.rank[segments], -1), np.where(is_token, places, given))
+    return _Windows(np.where(is_token, layout.rank[segments], -1), np.where(is_token, positions, given))
 
 
 def _readers(layout: Layout, own: np.ndarray, halo: int) -> np.ndarray:
@@ -146,8 +146,8 @@ def _plan(layout: Layout, rank: int, halo: int, return_state: bool, device: torc
 
     # One number names a rank and a token, and sorts as they travel. Overlapping windows share tokens, sent once.
     stride = max(1, layout.rows * layout.length)
-    to_readers = (layout.rank[readers, None] * stride + read.place)[read.owner == rank]
-    to_all = np.arange(layout.ranks)[:, None] * stride + leaving.place[leaving.owner == rank]
+    to_readers = (layout.rank[readers, None] * stride + read.position)[read.owner == rank]
+    to_all = np.arange(layout.ranks)[:, None] * stride + leaving.position[leaving.owner == rank]
     destinations, sent = np.divmod(_distinct(np.append(to_readers, to_all)), stride)
     taken, order = np.unique(sent, return_inverse=True)
     rows, columns = np.divmod(taken, max(1, layout.length))

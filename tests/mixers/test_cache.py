@@ -12,7 +12,7 @@ from ssm_megatron.mixers import HyenaConfig, Mamba2Config, ModalFilter, StateCac
 from ssm_megatron.mixers.attention import causal_attention
 from ssm_megatron.mixers.cache import LayerCache
 from ssm_megatron.mixers.cached_attention import cached_attention
-from ssm_megatron.parallel.context import place
+from ssm_megatron.parallel.context import locate_tokens
 from support.mixers import VARIANTS, build, randomized
 from support.problems import assert_agree
 from support.targets import fast_targets
@@ -102,7 +102,7 @@ def test_attention_keeps_its_keys_and_values(plan):
 
     for output, tokens in run_calls(plan, [tokens_of(45, seed) for seed in range(3)], call):
         heads = _heads(tokens.double())
-        assert_agree({"y": output}, {"y": causal_attention(*heads, place(heads[0], None, None))[0]}, 1e-4)
+        assert_agree({"y": output}, {"y": causal_attention(*heads, locate_tokens(heads[0], None, None))[0]}, 1e-4)
 
 
 @every_variant

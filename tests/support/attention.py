@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ssm_megatron.mixers import AttentionConfig
 from ssm_megatron.mixers.attention import causal_attention, rotate
 from ssm_megatron.parallel import ContextParallel
-from ssm_megatron.parallel.context import place
+from ssm_megatron.parallel.context import locate_tokens
 from support.problems import TOLERANCE, assert_agree, boundaries
 
 SETTINGS = AttentionConfig(rope_fraction=0.5, rope_base=50, rope_interpolation=2)
@@ -49,7 +49,7 @@ def dense(query, key, value, lengths):
 
 
 def ours(query, key, value, cu_seqlens, cp):
-    placement = place(query, cu_seqlens, cp)
+    placement = locate_tokens(query, cu_seqlens, cp)
     return causal_attention(rotate(query, SETTINGS, placement), rotate(key, SETTINGS, placement), value, placement)
 
 

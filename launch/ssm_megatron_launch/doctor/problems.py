@@ -12,7 +12,7 @@ from ssm_megatron import ops
 from ssm_megatron.mixers.attention import causal_attention
 from ssm_megatron.ops.gates import swiglu
 from ssm_megatron.parallel import ContextParallel
-from ssm_megatron.parallel.context import place
+from ssm_megatron.parallel.context import locate_tokens
 
 LENGTH, _EDGES = 144, [0, 3, 131, 144]
 
@@ -70,7 +70,7 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, backend: str, cu_seqlens: Any = None, cp: ContextParallel | None = None
 ) -> Tensor:
     if backend != "reference":
-        return causal_attention(query, key, value, place(query, cu_seqlens, cp), backend=backend)
+        return causal_attention(query, key, value, locate_tokens(query, cu_seqlens, cp), backend=backend)
     length = query.shape[1]
     seen = torch.block_diag(
         *(torch.ones(b - a, b - a).tril() for a, b in itertools.pairwise(cu_seqlens or [0, length]))

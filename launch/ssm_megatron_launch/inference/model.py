@@ -17,7 +17,7 @@ from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends.switches import NpuOptions
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.boundaries import Boundaries, read_boundaries
-from ssm_megatron.parallel.context import place
+from ssm_megatron.parallel.context import locate_tokens
 from ssm_megatron.parallel.whole_sequence import gather_sequence
 from ssm_megatron_launch.checkpointing.stored import StoredModel
 from ssm_megatron_launch.data.tokenizers import Tokenizer
@@ -109,7 +109,7 @@ class LanguageModel:
                 places = torch.tensor(ends, device=self.device) - 1 - first
                 own = torch.where(((places >= 0) & (places < len(own)))[:, None], own[places.clamp(0, len(own) - 1)], 0)
                 torch.distributed.all_reduce(own, group=cp.group)
-            parts.append(own if last_only else gather_sequence(own[None], place(own[None], None, cp))[0])
+            parts.append(own if last_only else gather_sequence(own[None], locate_tokens(own[None], None, cp))[0])
         parts.append(self._decode(tokens[shared:], CachedPacking(cache.batch(slots, late), None)))
         if not last_only:
             return torch.cat(parts)

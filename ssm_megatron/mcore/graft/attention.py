@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers.attention import attend_to_earlier_keys, causal_attention
-from ssm_megatron.parallel.context import place
+from ssm_megatron.parallel.context import locate_tokens
 
 _CAUSAL = (AttnMaskType.causal, AttnMaskType.padding_causal)
 
@@ -65,7 +65,7 @@ class CausalAttention(nn.Module):
                 output = attend_to_earlier_keys(query, key, value, dropout, self.options.backend)
             else:
                 output = causal_attention(
-                    query, key, value, place(query, cu_seqlens, cp), dropout, self.options.backend
+                    query, key, value, locate_tokens(query, cu_seqlens, cp), dropout, self.options.backend
                 )
         return output.flatten(2).transpose(0, 1).contiguous()
 

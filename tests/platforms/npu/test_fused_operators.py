@@ -18,7 +18,7 @@ from ssm_megatron.ops.backends.npu import fused
 from ssm_megatron.ops.backends.switches import NpuOptions
 from ssm_megatron.ops.backends.torch import wide_conv
 from ssm_megatron.ops.gates import swiglu
-from ssm_megatron.parallel.context import place
+from ssm_megatron.parallel.context import locate_tokens
 from ssm_megatron_launch.doctor.operators import check_operators
 from support.ascend import operators, wheel
 from support.problems import assert_agree, long_conv_problem, norm_problem, ssd_problem
@@ -75,7 +75,7 @@ def test_float16_gates_do_not_overflow():
 
 def attend(length, heads=2, head_dim=4, cu_seqlens=None, backend="npu", **options):
     query, key, value = torch.randn(3, 1, length, heads, head_dim, generator=torch.Generator().manual_seed(0))
-    return causal_attention(query, key, value, place(query, cu_seqlens, None), backend=backend, **options)
+    return causal_attention(query, key, value, locate_tokens(query, cu_seqlens, None), backend=backend, **options)
 
 
 def test_packed_attention_is_cut_into_calls_within_the_limits(monkeypatch):
