@@ -43,7 +43,7 @@ def problem(part: str) -> str | None:
 
 
 def has_gpu() -> bool:
-    return platforms.current() is platforms.CUDA
+    return platforms.current().has_cuda_extensions
 
 
 def uses(part: str, wanted: bool | None) -> bool:

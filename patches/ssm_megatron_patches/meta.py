@@ -10,7 +10,7 @@ from torch import Tensor
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.attention.varlen import repeat_groups
 from ssm_megatron.ops.backends.interface import Request
-from ssm_megatron.platforms import Platform
+from ssm_megatron.platforms import META
 from ssm_megatron_patches import _for_this_megatron, cpu, optional, redirection
 from ssm_megatron_patches.declaration import Patch
 from ssm_megatron_patches.deferred import install_with_deferred
@@ -18,23 +18,13 @@ from ssm_megatron_patches.redirection import ignore, replace
 from ssm_megatron_patches.registry import Handle
 
 
-class _Meta(Platform):
-    @property
-    def is_accelerator(self) -> bool:
-        return False  # it has no runtime, and the CPU's generator stands in for its own
-
-    def current_device(self) -> torch.device:
-        return torch.device("meta")
-
-
 def adapt_to_meta() -> Handle:
     """In place of `adapt`, whatever devices the machine has."""
-    platform = _Meta("meta", "meta device", "fake")
     patches = [
         *optional.PATCHES,
         *cpu.patches(),
-        *redirection.of_torch(platform),
-        *redirection.of_megatron(platform),
+        *redirection.of_torch(META),
+        *redirection.of_megatron(META),
         *_attention_patches(),
         Patch("ssm_megatron.mcore.loss:_summarize", replace(_summaries), "compiled, it allocates only its results"),
         Patch("ssm_megatron.mcore.loss:_overwrite_with_gradient", replace(ignore), "compiled, it allocates nothing"),

@@ -24,7 +24,7 @@ def _only_with_nvcc(load: Callable[..., None]) -> Callable[..., None]:
     def wrapper(*arguments: Any) -> None:
         from torch.utils.cpp_extension import CUDA_HOME
 
-        if platforms.current() is platforms.CUDA and CUDA_HOME and Path(CUDA_HOME, "bin/nvcc").exists():
+        if platforms.current().has_cuda_extensions and CUDA_HOME and Path(CUDA_HOME, "bin/nvcc").exists():
             load(*arguments)
 
     return wrapper
@@ -79,7 +79,7 @@ def hide_broken_packages(needs_transformer_engine: bool = True) -> None:
 
     Raises a `VersionError` if Transformer Engine imports, but Megatron cannot be imported beside it.
     """
-    if _is_waiting(_ENGINE) and not (needs_transformer_engine and platforms.current() is platforms.CUDA):
+    if _is_waiting(_ENGINE) and not (needs_transformer_engine and platforms.current().has_cuda_extensions):
         _hide(_ENGINE)  # Megatron would take its Adam and norms, which run only on a GPU
     for name in filter(_is_waiting, _OPTIONAL):
         try:

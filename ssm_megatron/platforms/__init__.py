@@ -1,114 +1,50 @@
-"""The kinds of device that a job can run on: the CPU, CUDA or ROCm GPUs, and Ascend NPUs.
+"""All that differs between devices, one module for each. To add a device, subclass `Platform` and list it below.
 
-Code that has a tensor dispatches on its `device.type`. `Tensor.is_cuda` and `torch.cuda.is_available` are no guide:
-torch-npu's `transfer_to_npu`, which MindSpeed loads, makes both true on an NPU.
+Code that has a tensor asks `of(tensor.device)`. `Tensor.is_cuda` and `torch.cuda.is_available` are no guide: some
+packages that adapt torch to another device make both true.
 """
 
 import contextlib
-import importlib
 import os
-import platform
-import sys
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from ssm_megatron.platforms.base import Platform
+from ssm_megatron.platforms.cpu import CPU
+from ssm_megatron.platforms.cuda import CUDA
+from ssm_megatron.platforms.meta import META
+from ssm_megatron.platforms.npu import NPU
 
-class Memory(NamedTuple):
-    """Bytes of one device. The peak is this process's."""
-
-    total: int
-    peak: int
-
-
-@dataclass(frozen=True)
-class Platform:
-    type: str  # as in `device.type`
-    noun: str
-    collectives: str  # the backend of torch.distributed
-    visible_devices: str | None = None  # the variable that hides devices
-    widest_float: torch.dtype = torch.float64
-
-    @property
-    def runtime(self) -> Any:
-        return getattr(torch, self.type)
-
-    @property
-    def is_accelerator(self) -> bool:
-        return self.type != "cpu"
-
-    def device_count(self) -> int:
-        return self.runtime.device_count()
-
-    def local_device(self) -> torch.device:
-        """That of this rank of torchrun's job."""
-        return torch.device(f"{self.type}:{os.environ.get('LOCAL_RANK', 0)}" if self.is_accelerator else "cpu")
-
-    def current_device(self) -> torch.device:
-        return torch.device(self.type, self.runtime.current_device()) if self.is_accelerator else torch.device("cpu")
-
-    def use(self, device: torch.device) -> None:
-        if self.is_accelerator:
-            self.runtime.set_device(device)
-
-    def device_name(self, device: torch.device) -> str:
-        return self.runtime.get_device_name(device) if self.is_accelerator else platform.machine()
-
-    def manual_seed(self, seed: int) -> None:
-        """Seeds the current device's generator, and no other."""
-        (self.runtime if self.is_accelerator else torch.default_generator).manual_seed(seed)
-
-    def initial_seed(self) -> int:
-        return (self.runtime if self.is_accelerator else torch).initial_seed()
-
-    def get_rng_state(self) -> torch.Tensor:
-        return self.runtime.get_rng_state(self.current_device()) if self.is_accelerator else torch.get_rng_state()
-
-    def set_rng_state(self, state: torch.Tensor) -> None:
-        self.runtime.set_rng_state(state, self.current_device()) if self.is_accelerator else torch.set_rng_state(state)
-
-    def memory(self, device: torch.device) -> Memory:
-        if self.is_accelerator:
-            total = self.runtime.get_device_properties(device).total_memory
-            return Memory(total, self.runtime.max_memory_allocated(device))
-        import resource  # absent on Windows
-
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Memory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), peak)
-
-
-CPU = Platform("cpu", "CPU", "gloo")
-CUDA = Platform("cuda", "GPU", "nccl", "CUDA_VISIBLE_DEVICES")
-NPU = Platform("npu", "NPU", "hccl", "ASCEND_RT_VISIBLE_DEVICES", torch.float32)
-
-_failure: str | None = None
-
-
-def torch_npu_problem() -> str | None:
-    """Why torch-npu cannot be used, if it cannot. Importing it is what adds the device type."""
-    global _failure
-    if _failure and "torch_npu" not in sys.modules:  # a failed import is slow, and may be unsafe to repeat
-        return _failure
-    try:
-        importlib.import_module("torch_npu")
-    except Exception as error:  # without CANN's libraries it can raise anything
-        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
-            return "torch-npu is not installed (it comes with the `npu` extra, and needs Ascend's CANN toolkit)"
-        _failure = f"importing torch_npu fails with {type(error).__name__}: {error}"
-        return _failure
-    return None
+ALL = (NPU, CUDA, CPU, META)  # a job runs on the first that is available
+_BY_TYPE = {platform.type: platform for platform in ALL}
 
 
 def current() -> Platform:
-    if torch_npu_problem() is None and hasattr(torch, "npu") and NPU.runtime.is_available():
-        return NPU
-    return CUDA if torch.cuda.is_available() else CPU
+    return next(platform for platform in ALL if platform.is_available())
+
+
+def of(device: torch.device | str) -> Platform:
+    """That of a device or a device type. The torch backend runs on any, so a type need not be listed."""
+    kind = device if isinstance(device, str) else device.type
+    return _BY_TYPE[kind] if kind in _BY_TYPE else Platform(kind)
+
+
+def served_by(backend: str) -> Platform:
+    """The accelerator that a recipe with this backend is meant for: a GPU, unless the backend is another's own."""
+    return next((own for own in ALL if own.is_accelerator and own.preferred_backend == backend), CUDA)
+
+
+def set_environment(*, timeout: float, deterministic: bool, tensor_parallel: bool) -> None:
+    """Sets the variables of every platform, because finding the current one may already start its runtime."""
+    for platform in ALL:
+        for name, value in platform.environment(timeout, deterministic, tensor_parallel).items():
+            os.environ.setdefault(name, value)
 
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Kernels launch on the current device."""
-    return getattr(torch, device.type).device(device) if device.type in ("cuda", "npu") else contextlib.nullcontext()
+    platform = of(device)
+    return platform.runtime.device(device) if platform.launches_on_current_device else contextlib.nullcontext()
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ssm_megatron import platforms
 from ssm_megatron.mixers.base import Weights
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job import switches
@@ -56,7 +57,7 @@ def well_equipped(monkeypatch, tmp_path):
     binary = mock.Mock(ubuf_built_with_mpi=lambda: False, device_supports_multicast=lambda: True)
     monkeypatch.setitem(sys.modules, "transformer_engine_torch", binary)
     monkeypatch.setattr(ENGINE, lambda: True)
-    monkeypatch.setattr(switches, "has_gpu", lambda: True)
+    monkeypatch.setattr(platforms, "current", lambda: platforms.CUDA)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     (tmp_path / "Python.h").touch()
     monkeypatch.setitem(sysconfig.get_config_vars(), "INCLUDEPY", str(tmp_path))
@@ -109,7 +110,7 @@ def test_an_install_is_suggested_only_for_what_it_would_gain(well_equipped, monk
 
 
 def _with_one_compiler():
-    switches.has_gpu = lambda: True
+    platforms.CPU.speed_switches = platforms.CUDA.speed_switches
     switches.compiler_obstacle = lambda: switches.Obstacle("rank 1 has none") if dist.get_rank() else None
     with pytest.raises(UserError, match="fused_loss is true, but rank 1 has none"):
         switches.choose_switches(recipe("speed.fused_loss=true", ranks=2))

@@ -14,8 +14,11 @@ from ssm_megatron_launch.doctor.results import table
 from ssm_megatron_launch.errors import UserError
 
 _PACKAGES = (
-    *("ssm-megatron", "torch", "megatron-core", "triton", "triton-ascend", "torch-npu", "mindspeed"),
-    *("transformer-engine", "mamba-ssm", "causal-conv1d", "numpy"),
+    "ssm-megatron",
+    "torch",
+    "megatron-core",
+    "numpy",
+    *(name for own in platforms.ALL for name in own.packages),
 )
 _OPERATORS = (
     "causal_conv",

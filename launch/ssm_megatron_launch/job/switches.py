@@ -1,5 +1,6 @@
 """Which of Megatron's speed switches a job turns on. Each has a function here that says why it must stay off."""
 
+import functools
 import importlib
 import os
 import shutil
@@ -9,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from ssm_megatron import platforms
@@ -64,10 +64,10 @@ def choose_switches(recipe: Recipe) -> Switches:
 
 
 def planned_switches(recipe: Recipe) -> tuple[str, ...]:
-    """The compiled ones that a GPU would turn on. They change what a pass allocates, and need no library for it."""
-    if recipe.kernels.deterministic or recipe.kernels.backend == "npu":
-        return ()
-    return tuple(name for name in ("fused_loss", "fused_activation") if getattr(recipe.speed, name) is not False)
+    """The compiled ones that the recipe's device would turn on. They change what a pass allocates."""
+    allowed = () if recipe.kernels.deterministic else platforms.served_by(recipe.kernels.backend).speed_switches
+    compiled = ("fused_loss", "fused_activation")
+    return tuple(name for name in compiled if name in allowed and getattr(recipe.speed, name) is not False)
 
 
 def _refuse(name: str, obstacle: Obstacle | None) -> None:
@@ -89,7 +89,7 @@ def _overlap_tensor(recipe: Recipe) -> Obstacle | None:
     parallel = recipe.parallel
     if parallel.tensor == 1:
         return Obstacle("parallel.tensor is 1", is_moot=True)
-    if not has_gpu():
+    if not _device_allows("overlap_tensor"):
         return _NO_GPU
     if recipe.kernels.deterministic:
         return _DETERMINISTIC
@@ -111,17 +111,17 @@ def _fused_activation(recipe: Recipe) -> Obstacle | None:
     layers = [layer for layer in recipe.model.layer_settings() if isinstance(layer, MlpConfig | MoeConfig)]
     if not any(layer.activation in FUSED for layer in layers):
         return Obstacle(f"no mlp or moe layer has the activation {' or '.join(FUSED)}", is_moot=True)
-    return _compiled(recipe)
+    return _compiled("fused_activation", recipe)
 
 
 def _grouped_gemm(recipe: Recipe) -> Obstacle | None:
     if "moe" not in recipe.model.layers:
         return Obstacle("the model has no moe layer", is_moot=True)
-    return _engine(recipe) if has_gpu() else _NO_GPU
+    return _engine(recipe) if _device_allows("grouped_gemm") else _NO_GPU
 
 
-def has_gpu() -> bool:
-    return platforms.current() is platforms.CUDA
+def _device_allows(name: str) -> bool:
+    return name in platforms.current().speed_switches
 
 
 def _engine(recipe: Recipe) -> Obstacle | None:
@@ -146,8 +146,8 @@ def _userbuffers() -> Obstacle | None:
     return None
 
 
-def _compiled(recipe: Recipe) -> Obstacle | None:
-    if not has_gpu():
+def _compiled(name: str, recipe: Recipe) -> Obstacle | None:
+    if not _device_allows(name):
         return _NO_GPU
     # torch.compile times several kernels for a sum and keeps the fastest, so the order of its terms can change.
     return _DETERMINISTIC if recipe.kernels.deterministic else compiler_obstacle()
@@ -159,8 +159,8 @@ def compiler_obstacle() -> Obstacle | None:
         return Obstacle("torch.compile is disabled")
     if os.environ.get("TRITON_INTERPRET") == "1":
         return Obstacle("torch.compile cannot use Triton's interpreter")
-    if torch.cuda.get_device_capability() < (7, 0):
-        return Obstacle("this GPU is too old for torch.compile")
+    if problem := platforms.current().compiler_problem():
+        return Obstacle(problem)
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     present = {
         "Triton": find_spec("triton") is not None,
@@ -175,7 +175,7 @@ def compiler_obstacle() -> Obstacle | None:
 _CHECKS: dict[str, Callable[[Recipe], Obstacle | None]] = {
     "overlap_gather": _overlap_gather,
     "overlap_tensor": _overlap_tensor,
-    "fused_loss": _compiled,
+    "fused_loss": functools.partial(_compiled, "fused_loss"),
     "fused_activation": _fused_activation,
     "grouped_gemm": _grouped_gemm,
 }

@@ -18,6 +18,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
+from ssm_megatron import platforms
 from ssm_megatron.apex import ApexOptions
 from ssm_megatron.ops.dispatch import BackendError
 from ssm_megatron_launch.errors import UserError
@@ -63,8 +64,8 @@ class Rehearsal(NamedTuple):
 
 
 def rehearsed_backend(recipe: Recipe) -> str:
-    """The npu backend needs its device, and the reference takes a step for each token. torch's is nearest to both."""
-    return "torch" if recipe.kernels.backend in ("npu", "reference") else recipe.kernels.backend
+    """A device's own backend needs that device, and the reference takes a step for each token. torch's is nearest."""
+    return recipe.kernels.backend if recipe.kernels.backend in ("auto", platforms.META.preferred_backend) else "torch"
 
 
 def rehearse(recipe: Recipe, context_rank: int) -> Rehearsal:

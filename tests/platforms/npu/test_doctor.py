@@ -20,7 +20,6 @@ from ssm_megatron_launch.doctor import examine
 from ssm_megatron_launch.doctor.collectives import check_collectives
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import load_recipe
-from ssm_megatron_launch.train.launcher import hccl_timeouts
 from support.ranks import run_ranks
 from support.runs import QUICK, command, metrics
 
@@ -91,7 +90,8 @@ def test_a_fault_that_only_the_contiguous_layout_meets_is_found():
     [(600, 544, 600), (544, 476, 544), (68.5, 68, 120), (10, 9, 120), (1e5, 17340, 7200)],
 )
 def test_hccl_gives_up_before_the_process_group(timeout, operation, connection):
-    assert hccl_timeouts(timeout) == {"HCCL_EXEC_TIMEOUT": operation, "HCCL_CONNECT_TIMEOUT": connection}
+    variables = platforms.NPU.environment(timeout, deterministic=False, tensor_parallel=False)
+    assert variables == {"HCCL_EXEC_TIMEOUT": str(operation), "HCCL_CONNECT_TIMEOUT": str(connection)}
 
 
 def _report():
@@ -118,7 +118,7 @@ def test_a_missing_backend_exits_with_2_and_says_what_would_work(words, tmp_path
 def test_a_torch_npu_that_cannot_load_is_named(tmp_path, monkeypatch):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(platforms, "_failure", None)
+    monkeypatch.setattr(platforms.NPU, "_import_failure", None)
     assert platforms.current() is platforms.CPU
     with pytest.raises(UserError, match=r"importing torch_npu fails with ImportError: libhccl\.so"):
         examine("npu", [])

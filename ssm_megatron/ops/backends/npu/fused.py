@@ -26,7 +26,7 @@ def _torch_npu() -> Any:
 
 
 def cannot_serve(device_type: str) -> str | None:
-    if problem := platforms.torch_npu_problem():
+    if problem := platforms.NPU.problem():
         return problem
     if missing := [name for name in _OPERATORS if not hasattr(_torch_npu(), name)]:
         return f"this torch-npu has no {missing[0]}"
