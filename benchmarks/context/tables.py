@@ -17,7 +17,7 @@ from megatron.core import parallel_state
 
 from benchmarks.context.ranks import as_fake_rank
 from benchmarks.figures import Figure, Record, table
-from ssm_megatron.mixers import attention
+from ssm_megatron.mixers.attention import core as attention
 from ssm_megatron.ops.attention import varlen as kernels
 from ssm_megatron.parallel import ContextParallel, halo, state_scan, whole_sequence
 from ssm_megatron.parallel.context import Placement, locate_tokens

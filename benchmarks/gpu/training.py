@@ -56,7 +56,7 @@ def _seconds(device: Device, step: Callable[[int], float]) -> float:
 
 
 def _figures(device: Device, name: str, case: str, shape: Shape, length: int, rate: float) -> Iterator[Figure]:
-    from ssm_megatron_launch.recipes.flops import peak_flops, training_flops
+    from ssm_megatron.mixers.flops import peak_flops, training_flops
 
     note = f"the first {len(shape.layers)} of {shape.depth} layers"
     yield Figure(name, case, "tokens/s", rate, note=note)

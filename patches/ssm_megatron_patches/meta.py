@@ -41,7 +41,7 @@ def _attention_patches() -> list[Patch]:
         Patch(f"{kernels}:takes_efficient", replace(lambda query, dropout: not dropout), reason),
         Patch(f"{kernels}:_flash", replace(_flash), reason),
         Patch(f"{kernels}:_efficient", replace(_efficient), reason),
-        Patch("ssm_megatron.mixers.attention:_scaled_dot_product", replace(_scaled_dot_product), reason),
+        Patch("ssm_megatron.mixers.attention.core:_scaled_dot_product", replace(_scaled_dot_product), reason),
     ]
 
 

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ssm_megatron.mixers import AttentionConfig, Mixer, MlpConfig, MoeConfig
-from ssm_megatron.mixers.standard_layers import GATED
+from ssm_megatron.mixers import AttentionConfig, Mixer, MlpConfig, MoeConfig, Projections
+from ssm_megatron.mixers.kind import LayerKind
+from ssm_megatron.mixers.mlp import GATED
 
 
 class Architecture(Protocol):
@@ -22,6 +23,9 @@ class Architecture(Protocol):
     def vocab_size(self) -> int | None: ...
     @property
     def tie_embeddings(self) -> bool: ...
+    @property
+    def kinds(self) -> Sequence[LayerKind]: ...
+    def settings_of(self, name: str) -> Any: ...
     def layer_settings(self) -> list[Any]: ...
     def model_dump(self) -> dict[str, Any]: ...
 
@@ -68,15 +72,21 @@ def blocks_of(model: Architecture) -> list[Block]:
 _Layer = tuple[str, dict[str, Weight], dict[str, int]]  # the norm's key, the other weights, the linears
 
 
+class _Projection(torch.nn.Linear):
+    """Marks a mixer's linear layers that are Megatron's inside a model."""
+
+
 def _mixer(settings: Any, size: int) -> _Layer:
+    projections = Projections(_Projection, _Projection)
     with torch.device("meta"):
-        mixer = Mixer.by_settings[type(settings)](size, settings, seed=0)
+        mixer = Mixer.by_settings[type(settings)](size, settings, projections=projections, seed=0)
     weights = {}
     for name, spec in mixer.specs.items():
         parts, dim = (spec.split.parts, spec.split.dim) if spec.split else ({}, 0)
         shape = tuple(mixer.get_parameter(name).shape)
         weights[name] = Weight(f"mixer.{name}", shape, parts, dim, len(parts) > 1, float32=spec.dynamics)
-    return "mixer.in_proj.layer_norm_weight", weights, {"mixer.in_proj": 1, "mixer.out_proj": 1}
+    linears = {f"mixer.{name}": 1 for name, module in mixer.named_modules() if isinstance(module, _Projection)}
+    return "mixer.in_proj.layer_norm_weight", weights, linears
 
 
 def _linear(name: str, key: str, parts: dict[str, int], inputs: int, bias: bool, groups: int = 1) -> dict[str, Weight]:

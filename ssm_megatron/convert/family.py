@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from ssm_megatron.convert.rules import Rule
-from ssm_megatron.convert.settings import LAYER_KINDS, Settings, flattened, nested
+from ssm_megatron.convert.settings import Settings, flattened, nested
 from ssm_megatron.errors import UserError
+from ssm_megatron.mixers.registry import BUILT_IN
 
 Config = Mapping[str, Any]
 
@@ -67,7 +68,7 @@ class Family:
                 raise UserError(f"{key}={config[key]!r} is not supported; it must be {' or '.join(map(repr, allowed))}")
         layers = _value("layers", self.reads["layers"], config)
         entries = {ours: lambda config, key=theirs: config[key] for ours, theirs in self.same.items()} | {**self.reads}
-        absent = set(LAYER_KINDS) - set(layers)
+        absent = BUILT_IN.keys() - set(layers)
         values = {key: _value(key, entry, config) for key, entry in entries.items() if key.split(".")[0] not in absent}
         return nested({key: value for key, value in values.items() if value is not None} | dict.fromkeys(self.unset))
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from ssm_megatron.convert.blocks import Architecture
 from ssm_megatron.errors import UserError
+from ssm_megatron.mixers.registry import BUILT_IN
 
 Settings = Mapping[str, Any]
-LAYER_KINDS = ("mamba1", "mamba2", "hyena", "attention", "mlp", "moe")
-FEED_FORWARD = ("mlp", "moe")
 # They shape training or speed, and no logit of given weights.
-_NOT_COMPARED = ("init_std", "_init_range", "dropout", "aux_loss_weight", "chunk_size")
+_NOT_COMPARED = {"init_std", "dropout"} | {
+    f"{kind.name}.{key}" for kind in BUILT_IN.values() for key in (*kind.speed_keys, *kind.training_keys)
+}
 
 
 class InexpressibleError(UserError):
@@ -41,34 +42,14 @@ def nested(flat: Settings) -> dict[str, Any]:
 
 def resolved(model: Architecture) -> dict[str, Any]:
     """Flat, with defaults worked out, and without the settings that have no effect."""
-    absent, size = set(LAYER_KINDS) - set(model.layers), model.hidden_size
-    s = flattened({name: value for name, value in model.model_dump().items() if name not in absent})
-    layer = dict(zip(model.layers, model.layer_settings(), strict=True))
-    idle = []
-    for kind in {"mamba1", "mamba2"} - absent:
-        s[f"{kind}.dt_limit"] = tuple(layer[kind].dt_limit or (0.0, math.inf))
-    if mamba1 := layer.get("mamba1"):
-        s["mamba1.dt_rank"] = math.ceil(size / 16) if mamba1.dt_rank == "auto" else mamba1.dt_rank
-        idle += ["mamba1.norm_eps"] * (mamba1.inner_norms == "off")
-    if mamba2 := layer.get("mamba2"):
-        s["mamba2.ssm_size"] = mamba2.ssm_size if mamba2.sizes(size)[1] else None
-        s["mamba2.norm_groups"] = mamba2.norm_groups or mamba2.groups
-    if attention := layer.get("attention"):
-        s["attention.heads"], s["attention.kv_heads"], s["attention.head_dim"] = attention.sizes(size)
-        s["attention.scale"] = attention.scale or s["attention.head_dim"] ** -0.5
-        idle += ["attention.rope_base", "attention.rope_interpolation"] * (not attention.rope_fraction)
-    for kind in set(FEED_FORWARD) - absent:
-        s[f"{kind}.size"] = layer[kind].size or 4 * size
-    if "mlp" in layer:
-        s["mlp.first_activation"] = s["mlp.first_activation"] or s["mlp.activation"]
-    if moe := layer.get("moe"):
-        s["moe.renormalize"] = moe.renormalizes
-    return {key: value for key, value in s.items() if key not in idle}
+    sections = {kind.name: kind.resolved(model.settings_of(kind.name), model.hidden_size) for kind in model.kinds}
+    dumped = model.model_dump() | sections
+    return flattened({name: value for name, value in dumped.items() if name in sections or name not in BUILT_IN})
 
 
 def check_same(wanted: Settings, found: Settings) -> None:
     for key in sorted(wanted, key=lambda key: key != "layers"):
         ours, theirs = wanted[key], found.get(key)
         close = isinstance(ours, float) and isinstance(theirs, float) and math.isclose(ours, theirs, rel_tol=1e-12)
-        if ours != theirs and not close and not key.endswith(_NOT_COMPARED):
+        if ours != theirs and not close and key not in _NOT_COMPARED:
             raise InexpressibleError(key, wanted)

@@ -10,9 +10,9 @@ from ssm_megatron.convert.blocks import Block, Stream
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.refusals import check_names, check_tensor
 from ssm_megatron.convert.rules import Place, Rule, as_rule
-from ssm_megatron.convert.settings import FEED_FORWARD
 from ssm_megatron.convert.weight_files import WeightFiles
 from ssm_megatron.errors import UserError
+from ssm_megatron.mixers.registry import kind_of
 
 
 def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequence[Block]) -> Stream:
@@ -63,7 +63,7 @@ def _prefixes(family: Family, blocks: Sequence[Block]) -> Iterator[str]:
     number = -1
     for block in blocks:
         is_layer = block.settings is not None
-        number += is_layer and not (family.pairs_layers and block.kind in FEED_FORWARD)
+        number += is_layer and not (family.pairs_layers and kind_of(block.settings).is_feed_forward)
         yield family.layer_prefix.format(number) if is_layer else ""
 
 

@@ -24,8 +24,8 @@ from ssm_megatron.mcore.layers import Attention, Residual, RMSNorm, Stack, Stand
 from ssm_megatron.mcore.mixer import megatron_mixer
 from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
 from ssm_megatron.mixers import AttentionConfig, MlpConfig, MoeConfig
+from ssm_megatron.mixers.mlp import GATED
 from ssm_megatron.mixers.settings import LayerConfig
-from ssm_megatron.mixers.standard_layers import GATED
 from ssm_megatron.parallel.layouts import LayoutName
 
 _ACTIVATIONS: dict[str, Any] = {

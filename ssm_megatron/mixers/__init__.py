@@ -4,6 +4,7 @@
 """
 
 from ssm_megatron.mixers import cached_ops
+from ssm_megatron.mixers.attention import AttentionConfig
 from ssm_megatron.mixers.base import Mixer, Projections, project
 from ssm_megatron.mixers.cache import StateCache
 from ssm_megatron.mixers.hyena.module import Hyena
@@ -11,8 +12,10 @@ from ssm_megatron.mixers.hyena.settings import HyenaConfig, ImplicitFilter, Medi
 from ssm_megatron.mixers.mamba1 import Mamba1, Mamba1Config
 from ssm_megatron.mixers.mamba2.module import Mamba2
 from ssm_megatron.mixers.mamba2.settings import Mamba2Config
+from ssm_megatron.mixers.mlp import MlpConfig
+from ssm_megatron.mixers.moe import MoeConfig
 from ssm_megatron.mixers.parameters import ParameterSpec, Split
-from ssm_megatron.mixers.standard_layers import AttentionConfig, MlpConfig, MoeConfig
+from ssm_megatron.mixers.settings import MultiplyAdds
 
 __all__ = [
     "AttentionConfig",
@@ -28,6 +31,7 @@ __all__ = [
     "MlpConfig",
     "ModalFilter",
     "MoeConfig",
+    "MultiplyAdds",
     "ParameterSpec",
     "Projections",
     "ShortFilter",

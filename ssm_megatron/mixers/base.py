@@ -1,4 +1,4 @@
-"""What all mixers share: their place among the ranks, their projections and their parameter table."""
+"""What all mixers share: their process groups, their projections and their parameter table."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.parameters import Fill, ParameterSpec, draw, normal
-from ssm_megatron.mixers.settings import LayerConfig
+from ssm_megatron.mixers.settings import LayerConfig, check_parallel_size
 from ssm_megatron.ops import dispatch
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel
@@ -70,9 +70,8 @@ class Mixer(nn.Module, ABC):
         self.tp_rank, self.tp_size = (0, 1) if group is None else (group.rank(), group.size())
         dispatch.check_name(backend)
         settings.check(hidden_size)
-        if obstacle := settings.tensor_parallel_obstacle(hidden_size, self.tp_size):
-            legal = [n for n in range(1, 129) if not settings.tensor_parallel_obstacle(hidden_size, n)]
-            raise ValueError(f"tensor parallelism of {self.tp_size} is impossible: {obstacle}. Legal sizes: {legal}")
+        check_parallel_size([settings], hidden_size, "tensor", self.tp_size)
+        check_parallel_size([settings], hidden_size, "context", 1 if cp is None else cp.group.size())
 
         self.build(projections)
         present = dict(self.named_parameters())

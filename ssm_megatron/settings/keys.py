@@ -7,7 +7,7 @@ import re
 import reprlib
 import typing
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -22,6 +22,12 @@ _UNION_MEMBER = re.compile(r"int|float|.*\[.*")  # as pydantic names them among 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    unknown_key_note: ClassVar[str] = ""  # follows the error for an unknown key that holds a mapping
+
+    @classmethod
+    def fields_for(cls, raw: dict[Any, Any]) -> dict[str, Any]:
+        """The keys that this mapping may have, with their types. It may raise SettingsError."""
+        return fields_of(cls)
 
 
 def fields_of(section: Any) -> dict[str, Any]:
@@ -70,10 +76,14 @@ class _Checker:
     also_known: Sequence[str]
 
     def section(self, raw: dict[Any, Any], section: Any, prefix: str) -> dict[str, Any]:
-        fields = fields_of(section)
+        try:
+            fields = section.fields_for(raw) if issubclass(section, Section) else fields_of(section)
+        except SettingsError as error:
+            raise self._refusal(prefix, str(error)) from None
         for name in raw:
             if name not in fields:
-                raise self._refusal(joined(prefix, name), self._unknown(name, raw[name], prefix, fields))
+                note = getattr(section, "unknown_key_note", "") if isinstance(raw[name], dict) else ""
+                raise self._refusal(joined(prefix, name), self._unknown(name, raw[name], prefix, fields) + note)
         return {name: self._value(value, fields[name], joined(prefix, name)) for name, value in raw.items()}
 
     def _value(self, value: Any, annotation: Any, key: str) -> Any:

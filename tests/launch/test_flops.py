@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ssm_megatron.mixers import AttentionConfig, HyenaConfig, Mamba1Config, Mamba2Config, MediumFilter, ModalFilter
+from ssm_megatron.mixers.flops import multiply_adds, peak_flops, training_flops
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.recipes import load_recipe
-from ssm_megatron_launch.recipes.flops import multiply_adds, peak_flops, training_flops
 from ssm_megatron_launch.train.trainer import Trainer
 from support.ranks import run_ranks
 
@@ -93,5 +93,5 @@ def test_devices_are_told_apart_by_whole_words():
 
 
 def test_it_needs_neither_pydantic_nor_megatron():
-    hide = "import sys; sys.modules.update(pydantic=None, megatron=None); import ssm_megatron_launch.recipes.flops"
+    hide = "import sys; sys.modules.update(pydantic=None, megatron=None); import ssm_megatron.mixers.flops"
     subprocess.run([sys.executable, "-c", hide], check=True)

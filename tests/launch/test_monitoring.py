@@ -16,6 +16,7 @@ import torch.distributed as dist
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from ssm_megatron.mixers.flops import training_flops
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.preflight import Job
@@ -24,7 +25,6 @@ from ssm_megatron_launch.monitoring.metrics import MetricsFile
 from ssm_megatron_launch.monitoring.report import draw, draw_report, read_runs
 from ssm_megatron_launch.monitoring.units import format_bytes, format_duration, format_flops
 from ssm_megatron_launch.recipes import load_recipe
-from ssm_megatron_launch.recipes.flops import training_flops
 from support.ranks import run_ranks
 from support.runs import metrics, run
 

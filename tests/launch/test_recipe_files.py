@@ -120,7 +120,7 @@ def test_doubtful_reading_is_kept_and_announced(caplog):
         ("training: {seed: !!int ''}", 2, "cannot be read as int"),
         (f"model: {{hidden_size: {'9' * 400}}}", 2, "is too large"),
         ("model:\n  layers: *-M-", 3, "put quotes around"),
-        ("model:\n  layers:\n  - mlp\n  - mamba", 5, "model.layers[1]: should be 'mamba1'"),
+        ("model:\n  layers:\n  - mlp\n  - mamba", 5, "model.layers[1]: the layer kind 'mamba' is not installed"),
         ("model:\n  mamba2:\n    groups: 1\n    state_size: 0", 5, "state_size must be positive"),
         ("model:\n  mamba2:\n    groups: 1\n    head_dim: 48", 5, "head_dim=48 must divide"),
         ("model:\n  mamba1:\n    dt_rank: big", 4, "dt_rank: should be a valid integer or should be 'auto', not 'big'"),

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from ssm_megatron.mixers.attention import attend_in_pieces, attend_to_earlier_keys
+from ssm_megatron.mixers.attention.cached import cached_attention
+from ssm_megatron.mixers.attention.core import attend_in_pieces, attend_to_earlier_keys
 from ssm_megatron.mixers.cache import LayerCache, StateCache
-from ssm_megatron.mixers.cached_attention import cached_attention
 from ssm_megatron.ops.attention import varlen as kernels
 from support.attention import LAYOUTS, Kernels, check, problems_for
 from support.problems import TOLERANCE, assert_agree

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ssm_megatron.mixers import AttentionConfig
-from ssm_megatron.mixers.attention import causal_attention, rotate
+from ssm_megatron.mixers.attention.core import causal_attention, rotate
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.context import locate_tokens
 from support.problems import TOLERANCE, assert_agree, boundaries

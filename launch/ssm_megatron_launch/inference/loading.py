@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 import ssm_megatron_patches
 from ssm_megatron import platforms
+from ssm_megatron.mixers.settings import check_parallel_size
 from ssm_megatron.ops import dispatch
 from ssm_megatron.settings.keys import describe
 from ssm_megatron_launch.checkpointing.stored import StoredModel, open_stored
@@ -96,15 +97,8 @@ def recipe_for(
         recipe = Recipe.model_validate(raw)
     except ValidationError as error:
         raise UserError(describe(error)) from None
-    layers = model.layer_settings()
-    for layer in layers:
-        if reason := layer.tensor_parallel_obstacle(model.hidden_size, tensor):
-            legal = [
-                n
-                for n in range(1, 129)
-                if not any(own.tensor_parallel_obstacle(model.hidden_size, n) for own in layers)
-            ]
-            raise UserError(f"tensor parallelism of {tensor} is impossible: {reason}. Legal sizes: {legal}")
+    check_parallel_size(model.layer_settings(), model.hidden_size, "tensor", tensor)
+    check_parallel_size(model.layer_settings(), model.hidden_size, "context", context)
     check_kernels(recipe, platform)
     padded = model.model_copy(update={"vocab_size": -(-stored.vocab_size // tensor) * tensor})
     return recipe.model_copy(update={"model": padded})

@@ -3,10 +3,10 @@
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import get_args
+from typing import Any
 
 from ssm_megatron import apex, platforms
-from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config
+from ssm_megatron.mixers.registry import BUILT_IN, kind_of
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends import choices
 from ssm_megatron.ops.backends.interface import Request
@@ -18,14 +18,10 @@ from ssm_megatron_launch.job.switches import check_switches
 from ssm_megatron_launch.monitoring import check_monitoring
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import check_vocabulary, vocab_size
-from ssm_megatron_launch.recipes.schema import LayerName
+from ssm_megatron_launch.recipes.schema import Model
 
-# What continued training may change: no weight depends on these for its shape or its meaning.
-_ADJUSTABLE = (
-    *(".vocab_size", ".dropout", ".init_std", "_init_range", ".chunk_size", ".method", ".aux_loss_weight"),
-    *(".rope_base", ".rope_interpolation", ".dt_limit"),
-)
-_OPERATORS = {Mamba2Config: "ssd", Mamba1Config: "selective_scan", HyenaConfig: "modal_conv"}
+# What continued training may change, beside the keys that each kind of layer names.
+_ADJUSTABLE = ("model.vocab_size", "model.dropout", "model.init_std")
 
 
 @dataclass(frozen=True)
@@ -65,11 +61,8 @@ def plan_job(recipe: Recipe) -> Job:
 
 def _initial_model(recipe: Recipe, name: str) -> StoredModel:
     stored = open_stored(name)
-    theirs, ours = (dict(flat_keys(model.model_dump(), "model.")) for model in (stored.description.model, recipe.model))
-    unused = tuple(f"model.{kind}." for kind in get_args(LayerName) if kind not in recipe.model.layers)
-    keys = [
-        key for key in ours if ours[key] != theirs[key] and not key.startswith(unused) and not key.endswith(_ADJUSTABLE)
-    ]
+    theirs, ours = _fixed_keys(stored.description.model), _fixed_keys(recipe.model)
+    keys = [key for key in ours if key in theirs and ours[key] != theirs[key]]  # else `layers` differs, and says so
     changes = [f"{key} is {theirs[key]} there and {ours[key]} here" for key in keys]
     if vocab_size(recipe) < stored.vocab_size:
         changes.append(f"model.vocab_size is {stored.vocab_size} there and only {vocab_size(recipe)} here")
@@ -78,10 +71,15 @@ def _initial_model(recipe: Recipe, name: str) -> StoredModel:
     return stored
 
 
-def _state_size(settings: object) -> int:
-    if isinstance(settings, HyenaConfig):
-        return settings.modal.modes if settings.filter == "modal" and not settings.modal.truncate else 0
-    return getattr(settings, "state_size", 0)
+def _fixed_keys(model: Model) -> dict[str, Any]:
+    """Those on which the shape or the meaning of a weight depends."""
+    keys = dict(flat_keys(model.model_dump(exclude=BUILT_IN.keys() - model.layers), "model."))
+    free = [
+        f"model.{kind.name}.{key}"
+        for kind in model.kinds
+        for key in (*kind.speed_keys, *kind.training_keys, *kind.adjustable_keys)
+    ]
+    return {key: value for key, value in keys.items() if key not in (*_ADJUSTABLE, *free)}
 
 
 def check_kernels(recipe: Recipe, platform: platforms.Platform) -> str:
@@ -94,8 +92,7 @@ def check_kernels(recipe: Recipe, platform: platforms.Platform) -> str:
         if wanted and (reason := apex.problem(part)):
             raise UserError(f"kernels.apex.{part} is true, but {reason}; leave it unset to train without it")
 
-    layers = recipe.model.layer_settings()
-    needs = {(_state_size(layer), _OPERATORS.get(type(layer), "gated_rms_norm")) for layer in layers}
+    needs = {kind_of(layer).main_operator(layer)[::-1] for layer in recipe.model.layer_settings()}
     requests = [Request(name, platform.type, frozenset(), size) for size, name in sorted(needs, reverse=True)]
     with dispatch.npu_options(kernels.npu):
         try:

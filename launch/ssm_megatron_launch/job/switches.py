@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ssm_megatron import platforms
 from ssm_megatron.mixers import MlpConfig, MoeConfig
-from ssm_megatron.mixers.standard_layers import FUSED
+from ssm_megatron.mixers.mlp import FUSED
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import Recipe
 

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from ssm_megatron import platforms
+from ssm_megatron.mixers.flops import peak_flops, training_flops
 from ssm_megatron_launch.monitoring.console import Console
 from ssm_megatron_launch.monitoring.files import AppendedFile
 from ssm_megatron_launch.monitoring.metrics import Figures, MetricsFile
 from ssm_megatron_launch.monitoring.traces import traced
 from ssm_megatron_launch.monitoring.weights_and_biases import WandbRun, check_monitoring
-from ssm_megatron_launch.recipes.flops import peak_flops, training_flops
 from ssm_megatron_launch.recipes.layout import vocab_size
 
 if TYPE_CHECKING:

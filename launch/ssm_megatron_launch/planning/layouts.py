@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ssm_megatron.mixers.flops import training_flops
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.planning.estimate import Stage, estimate, micro_batch_count
 from ssm_megatron_launch.recipes import Recipe
-from ssm_megatron_launch.recipes.flops import training_flops
 from ssm_megatron_launch.recipes.layout import check_layout, vocab_size
 
 USABLE = 0.9  # of a device's memory. The rest is for the runtime, the collectives and the allocator's gaps

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from ssm_megatron.mixers.flops import training_flops
 from ssm_megatron_launch.planning.estimate import Stage, estimate, micro_batch_count
 from ssm_megatron_launch.planning.layouts import Layout, find_layouts, fits
 from ssm_megatron_launch.planning.rehearsal import rehearsed_backend, whole_parameters
 from ssm_megatron_launch.recipes import Recipe
-from ssm_megatron_launch.recipes.flops import training_flops
 from ssm_megatron_launch.recipes.layout import vocab_size
 from ssm_megatron_patches.meta import adapt_to_meta
 

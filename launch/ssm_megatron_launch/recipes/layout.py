@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
+from ssm_megatron.mixers.settings import LISTED_SIZES, LayerConfig, parallel_obstacle
 from ssm_megatron.parallel.layouts import length_multiple
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Recipe
-
-_LARGEST_LISTED = 128
 
 
 def vocab_size(recipe: Recipe) -> int:
@@ -40,24 +39,28 @@ def check_layout(recipe: Recipe) -> None:
     for name, obstacle in _OBSTACLES.items():
         size = getattr(recipe.parallel, name)
         if reason := obstacle(recipe, size):
-            legal = ", ".join(str(n) for n in range(1, _LARGEST_LISTED + 1) if not obstacle(recipe, n))
+            legal = ", ".join(str(n) for n in LISTED_SIZES if not obstacle(recipe, n))
             raise UserError(f"parallel.{name}={size} is impossible: {reason}. Legal sizes: {legal}")
+
+
+def _sections(recipe: Recipe) -> list[LayerConfig]:
+    return [recipe.model.settings_of(kind.name) for kind in recipe.model.kinds]
 
 
 def _context(recipe: Recipe, size: int) -> str | None:
     layout, length = recipe.parallel.context_layout, recipe.data.sequence_length
     if length % (pieces := length_multiple(layout, size)):
         return f"the {layout} layout cuts data.sequence_length={length} into {pieces} equal pieces"
-    return None
+    return parallel_obstacle(_sections(recipe), recipe.model.hidden_size, "context", size)
 
 
 def _tensor(recipe: Recipe, size: int) -> str | None:
     local_length = recipe.data.sequence_length // recipe.parallel.context
-    for name in recipe.model.layers:
-        if reason := getattr(recipe.model, name).tensor_parallel_obstacle(recipe.model.hidden_size, size):
-            return reason
-    if size > 1 and "moe" in recipe.model.layers and not recipe.parallel.sequence:
-        return "Megatron's MoE layer needs parallel.sequence under tensor parallelism"
+    if reason := parallel_obstacle(_sections(recipe), recipe.model.hidden_size, "tensor", size):
+        return reason
+    for kind in recipe.model.kinds:
+        if size > 1 and kind.needs_sequence_parallel and not recipe.parallel.sequence:
+            return f"{kind.needs_sequence_parallel} needs parallel.sequence under tensor parallelism"
     if vocab_size(recipe) % size:
         return f"it must divide the vocabulary of {vocab_size(recipe)}, which model.vocab_size can pad"
     if recipe.parallel.sequence and local_length % size:

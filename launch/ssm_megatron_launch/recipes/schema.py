@@ -4,7 +4,6 @@ After a change, `python -m ssm_megatron_launch.recipes.reference` rewrites docs/
 """
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
@@ -22,11 +21,13 @@ from pydantic import (
 
 from ssm_megatron.apex import ApexOptions
 from ssm_megatron.errors import SettingsError, UserError
-from ssm_megatron.mixers import AttentionConfig, HyenaConfig, Mamba1Config, Mamba2Config, MlpConfig, MoeConfig
+from ssm_megatron.mixers.kind import LayerKind
+from ssm_megatron.mixers.registry import BUILT_IN, LETTERS, layer_kind, layer_settings
 from ssm_megatron.ops.backends.switches import NpuOptions
 from ssm_megatron.ops.dispatch import BackendName
 from ssm_megatron.parallel.layouts import LayoutName
 from ssm_megatron.settings.keys import Section
+from ssm_megatron.settings.layers import LayerName, LayerSections, with_layer_sections
 from ssm_megatron.settings.places import Places
 from ssm_megatron_launch.data.tokenizers import Tokenizer, load_tokenizer
 
@@ -34,15 +35,21 @@ Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Finite = Field(allow_inf_nan=False)
-LayerName = Literal["mamba1", "mamba2", "hyena", "attention", "mlp", "moe"]
-# Megatron's letters, and two that it has not taken.
-PATTERN_LETTERS = {"M": "mamba2", "*": "attention", "-": "mlp", "E": "moe", "S": "mamba1", "Y": "hyena"}
 
 
-class Model(Section):
-    layers: tuple[LayerName, ...] = Field(min_length=1)
-    """A list of layers, or a pattern of their letters: `S` (mamba1), `M` (mamba2), `Y` (hyena), `*` (attention), `-`
-    (mlp) and `E` (moe). Each layer has its own norm and residual."""
+def _legend(quote: str = "") -> str:
+    return ", ".join(f"{quote}{letter}{quote} ({name})" for letter, name in LETTERS.items())
+
+
+@with_layer_sections(BUILT_IN.values())
+class Model(LayerSections):
+    layers: tuple[LayerName, ...] = Field(
+        min_length=1,
+        description=(
+            f"A list of layers, or a pattern of their letters: {_legend('`')}. "
+            "Each layer has its own norm and residual. A list may also name the kinds that plug-ins add."
+        ),
+    )
     hidden_size: PositiveInt
     """Channels of the residual stream."""
     vocab_size: PositiveInt | None = None
@@ -65,41 +72,40 @@ class Model(Section):
     """Divides the logits."""
     dropout: Fraction = 0.0
     """On the embedding and each layer's output. Its masks depend on the layout."""
-    mamba1: Mamba1Config = Mamba1Config()
-    """The Mamba-1 layers."""
-    mamba2: Mamba2Config = Mamba2Config()
-    """The Mamba-2 layers."""
-    hyena: HyenaConfig = HyenaConfig()
-    """The Hyena layers. The input is projected to three streams and passed through a short convolution. The output is
-    `x2 * (filter(x1 * v) + D * x1 * v)`."""
-    attention: AttentionConfig = AttentionConfig()
-    """The attention layers."""
-    mlp: MlpConfig = MlpConfig()
-    """The MLP layers."""
-    moe: MoeConfig = MoeConfig()
-    """The mixture-of-experts layers. Under TP, `parallel.sequence` must be on."""
+
+    @property
+    def kinds(self) -> list[LayerKind]:
+        """Those that the model has, each once."""
+        return [layer_kind(name) for name in dict.fromkeys(self.layers)]
 
     def layer_settings(self) -> list[Any]:
-        varying = {name: map(getattr(self, name).for_layer, itertools.count()) for name in ("hyena", "mlp")}
-        return [next(varying[name]) if name in varying else getattr(self, name) for name in self.layers]
+        return layer_settings(self.layers, self.settings_of)
 
     @field_validator("layers", mode="before")
     @classmethod
     def _expand_pattern(cls, layers: Any) -> Any:
         if not isinstance(layers, str):
             return layers
-        if unknown := set(layers) - PATTERN_LETTERS.keys():
-            legend = ", ".join(f"{letter} ({name})" for letter, name in PATTERN_LETTERS.items())
-            raise ValueError(f"give a list of layers, or a pattern of {legend}; {min(unknown)!r} is not one of those")
-        return [PATTERN_LETTERS[letter] for letter in layers]
+        if unknown := set(layers) - LETTERS.keys():
+            raise ValueError(
+                f"give a list of layers, or a pattern of {_legend()}; {min(unknown)!r} is not one of those"
+            )
+        return [LETTERS[letter] for letter in layers]
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         for name in dict.fromkeys(self.layers):
             try:
-                getattr(self, name).check(self.hidden_size)
+                self.settings_of(name).check(self.hidden_size)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}, with model.hidden_size={self.hidden_size}") from None
+        return self
+
+    @model_validator(mode="after")
+    def _drop_unused_plug_ins(self) -> Self:
+        """A base may have left such a section, and what a run stores must not need a package that it does not use."""
+        for name in self.plug_in_sections.keys() - self.layers:
+            del self.plug_in_sections[name]
         return self
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from ssm_megatron.convert.family import Config
 from ssm_megatron.convert.rules import Joined, Rule
-from ssm_megatron.convert.settings import FEED_FORWARD, InexpressibleError, Settings
+from ssm_megatron.convert.settings import InexpressibleError, Settings
 from ssm_megatron.errors import UserError
+from ssm_megatron.mixers.registry import layer_kind
 
 SILU = ("silu", "swish")
 UNLIMITED = (0.0, math.inf)
@@ -46,7 +47,7 @@ def mamba2_heads(s: Settings) -> int:
 
 def mixers(s: Settings) -> list[str]:
     """In a family that pairs each with an MLP or MoE."""
-    if not (found := [kind for kind in s["layers"] if kind not in FEED_FORWARD]):
+    if not (found := [kind for kind in s["layers"] if not layer_kind(kind).is_feed_forward]):
         raise InexpressibleError("layers", s)
     return found
 

@@ -1,10 +1,11 @@
 """The settings of a Hyena mixer, which are also the recipe keys under `model.hyena`."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Literal
 
-from ssm_megatron.mixers.settings import check_choice, check_positive, check_ranges, undivided
+from ssm_megatron.mixers.settings import MultiplyAdds, check_choice, check_positive, check_ranges, undivided
 
 FilterName = Literal["modal", "short", "medium", "implicit"]
 Method = Literal["chunked", "fft"]
@@ -129,3 +130,16 @@ class HyenaConfig:
         return undivided(
             "Hyena", ranks, {"heads" if self.interleave else "channels": hidden_size // (self.interleave or 1)}
         )
+
+    def multiply_adds(self, hidden_size: int, length: int) -> MultiplyAdds:
+        (name,), modal = self.filter_names, self.modal
+        if name == "modal":  # a complex mode takes a complex product, and then the real part of another
+            inner: float = modal.truncate or modal.modes * (6 if modal.complex else 2)
+        elif name == "implicit":  # a real FFT of twice the length, and its inverse; all rows share the filter's own
+            inner = 5 * math.log2(2 * length)
+        else:
+            inner = getattr(self, name).taps
+        return MultiplyAdds(4 * hidden_size**2, hidden_size * (3 * self.conv_width + inner))
+
+    def main_operator(self) -> tuple[str, int]:
+        return "modal_conv", self.modal.modes if self.filter == "modal" and not self.modal.truncate else 0

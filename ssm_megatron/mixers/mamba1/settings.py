@@ -1,7 +1,9 @@
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from ssm_megatron.mixers.settings import (
+    MultiplyAdds,
     check_choice,
     check_dt_limit,
     check_positive,
@@ -44,8 +46,25 @@ class Mamba1Config:
         check_dt_limit(self.dt_limit)
         check_choice("inner_norms", self.inner_norms, InnerNorms)
 
+    def selection_rank(self, hidden_size: int) -> int:
+        """`dt_rank` as a number."""
+        return math.ceil(hidden_size / 16) if self.dt_rank == "auto" else self.dt_rank
+
     def check(self, hidden_size: int) -> None:
         inner_size(self.expand, hidden_size)
 
     def tensor_parallel_obstacle(self, hidden_size: int, ranks: int) -> str | None:
         return undivided("Mamba-1", ranks, {"channels": inner_size(self.expand, hidden_size)})
+
+    def multiply_adds(self, hidden_size: int, length: int) -> MultiplyAdds:
+        inner, state, rank = inner_size(self.expand, hidden_size), self.state_size, self.selection_rank(hidden_size)
+        return MultiplyAdds(inner * (3 * hidden_size + 2 * rank + 2 * state), inner * (self.conv_width + 2 * state))
+
+    def main_operator(self) -> tuple[str, int]:
+        return "selective_scan", self.state_size
+
+    def resolved(self, hidden_size: int) -> dict[str, Any]:
+        values = asdict(self) | {"dt_rank": self.selection_rank(hidden_size)}
+        if self.inner_norms == "off":
+            del values["norm_eps"]
+        return values | {"dt_limit": self.dt_limit or (0.0, math.inf)}

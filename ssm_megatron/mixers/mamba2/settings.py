@@ -1,7 +1,9 @@
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from ssm_megatron.mixers.settings import (
+    MultiplyAdds,
     check_choice,
     check_dt_limit,
     check_positive,
@@ -95,3 +97,19 @@ class Mamba2Config:
             if groups % ranks and ranks % groups:
                 return f"it must divide Mamba-2's {groups} {what}, or be a multiple of them"
         return None
+
+    def multiply_adds(self, hidden_size: int, length: int) -> MultiplyAdds:
+        scanned, mlp, heads = self.sizes(hidden_size)
+        keys = 2 * self.groups * self.state_size
+        mixing = (scanned + keys) * self.conv_width + 2 * scanned * self.state_size  # a write and a read
+        return MultiplyAdds(hidden_size * (3 * (scanned + mlp) + keys + heads), mixing)
+
+    def main_operator(self) -> tuple[str, int]:
+        return "ssd", self.state_size
+
+    def resolved(self, hidden_size: int) -> dict[str, Any]:
+        return asdict(self) | {
+            "ssm_size": self.ssm_size if self.sizes(hidden_size)[1] else None,
+            "norm_groups": self.norm_groups or self.groups,
+            "dt_limit": self.dt_limit or (0.0, math.inf),
+        }

@@ -32,17 +32,18 @@ class Entry(NamedTuple):
 def entries(section: Any) -> Iterator[Entry]:
     descriptions = {name: text for owner in reversed(section.__mro__) for name, text in _docstrings(owner)}
     for name, annotation in fields_of(section).items():
-        if name not in descriptions:
-            raise LookupError(f"{section.__name__}.{name} needs a docstring under it, for the recipe reference")
-        constrained = annotation
+        constrained, description = annotation, descriptions.get(name)
         if issubclass(section, BaseModel):
             field = section.model_fields[name]
             default = REQUIRED if field.is_required() else field.default
+            description = field.description or description
             if field.metadata:
                 constrained = Annotated[annotation, *field.metadata]
         else:
             default = section.__dataclass_fields__[name].default
-        yield Entry(name, annotation, constrained, default, descriptions[name])
+        if not description:
+            raise LookupError(f"{section.__name__}.{name} needs a docstring under it, for the recipe reference")
+        yield Entry(name, annotation, constrained, default, description)
 
 
 def _docstrings(owner: type) -> Iterator[tuple[str, str]]:

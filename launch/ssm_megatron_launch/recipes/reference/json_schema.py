@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
+from ssm_megatron.mixers.registry import BUILT_IN, LETTERS
 from ssm_megatron.settings.keys import is_list
 from ssm_megatron_launch.recipes.reference.entries import REQUIRED, Entry, entries
-from ssm_megatron_launch.recipes.schema import PATTERN_LETTERS, RecipeFile
+from ssm_megatron_launch.recipes.schema import RecipeFile
 
 Schema = dict[str, Any]
 _TYPED_NUMBER = r"^([-+]?[0-9.][0-9_,. eE+-]*(%|[KMG]i)?|inf)$"  # an editor reads 10_000 as text
@@ -18,7 +19,16 @@ def json_schema() -> Schema:
 
 def _section(section: Any, prefix: str) -> Schema:
     properties = {entry.name: _key(entry, prefix + entry.name) for entry in entries(section)}
-    return {"type": ["object", "null"], "additionalProperties": False, "properties": properties}
+    closed = {"type": ["object", "null"], "additionalProperties": False, "properties": properties}
+    if prefix != "model.":
+        return closed
+    # The schema knows no plug-in, so it allows other sections where the layers name a kind that is not ours.
+    other_kind = {"type": "array", "contains": {"not": {"enum": list(BUILT_IN)}}}
+    return closed | {
+        "additionalProperties": {"type": ["object", "null"]},
+        "if": {"required": ["layers"], "properties": {"layers": other_kind}},
+        "else": {"propertyNames": {"enum": list(properties)}},
+    }
 
 
 def _key(entry: Entry, key: str) -> Schema:
@@ -38,8 +48,9 @@ def _with_shorthands(entry: Entry, key: str) -> Schema:
         return {"anyOf": [path, source, {"type": "array", "minItems": 1, "items": {"anyOf": [path, source, weight]}}]}
     kind = _for_editors(entry.json_type())
     if key == "model.layers":
-        letters = "".join(sorted(PATTERN_LETTERS, key=lambda letter: letter == "-"))
-        return {"anyOf": [kind, {"type": "string", "pattern": f"^[{letters}]+$"}]}
+        letters = "".join(sorted(LETTERS, key=lambda letter: letter == "-"))
+        names = kind | {"items": {"anyOf": [kind["items"], {"type": "string"}]}}  # editors suggest the first
+        return {"anyOf": [names, {"type": "string", "pattern": f"^[{letters}]+$"}]}
     if key == "monitoring.profile_steps":
         return {"anyOf": [kind, kind["items"], {"type": "null"}]}
     return kind

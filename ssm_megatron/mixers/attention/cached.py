@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ssm_megatron.mixers.attention import attend_in_pieces
+from ssm_megatron.mixers.attention.core import attend_in_pieces
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.cached_ops import remember, token_positions
 from ssm_megatron.ops.attention.torch import attend_to_visible

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from ssm_megatron.capture import table_cache
-from ssm_megatron.mixers.standard_layers import AttentionConfig
+from ssm_megatron.mixers.attention.settings import AttentionConfig
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.attention import varlen as kernels
 from ssm_megatron.ops.attention.torch import attend_in_blocks

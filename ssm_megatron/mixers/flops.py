@@ -1,0 +1,58 @@
+"""The arithmetic that training needs and that devices offer. Importing this needs neither pydantic nor Megatron.
+
+A multiply-add is two operations, and the backward pass is twice the forward. Only what the model defines is counted:
+a scan as its plain recurrence, and attention without the masked half. Recomputation, the chunked algorithms' extra
+products, norms and activations are not.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from ssm_megatron.mixers.registry import kind_of
+from ssm_megatron.mixers.settings import MultiplyAdds
+
+# Dense bfloat16 FLOP/s as the makers state them, by words of a device's name. The first match counts.
+PEAK_FLOPS = {
+    "A100": 312e12,
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H100": 989e12,
+    "H200 NVL": 835e12,
+    "H200": 989e12,
+    "GH200": 989e12,
+    "B200": 2250e12,
+    "GB200": 2500e12,
+    "L40S": 362e12,
+    "MI300X": 1307e12,
+}
+
+
+class Model(Protocol):
+    """What is read of a recipe's `model` section."""
+
+    @property
+    def hidden_size(self) -> int: ...
+
+    @property
+    def vocab_size(self) -> int | None: ...
+
+    def layer_settings(self) -> Sequence[Any]: ...
+
+
+def peak_flops(device_name: str) -> float | None:
+    words = set(re.findall(r"\w+", device_name))
+    return next((peak for name, peak in PEAK_FLOPS.items() if words.issuperset(name.split())), None)
+
+
+def training_flops(model: Model, sequence_length: int, vocab_size: int | None = None) -> float:
+    """For one token, forward and backward. Give `vocab_size` if the model leaves it to the tokenizer."""
+    vocab_size = vocab_size or model.vocab_size
+    if vocab_size is None:
+        raise ValueError("the model has no vocab_size of its own, so give the tokenizer's")
+    layers = sum(sum(multiply_adds(layer, model.hidden_size, sequence_length)) for layer in model.layer_settings())
+    return 6 * (layers + model.hidden_size * vocab_size)
+
+
+def multiply_adds(settings: Any, hidden_size: int, length: int) -> MultiplyAdds:
+    return kind_of(settings).multiply_adds(settings, hidden_size, length)

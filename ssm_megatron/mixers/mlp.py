@@ -1,0 +1,53 @@
+"""MLP layers, which `ssm_megatron.mcore` builds from Megatron's modules."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+from ssm_megatron.mixers.kind import LayerKind
+from ssm_megatron.mixers.settings import MultiplyAdds, check_choice, check_positive, undivided
+
+Activation = Literal["swiglu", "geglu", "bilinear", "gelu", "relu2"]
+GATED = ("swiglu", "geglu", "bilinear")
+FUSED = ("swiglu", "relu2")  # Megatron's fused GELUs are the tanh approximation, which is another model
+
+
+def matrix_count(activation: Activation) -> int:
+    return 3 if activation in GATED else 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpConfig:
+    size: int | None = None
+    """Inner channels; by default 4 x the hidden size."""
+    activation: Activation = "swiglu"
+    """`bilinear` is a gate with no activation."""
+    first_activation: Activation | None = None
+    """The activation of the model's first MLP; by default `activation`."""
+    bias: bool = False
+    """Whether the projections have biases."""
+
+    def __post_init__(self) -> None:
+        check_positive(self, "size")
+        check_choice("activation", self.activation, Activation)
+        check_choice("first_activation", self.first_activation or self.activation, Activation)
+
+    def for_layer(self, index: int) -> "MlpConfig":
+        """The settings of a model's `index`-th MLP."""
+        activation = (index == 0 and self.first_activation) or self.activation
+        return replace(self, activation=activation, first_activation=None)
+
+    def check(self, hidden_size: int) -> None:
+        """Any hidden size fits."""
+
+    def tensor_parallel_obstacle(self, hidden_size: int, ranks: int) -> str | None:
+        return undivided("the MLP", ranks, {"channels": self.size or 4 * hidden_size})
+
+    def multiply_adds(self, hidden_size: int, length: int) -> MultiplyAdds:
+        return MultiplyAdds(matrix_count(self.activation) * hidden_size * (self.size or 4 * hidden_size))
+
+    def resolved(self, hidden_size: int) -> dict[str, Any]:
+        first_activation = self.first_activation or self.activation
+        return asdict(self) | {"size": self.size or 4 * hidden_size, "first_activation": first_activation}
+
+
+KIND = LayerKind(name="mlp", settings=MlpConfig, letter="-", description="The MLP layers.", is_feed_forward=True)
