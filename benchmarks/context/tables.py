@@ -19,6 +19,7 @@ from benchmarks.context.ranks import as_fake_rank
 from benchmarks.figures import Figure, Record, table
 from ssm_megatron.mixers.attention import core as attention
 from ssm_megatron.ops.attention import varlen as kernels
+from ssm_megatron.ops.attention.operator import _pieces
 from ssm_megatron.parallel import ContextParallel, halo, state_scan, whole_sequence
 from ssm_megatron.parallel.context import Placement, locate_tokens
 from ssm_megatron.parallel.regroup import regrouping
@@ -48,7 +49,7 @@ def _cheaper(placement: Placement, cp: ContextParallel, bytes_per_cut: int) -> P
 def _attention_tables(placement: Placement) -> None:
     layout, rank = placement.layout, placement.rank
     whole_sequence._pasts(layout, rank, _CPU)
-    kernels._calls(attention._pieces(layout, rank), 1, kernels.MAX_PIECES, _CPU)
+    kernels._calls(_pieces(layout, rank), 1, kernels.MAX_PIECES, _CPU)
 
 
 def _stages(recipe: Recipe, sample: dict[str, torch.Tensor]) -> Iterator[str]:
@@ -66,7 +67,7 @@ def _stages(recipe: Recipe, sample: dict[str, torch.Tensor]) -> Iterator[str]:
     state_scan._plan(scanned.layout, scanned.rank, False, False, _CPU)
     Chunks(scanned.segments, 1024)
     yield "scan"
-    attention._places_in_documents(placement.layout, placement.rank, _CPU)
+    attention._positions_in_documents(placement.layout, placement.rank, _CPU)
     _attention_tables(placement)
     yield "attention"
 

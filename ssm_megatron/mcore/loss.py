@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ssm_megatron import platforms
+
 
 def fused_cross_entropy(labels: Tensor, logits: Tensor, *, group: dist.ProcessGroup) -> Tensor:
-    """Each token's loss [B,L] in float32, from labels [B,L] and this rank's share of the logits [L,B,V].
+    """Each token's loss [B,L] in float32, from labels [B,L] and this rank's shard of the logits [L,B,V].
 
     Backward overwrites the logits.
     """
@@ -22,11 +24,14 @@ def fused_cross_entropy(labels: Tensor, logits: Tensor, *, group: dist.ProcessGr
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """`columns` has each label's place in `logits` [tokens,V]. It is out of range where another rank has the label."""
+    """`columns` has each label's index in `logits` [tokens,V]. It is out of range where another rank has the label."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, columns: Tensor, group: dist.ProcessGroup) -> Tensor:
-        largest, total, chosen = _summarize(logits.detach(), columns)  # detached, validation needs no other kernel
+        if platforms.of(logits.device).has_values:
+            largest, total, chosen = _summarize(logits.detach(), columns)  # detached, validation needs no other kernel
+        else:  # the compiled kernel allocates only its results
+            largest, total, chosen = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(3))
         if group.size() > 1:
             own_largest = largest.clone()
             dist.all_reduce(largest, dist.ReduceOp.MAX, group)
@@ -40,7 +45,9 @@ class _CrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, None, None]:
         logits, columns, largest, total = ctx.saved_tensors
-        _overwrite_with_gradient(gradient := logits.detach(), columns, largest, total, d_loss.contiguous())
+        gradient = logits.detach()
+        if platforms.of(logits.device).has_values:
+            _overwrite_with_gradient(gradient, columns, largest, total, d_loss.contiguous())
         return gradient, None, None
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ssm_megatron.mixers.attention.core import lower_right_bias
+from ssm_megatron.ops.attention.varlen import lower_right_bias
 from ssm_megatron.parallel import ContextParallel
 from support.attention import LAYOUTS, check, ours, problems_for
 from support.ranks import run_ranks

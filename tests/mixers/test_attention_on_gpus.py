@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from ssm_megatron.mixers.attention.cached import cached_attention
-from ssm_megatron.mixers.attention.core import attend_in_pieces, attend_to_earlier_keys
 from ssm_megatron.mixers.cache import LayerCache, StateCache
 from ssm_megatron.ops.attention import varlen as kernels
+from ssm_megatron.ops.attention.operator import attend_in_pieces, attend_to_earlier_keys
+from ssm_megatron.ops.attention.pieces import Pieces
 from support.attention import LAYOUTS, Kernels, check, problems_for
 from support.problems import TOLERANCE, assert_agree
 from support.ranks import run_ranks
@@ -37,7 +37,7 @@ def packed_documents():
 def documents_of_one_token():
     for dtype in _dtypes():
         query, key, value = (torch.randn(1, 5, heads, 8).to("cuda", dtype).requires_grad_() for heads in (4, 2, 2))
-        y = attend_in_pieces(query, key, value, kernels.Pieces(*np.ones((2, 5), int)), 0.0, "auto")
+        y = attend_in_pieces(query, key, value, Pieces(*np.ones((2, 5), int)), 0.0, "auto")
         y.backward(torch.ones_like(y))
         expected = {"y": value.detach().cpu().repeat_interleave(2, 2), "dv": torch.full(value.shape, 2.0)}
         assert_agree({"y": y.cpu(), "dv": value.grad.cpu()}, expected, TOLERANCE[dtype])
@@ -87,7 +87,7 @@ def prompts_and_decoding():
 
 def dropout():
     """With the identity for values, the output is the weights after dropout. Backward must drop the same ones."""
-    pieces = kernels.Pieces(np.array([24, 8]), np.array([24, 40]))
+    pieces = Pieces(np.array([24, 8]), np.array([24, 40]))
     for dtype in _dtypes():
         query, key, dy = (torch.randn(1, length, 4, 64).to("cuda", dtype) for length in (32, 64, 32))
         value = torch.eye(64)[None, :, None].repeat(1, 1, 4, 1).to("cuda", dtype).requires_grad_()
@@ -100,7 +100,7 @@ def dropout():
 
 
 def determinism(lengths=(3000, 1, 1095)):
-    pieces = kernels.Pieces(np.array(lengths), np.array(lengths))
+    pieces = Pieces(np.array(lengths), np.array(lengths))
     torch.use_deterministic_algorithms(True)
     try:
         for dtype in _dtypes():

@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ssm_megatron.mixers import AttentionConfig
-from ssm_megatron.mixers.attention.core import causal_attention, rotate
+from ssm_megatron.mixers.attention import rotate
+from ssm_megatron.ops.attention.operator import causal_attention
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.context import locate_tokens
 from support.problems import TOLERANCE, assert_agree, boundaries
@@ -34,9 +35,9 @@ class Kernels(TorchDispatchMode):
 
 def dense(query, key, value, lengths):
     document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    places = torch.cat([torch.arange(length) for length in lengths])
+    positions = torch.cat([torch.arange(length) for length in lengths])
     (heads, size), half = query.shape[2:], query.shape[3] // 4
-    turns = torch.exp(1j * places[:, None, None].double() / 2 * 50.0 ** -(torch.arange(half).double() / half))
+    turns = torch.exp(1j * positions[:, None, None].double() / 2 * 50.0 ** -(torch.arange(half).double() / half))
     groups = torch.arange(heads) // (heads // key.shape[2])
 
     def rotated(x):

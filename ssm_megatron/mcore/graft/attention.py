@@ -10,7 +10,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
 from ssm_megatron.mcore.options import StackOptions
-from ssm_megatron.mixers.attention.core import attend_to_earlier_keys, causal_attention
+from ssm_megatron.ops.attention.operator import attend_to_earlier_keys, causal_attention
 from ssm_megatron.parallel.context import locate_tokens
 
 _CAUSAL = (AttnMaskType.causal, AttnMaskType.padding_causal)

@@ -1,26 +1,18 @@
 """Causal attention that keeps its keys and values in a `StateCache`."""
 
-import contextlib
-
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ssm_megatron.mixers.attention.core import attend_in_pieces
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.cached_ops import remember, token_positions
-from ssm_megatron.ops.attention.torch import attend_to_visible
-from ssm_megatron.ops.attention.varlen import Pieces
+from ssm_megatron.ops.attention.operator import attend_in_pieces, attention_step
+from ssm_megatron.ops.attention.pieces import Pieces
 from ssm_megatron.parallel.context import ContextParallel, locate_tokens
-
-# Not cuDNN, which would make a new plan for every step, since the keys grow.
-_DECODING = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def own_positions(batch: CacheBatch, cp: ContextParallel | None, device: torch.device) -> Tensor:
-    """[L]: the places of this rank's new tokens in their sequences."""
+    """[L]: the positions of this rank's new tokens in their sequences."""
     positions = token_positions(batch, device)
     return positions if cp is None else cp.shard(positions[None], batch.edges)[0]
 
@@ -46,15 +38,10 @@ def cached_attention(
 
 
 def _attend_once_each(query: Tensor, history: Tensor, batch: CacheBatch) -> Tensor:
-    """query [S,H,P]. The heads of a group stand as its queries, so that no key is repeated."""
+    """query [S,H,P]: one new token of each sequence."""
     first, longest = batch.slots[0], max(batch.starts) + 1
     in_order = batch.slots == tuple(range(first, first + len(query)))
     rows = slice(first, first + len(query)) if in_order else batch.slot_table(query.device)  # a slice copies nothing
     pairs = history[:, :longest][rows]
-    visible = token_positions(batch, query.device)[:, None, None] >= torch.arange(longest, device=query.device)
-    if query.device.type == "npu":
-        return attend_to_visible(query[:, None], pairs[:, :, 0], pairs[:, :, 1], visible)[:, 0]
-    keys, values = pairs.permute(2, 0, 3, 1, 4)
-    grouped = query.unflatten(1, (keys.shape[1], -1))
-    with sdpa_kernel(_DECODING) if query.device.type == "cuda" else contextlib.nullcontext():
-        return F.scaled_dot_product_attention(grouped, keys, values, visible[:, None]).flatten(1, 2)
+    visible = token_positions(batch, query.device)[:, None] >= torch.arange(longest, device=query.device)
+    return attention_step(query, *pairs.unbind(2), visible)

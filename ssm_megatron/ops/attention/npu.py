@@ -5,15 +5,13 @@ all its keys in one call.
 """
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ssm_megatron.ops.attention.varlen import Pieces
+from ssm_megatron.ops.attention.pieces import Pieces, joined
 from ssm_megatron.ops.backends.npu import fused
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float) -> Tensor:
-    """query [B,L,H,P] and key and value [B,S,G,P] each hold the pieces end to end."""
+def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, steady_shape: bool) -> Tensor:
     starts = _run_starts(pieces, len(query))
     runs = Pieces(np.add.reduceat(pieces.queries, starts), np.add.reduceat(pieces.keys, starts))
     sizes = zip(np.split(pieces.queries, starts[1:]), np.split(pieces.keys, starts[1:]), strict=True)
@@ -24,7 +22,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout
         else:
             ends = queries.cumsum().tolist(), keys.cumsum().tolist()
             outputs.append(fused.causal_attention(q[0], k[0], v[0], dropout, ends)[None])
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+    return joined(outputs, 1)
 
 
 def _run_starts(pieces: Pieces, rows: int) -> list[int]:

@@ -1,33 +1,39 @@
-"""Attention from float32 matrix products, for Ascend, where torch's own attention is one more fused operator."""
+"""Attention by torch's `scaled_dot_product_attention`, one piece at a time."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-_BLOCK_SCORES = 2**26
+from ssm_megatron.ops.attention.pieces import Pieces, repeat_groups
 
-
-def attend_to_visible(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, dropout: float = 0.0) -> Tensor:
-    """query [B,L,H,P]; key and value [B,S,G,P]; visible [B,L,S], or what broadcasts to it."""
-    grouped = query.float().unflatten(2, (key.shape[2], -1)) * query.shape[3] ** -0.5
-    scores = torch.einsum("bigrp,bjgp->bgrij", grouped, key.float())
-    weights = torch.where(visible[:, None, None], scores, -torch.inf).softmax(-1)
-    weights = F.dropout(weights, dropout) if dropout else weights
-    return torch.einsum("bgrij,bjgp->bigrp", weights, value.float()).flatten(2, 3).to(query.dtype)
+_QUERY_BLOCK = 1024
 
 
-def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-    """Causal, and the queries are those of the last keys. Backward computes each block's scores again."""
-    (rows, count, heads, _), keys = query.shape, key.shape[1]
-    key, value, outputs, end = key.float(), value.float(), [], keys - count
-    for block in query.split(max(1, _BLOCK_SCORES // (rows * heads * keys)), 1):
-        end += block.shape[1]
-        seen = block, key[:, :end], value[:, :end], dropout
-        outputs.append(checkpoint(_attend_causally, *seen, use_reentrant=False, preserve_rng_state=dropout > 0))
-    return torch.cat(outputs, 1)
+def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, steady_shape: bool) -> Tensor:
+    return pieces.one_by_one(_attend_to_past, query, key, value, dropout)
 
 
-def _attend_causally(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-    places = torch.arange(key.shape[1], device=key.device)
-    return attend_to_visible(query, key, value, places[None, -query.shape[1] :, None] >= places, dropout)
+def step(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+    """The heads of a group stand as its queries, so that no key is repeated."""
+    grouped = query.unflatten(1, (key.shape[2], -1))
+    return F.scaled_dot_product_attention(
+        grouped, key.transpose(1, 2), value.transpose(1, 2), visible[:, None, None]
+    ).flatten(1, 2)
+
+
+def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    """Given grouped heads, torch would write out their scores."""
+    query, key, value = (repeat_groups(t, query.shape[2]).transpose(1, 2) for t in (query, key, value))
+    outputs, end = [], key.shape[2] - query.shape[2]
+    if end == 0:
+        return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True).transpose(1, 2)
+
+    # With the queries reversed, the mask depends only on row plus column, so one vector can hold it.
+    for block in query.split(_QUERY_BLOCK, 2):
+        end += block.shape[2]
+        diagonals = F.pad(query.new_zeros(end), (0, block.shape[2] - 1), value=-torch.inf)
+        mask = diagonals.as_strided((block.shape[2], end), (1, 1))
+        outputs.append(
+            F.scaled_dot_product_attention(block.flip(2), key[:, :, :end], value[:, :, :end], mask, dropout).flip(2)
+        )
+    return torch.cat(outputs, 2).transpose(1, 2)

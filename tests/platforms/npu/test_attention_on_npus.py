@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.attention import torch as plain
+from ssm_megatron.ops.attention import products
 from ssm_megatron.ops.backends.switches import NpuOptions
 from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron_launch import cli, load_model
@@ -24,7 +24,7 @@ from support.simulator import device
 
 
 def _switched_off():
-    F.scaled_dot_product_attention, plain._BLOCK_SCORES, seen = None, 200, set()
+    F.scaled_dot_product_attention, products._BLOCK_SCORES, seen = None, 200, set()
 
     def record(name, tensors):
         tensors = [t for t in tensors if t.is_floating_point()] or tensors
@@ -49,12 +49,12 @@ def test_without_the_fused_operator_it_is_documented_products_under_cp():
 
 
 def test_plain_attention_keeps_no_scores_and_repeats_its_dropout(monkeypatch):
-    monkeypatch.setattr(plain, "_BLOCK_SCORES", 64 * 16)
+    monkeypatch.setattr(products, "_BLOCK_SCORES", 64 * 16)
     query, key, dy = torch.randn(1, 64, 1, 64), torch.randn(1, 64, 1, 64), torch.randn(1, 64, 1, 64)
     value = torch.eye(64)[None, :, None].requires_grad_()  # so the output is the weights after dropout
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        weights = plain.attend_in_blocks(query, key, value, 0.5)
+        weights = products.attend_in_blocks(query, key, value, 0.5)
     given = {t.untyped_storage().data_ptr() for t in (query, key, value)}
     assert {t.untyped_storage().data_ptr() for t in kept if t.numel()} <= given
     assert 0.4 < (weights > 0).sum() / (64 * 65 / 2) < 0.6

@@ -12,8 +12,8 @@ import torch
 
 import ssm_megatron
 from ssm_megatron import ops
-from ssm_megatron.mixers.attention.core import causal_attention
 from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.attention.operator import causal_attention
 from ssm_megatron.ops.backends.npu import fused
 from ssm_megatron.ops.backends.switches import NpuOptions
 from ssm_megatron.ops.backends.torch import wide_conv

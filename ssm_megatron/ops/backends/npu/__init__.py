@@ -6,13 +6,12 @@ torch-npu has no scan, and no convolution with a backward that we could use.
 from typing import Any
 
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.attention.npu import attention
 from ssm_megatron.ops.backends.interface import Request
 from ssm_megatron.ops.backends.npu import fused
 from ssm_megatron.ops.backends.npu.norm import gated_rms_norm, swiglu
 from ssm_megatron.ops.backends.torch.wide_conv import convolve_long
 
-__all__ = ["attention", "convolve_long", "declines", "gated_rms_norm", "swiglu"]
+__all__ = ["convolve_long", "declines", "gated_rms_norm", "swiglu"]
 
 _SHARED = ("conv_update", "modal_update", "scan_update", "causal_conv", "modal_conv", "selective_scan", "ssd")
 

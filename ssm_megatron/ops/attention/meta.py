@@ -1,0 +1,52 @@
+"""Attention on the meta device. It allocates what a GPU's fused kernels would, where torch's would hold the scores."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssm_megatron.ops.attention import varlen
+from ssm_megatron.ops.attention.pieces import repeat_groups
+from ssm_megatron.ops.attention.torch import step
+
+__all__ = ["attend", "step"]
+
+
+class _Kernels(varlen.Kernels):
+    alignment = 1
+
+    def takes_flash(self, query: Tensor, key: Tensor, dropout: float) -> bool:
+        return query.dtype in (torch.float16, torch.bfloat16) and query.shape[-1] <= 256
+
+    def takes_efficient(self, query: Tensor) -> bool:
+        return True
+
+    def flash(self, query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> Tensor:
+        return _FusedAttention.apply(query, key, value)
+
+    def efficient(self, query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> Tensor:
+        return self.flash(query, *(repeat_groups(t[None], query.shape[1]).squeeze(0) for t in (key, value)))
+
+    torchs_choice = flash
+
+
+attend = functools.partial(varlen.attend, kernels=_Kernels())
+
+
+class _FusedAttention(torch.autograd.Function):
+    """What a fused kernel allocates for [...,heads,P], with the buffers that its backward holds inside."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output = query.new_empty(query.shape)
+        ctx.save_for_backward(query, key, value, output, query.new_empty(query.shape[:-1], dtype=torch.float32))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        query, key, value, *_ = ctx.saved_tensors
+        buffers = [query.new_empty(query.shape, dtype=torch.float32)]
+        if key.shape[-2] != query.shape[-2]:  # the gradients of keys and values, before a group's are summed
+            buffers.append(key.new_empty(2, *key.shape[:-2], *query.shape[-2:]))
+        return tuple(t.new_empty(t.shape) for t in (query, key, value))

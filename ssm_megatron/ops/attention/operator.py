@@ -1,0 +1,65 @@
+"""Causal attention over packed documents and any context layout, without a whole-sequence score matrix or mask."""
+
+import functools
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssm_megatron import platforms
+from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.attention import meta, npu, products, varlen
+from ssm_megatron.ops.attention import torch as plain
+from ssm_megatron.ops.attention.pieces import Pieces
+from ssm_megatron.parallel.context import Placement
+from ssm_megatron.parallel.layouts import Layout
+from ssm_megatron.parallel.whole_sequence import gather_pasts
+
+_KERNELS = {"torch": plain, "varlen": varlen, "products": products, "meta": meta}
+
+
+def causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, placement: Placement, dropout: float = 0.0, backend: str = "auto"
+) -> Tensor:
+    """query [B,L,H,P]; key and value [B,L,G,P]. Keys and values are gathered from all context ranks."""
+    if placement.group is not None:
+        key, value = gather_pasts(torch.stack([key, value], 2), placement).unbind(2)
+    pieces = _pieces(placement.layout, placement.rank)
+    whole_rows = placement.group is None and len(pieces.queries) == 1
+    return attend_in_pieces(query, key, value, pieces, dropout, backend, steady_shape=whole_rows)
+
+
+def attend_to_earlier_keys(query: Tensor, key: Tensor, value: Tensor, dropout: float, backend: str) -> Tensor:
+    """Each row is one sequence, and the queries are those of its last keys."""
+    pieces = Pieces(np.array([query.shape[1]]), np.array([key.shape[1]]))
+    return attend_in_pieces(query, key, value, pieces, dropout, backend)
+
+
+def attend_in_pieces(
+    query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, backend: str, steady_shape: bool = False
+) -> Tensor:
+    """query [B,L,H,P] and key and value [B,S,G,P] each hold the pieces end to end.
+
+    `steady_shape` says that later calls will have these shapes too, so a kernel that plans for each shape is worth it.
+    """
+    kernels = _of_device(query)
+    if dispatch.ascend(backend, "attention", query, key, value):
+        kernels = npu if dispatch.NPU.fusion_attention else products
+    return kernels.attend(query, key, value, pieces, dropout, steady_shape) if query.numel() else query
+
+
+def attention_step(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+    """One new token of each sequence: query [B,H,P]; key and value [B,S,G,P]; visible [B,S]. Returns [B,H,P]."""
+    return _of_device(query).step(query, key, value, visible)
+
+
+def _of_device(query: Tensor) -> ModuleType:
+    return _KERNELS[platforms.of(query.device).attention]
+
+
+@functools.lru_cache(maxsize=32)
+def _pieces(layout: Layout, rank: int) -> Pieces:
+    own = layout.held_in_a_row(rank)
+    own = own[layout.size[own] > 0]
+    return Pieces(layout.size[own], layout.earlier(own) + layout.size[own])
