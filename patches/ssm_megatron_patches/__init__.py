@@ -1,5 +1,6 @@
 """Every change that ssm_megatron makes to another package. Importing this changes nothing; `apply` does."""
 
+import importlib
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,11 +13,13 @@ from ssm_megatron import platforms
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends.switches import NpuOptions
 from ssm_megatron.settings.graft import GraftSettings, graft_settings
-from ssm_megatron_patches import cpu, multi_tensor, npu, optimizer, optional
 from ssm_megatron_patches import flags as command_line
+from ssm_megatron_patches import multi_tensor, optimizer, optional
 from ssm_megatron_patches.declaration import Patch, PatchError, PatchWarning
 from ssm_megatron_patches.deferred import install_with_deferred
+from ssm_megatron_patches.devices import cpu, npu
 from ssm_megatron_patches.registry import Handle, status
+from ssm_megatron_patches.versions import for_this_megatron
 
 __all__ = ["Handle", "PatchError", "PatchWarning", "apply", "status"]
 
@@ -52,7 +55,7 @@ def adapt(**settings: Any) -> Handle:
 def _apply(settings: GraftSettings, words: Sequence[str]) -> Handle:
     optional.hide_broken_packages()
     return install_with_deferred(
-        _for_this_megatron(_declared(settings, words)), allow_clashes=settings.on_clash == "warn"
+        for_this_megatron(_declared(settings, words)), allow_clashes=settings.on_clash == "warn"
     )
 
 
@@ -70,8 +73,7 @@ def _declared(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
 
     patches = [*optimizer.PATCHES, *multi_tensor.PATCHES, *optional.PATCHES, *command_line.patches(words)]
     patches += adam.patches(settings.apex_adam)
-    if adaptation := {"cpu": cpu, "npu": npu}.get(platforms.current().type):
-        patches += adaptation.patches()
+    patches += importlib.import_module(f"ssm_megatron_patches.devices.{platforms.current().type}").patches()
     if settings.npu != NpuOptions():
         reason = f"the npu backend has {settings.npu}"
         patches.append(Patch("ssm_megatron.ops.dispatch:NPU", lambda _: settings.npu, reason))
@@ -83,12 +85,3 @@ def _declared(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
     if settings.graft:
         patches += [*graft.patches(settings, words), *dealing.patches(settings), *checkpoints.PATCHES]
     return patches
-
-
-def _for_this_megatron(patches: list[Patch]) -> list[Patch]:
-    from ssm_megatron.mcore.versions import TESTED, VERSION
-
-    if f"{VERSION.major}.{VERSION.minor}" not in TESTED:
-        message = f"megatron-core {VERSION} is untested with ssm_megatron, which is tested with {' and '.join(TESTED)}"
-        warnings.warn(message, PatchWarning, stacklevel=4)
-    return [patch for patch in patches if VERSION in SpecifierSet(patch.versions)]

@@ -57,32 +57,6 @@ def _has_plain_shards(distributed: Any) -> bool:
     return not (is_quantized or distributed.config.use_precision_aware_optimizer)
 
 
-def _with_fused_adam(step: Callable[..., bool]) -> Callable[..., bool]:
-    """The choice lasts for one step, so that no checkpoint carries it to another kind of device."""
-
-    @functools.wraps(step)
-    def wrapper(self: Any) -> bool:
-        adam = self.optimizer
-        groups = adam.param_groups if type(adam) in (torch.optim.Adam, torch.optim.AdamW) else []
-        groups = [group for group in groups if group.get("fused") is None and not group.get("foreach")]
-        groups = [group for group in groups if all(shard.device.type == "cuda" for shard in group["params"])]
-        for group in groups:
-            group["fused"] = True
-            for shard in group["params"]:
-                state = adam.state.get(shard, {})
-                if "step" in state and state["step"].device.type == "cpu":  # as it is made, and as it is loaded
-                    state["step"] = state["step"].to(shard.device, non_blocking=True)
-        try:
-            return step(self)
-        finally:
-            for group in groups:
-                group["fused"] = None
-
-    return wrapper
-
-
-_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
-
 PATCHES = [
     Patch(
         "megatron.core.utils:local_multi_tensor_l2_norm",
@@ -97,15 +71,9 @@ PATCHES = [
         signature="chunk_size, noop_flag, tensor_lists, scale",
     ),
     Patch(
-        f"{_OPTIMIZER}._copy_main_params_to_model_params",
+        "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._copy_main_params_to_model_params",
         _copy_together,
         "it launches a kernel for each parameter",
-        signature="self",
-    ),
-    Patch(
-        f"{_OPTIMIZER}.step_with_ready_grads",
-        _with_fused_adam,
-        "on a GPU, torch's Adam makes several passes over its state unless it is fused",
         signature="self",
     ),
 ]

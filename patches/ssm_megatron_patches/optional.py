@@ -56,7 +56,7 @@ _OPTIONAL = (_ENGINE, "apex", "mamba_ssm", "causal_conv1d", "flash_attn", "trito
 
 
 def mindspeed_is_loaded() -> bool:
-    """It brings its own stand-ins for apex and Transformer Engine, and its own adaptation to the NPU."""
+    """It brings its own stand-ins for apex and Transformer Engine, and its own adaptation to its device."""
     return "mindspeed.patch_utils" in sys.modules and "torch_npu.contrib.transfer_to_npu" in sys.modules
 
 

@@ -5,7 +5,7 @@ import os
 from ssm_megatron_launch.monitoring.units import format_bytes
 from ssm_megatron_launch.planning.estimate import estimate
 from ssm_megatron_launch.recipes import load_recipe
-from ssm_megatron_patches.meta import adapt_to_meta
+from ssm_megatron_patches.devices.meta import adapt_to_meta
 from support.planned import real_memory
 from support.ranks import run_ranks
 

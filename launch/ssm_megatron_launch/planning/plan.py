@@ -8,7 +8,7 @@ from ssm_megatron_launch.planning.layouts import Layout, find_layouts, fits
 from ssm_megatron_launch.planning.rehearsal import rehearsed_backend, whole_parameters
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
-from ssm_megatron_patches.meta import adapt_to_meta
+from ssm_megatron_patches.devices.meta import adapt_to_meta
 
 _VERSION = 1
 

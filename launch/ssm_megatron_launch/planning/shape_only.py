@@ -31,10 +31,10 @@ def run(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> A
         result = operator(*arguments, **options)
         return result if _is_inexact(result.dtype) else operator(*arguments, **options | {"device": _CPU})
     if any(on_meta) and not all(on_meta):
-        arguments, options = tree_map_only(Tensor, _without_values, (arguments, options))
+        arguments, options = tree_map_only(Tensor, _shape_only, (arguments, options))
     result = operator(*arguments, **options)
     if isinstance(result, Tensor) and tensors and not any(on_meta) and not operator._schema.is_mutable:
-        return _without_values(result) if _is_inexact(result.dtype) and not operator.is_view else result
+        return _shape_only(result) if _is_inexact(result.dtype) and not operator.is_view else result
     return result
 
 
@@ -52,7 +52,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def _without_values(tensor: Tensor) -> Tensor:
+def _shape_only(tensor: Tensor) -> Tensor:
     return (
         tensor
         if tensor.is_meta

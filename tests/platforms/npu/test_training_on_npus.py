@@ -17,7 +17,7 @@ from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.train.loop import train as train_job
 from ssm_megatron_launch.train.trainer import Trainer
-from ssm_megatron_patches import npu
+from ssm_megatron_patches.devices import npu
 from support.ascend import operators, wheel
 from support.ascend.documented import documented
 from support.ranks import run_ranks

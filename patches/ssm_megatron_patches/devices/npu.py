@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from ssm_megatron.platforms import NPU
-from ssm_megatron_patches import redirection
 from ssm_megatron_patches.declaration import Patch
+from ssm_megatron_patches.devices import redirection
+from ssm_megatron_patches.devices.redirection import answer_to, moved, replace
 from ssm_megatron_patches.optional import mindspeed_is_loaded
-from ssm_megatron_patches.redirection import answer_to, moved, replace
 
 # Those of `torch.cuda` that Megatron calls, and `torch.npu` has under the same name.
 SAME_NAMES = (

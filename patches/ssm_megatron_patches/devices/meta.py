@@ -6,11 +6,13 @@ from collections.abc import Callable
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends.interface import Request
 from ssm_megatron.platforms import META
-from ssm_megatron_patches import _for_this_megatron, cpu, optional, redirection
+from ssm_megatron_patches import optional
 from ssm_megatron_patches.declaration import Patch
 from ssm_megatron_patches.deferred import install_with_deferred
-from ssm_megatron_patches.redirection import ignore, replace
+from ssm_megatron_patches.devices import cpu, redirection
+from ssm_megatron_patches.devices.redirection import ignore, replace
 from ssm_megatron_patches.registry import Handle
+from ssm_megatron_patches.versions import for_this_megatron
 
 
 def adapt_to_meta() -> Handle:
@@ -23,7 +25,7 @@ def adapt_to_meta() -> Handle:
         *([] if isinstance(dispatch.load("triton"), str) else _triton_patches()),
     ]
     last_of_each = {patch.target: patch for patch in patches}
-    return install_with_deferred(_for_this_megatron(list(last_of_each.values())), allow_clashes=True)
+    return install_with_deferred(for_this_megatron(list(last_of_each.values())), allow_clashes=True)
 
 
 def _triton_patches() -> list[Patch]:

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from ssm_megatron.ops.backends.torch import products
 from ssm_megatron.platforms import CPU
-from ssm_megatron_patches import redirection
 from ssm_megatron_patches.declaration import Patch
-from ssm_megatron_patches.redirection import RANDOM, answer_to, ignore, replace
+from ssm_megatron_patches.devices import redirection
+from ssm_megatron_patches.devices.redirection import RANDOM, answer_to, ignore, replace
 
 _LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
 

@@ -1,4 +1,4 @@
-"""Points megatron-core, which names CUDA throughout, at another kind of device. `cpu` and `npu` add their own needs.
+"""Points megatron-core, which names CUDA throughout, at another kind of device. Each device's module adds its needs.
 
 torch itself must go on seeing no CUDA, so only Megatron is ever told otherwise. A `TorchFunctionMode` cannot do this
 job: it is not active when recompute reruns a forward.
