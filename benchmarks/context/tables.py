@@ -17,7 +17,7 @@ from megatron.core import parallel_state
 
 from benchmarks.context.ranks import as_fake_rank
 from benchmarks.figures import Figure, Record, table
-from ssm_megatron.mixers.attention import core as attention
+from ssm_megatron.mixers.attention import rope
 from ssm_megatron.ops.attention import varlen as kernels
 from ssm_megatron.ops.attention.operator import _pieces
 from ssm_megatron.parallel import ContextParallel, halo, state_scan, whole_sequence
@@ -67,7 +67,7 @@ def _stages(recipe: Recipe, sample: dict[str, torch.Tensor]) -> Iterator[str]:
     state_scan._plan(scanned.layout, scanned.rank, False, False, _CPU)
     Chunks(scanned.segments, 1024)
     yield "scan"
-    attention._positions_in_documents(placement.layout, placement.rank, _CPU)
+    rope._positions_in_documents(placement.layout, placement.rank, _CPU)
     _attention_tables(placement)
     yield "attention"
 

@@ -2,12 +2,9 @@
 
 import importlib
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-from packaging.specifiers import SpecifierSet
 
 from ssm_megatron import platforms
 from ssm_megatron.ops import dispatch
@@ -17,7 +14,6 @@ from ssm_megatron_patches import flags as command_line
 from ssm_megatron_patches import multi_tensor, optimizer, optional
 from ssm_megatron_patches.declaration import Patch, PatchError, PatchWarning
 from ssm_megatron_patches.deferred import install_with_deferred
-from ssm_megatron_patches.devices import cpu, npu
 from ssm_megatron_patches.registry import Handle, status
 from ssm_megatron_patches.versions import for_this_megatron
 
@@ -64,8 +60,7 @@ def _declared(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
     try:  # these import Megatron
         import megatron.core.models.gpt.gpt_layer_specs  # noqa: F401
 
-        from ssm_megatron_patches import adam, checkpoints, dropins, graft
-        from ssm_megatron_patches import context_batches as dealing
+        from ssm_megatron_patches import adam, checkpoints, context_batches, dropins, graft
     except (ImportError, AttributeError) as error:
         raise PatchError(f"cannot patch this Megatron: {error}") from error
     finally:
@@ -83,5 +78,5 @@ def _declared(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
     if settings.drop_ins != "never":
         patches += dropins.patches(always=settings.drop_ins == "always")
     if settings.graft:
-        patches += [*graft.patches(settings, words), *dealing.patches(settings), *checkpoints.PATCHES]
+        patches += [*graft.patches(settings, words), *context_batches.patches(settings), *checkpoints.PATCHES]
     return patches

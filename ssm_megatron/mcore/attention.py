@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ssm_megatron.capture import table_cache
 from ssm_megatron.mcore.inference import CachedPacking
 from ssm_megatron.mcore.options import StackOptions
-from ssm_megatron.mixers.attention import rotate
+from ssm_megatron.mixers.attention.cached import cached_attention, own_positions
+from ssm_megatron.mixers.attention.rope import rotate
+from ssm_megatron.mixers.attention.settings import AttentionConfig
 from ssm_megatron.mixers.cache import LayerCache
-from ssm_megatron.mixers.cached_attention import cached_attention, own_positions
-from ssm_megatron.mixers.standard_layers import AttentionConfig
 from ssm_megatron.ops.attention.operator import attend_to_earlier_keys, causal_attention
 from ssm_megatron.parallel.context import locate_tokens
 from ssm_megatron.parallel.layouts import Layout

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from ssm_megatron.mixers.attention.cached import cached_attention
 from ssm_megatron.mixers.cache import LayerCache, StateCache
 from ssm_megatron.ops.attention import varlen as kernels
 from ssm_megatron.ops.attention.operator import attend_in_pieces, attend_to_earlier_keys

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ssm_megatron.mixers import HyenaConfig, Mamba2Config, ModalFilter, StateCache
+from ssm_megatron.mixers.attention.cached import cached_attention
 from ssm_megatron.mixers.cache import LayerCache
-from ssm_megatron.mixers.cached_attention import cached_attention
 from ssm_megatron.ops.attention.operator import causal_attention
 from ssm_megatron.parallel.context import locate_tokens
 from support.mixers import VARIANTS, build, randomized

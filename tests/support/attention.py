@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ssm_megatron.mixers import AttentionConfig
-from ssm_megatron.mixers.attention import rotate
+from ssm_megatron.mixers.attention.rope import rotate
 from ssm_megatron.ops.attention.operator import causal_attention
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.context import locate_tokens

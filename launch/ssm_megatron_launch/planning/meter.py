@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ssm_megatron_launch.planning import shape_only as valueless
+from ssm_megatron_launch.planning import shape_only
 
 
 @dataclass
@@ -55,10 +55,10 @@ class Meter(TorchDispatchMode):
                 operator._opname, dict(zip((a.name for a in operator._schema.arguments), arguments, strict=False))
             )
             return operator(*arguments, **options or {})
-        result = valueless.run(operator, arguments, options or {})
+        result = shape_only.run(operator, arguments, options or {})
         if not operator.is_view:
-            known = {id(tensor.untyped_storage()) for tensor in valueless.tensors_in((arguments, options))}
-            for tensor in valueless.tensors_in(result):
+            known = {id(tensor.untyped_storage()) for tensor in shape_only.tensors_in((arguments, options))}
+            for tensor in shape_only.tensors_in(result):
                 if id(storage := tensor.untyped_storage()) not in known:
                     known.add(id(storage))
                     self._events.append((self.part, allocation := _Allocation(storage.nbytes()), 1))
@@ -76,7 +76,7 @@ class Meter(TorchDispatchMode):
             sent = all_reduce_bytes(sum(tensor.nbytes for tensor in given["tensors"]), ranks)
         elif name == "_allgather_base_":
             sent = given["input_tensor"].nbytes * (ranks - 1)
-            valueless.gather_copies(given["output_tensor"], given["input_tensor"], group)
+            shape_only.gather_copies(given["output_tensor"], given["input_tensor"], group)
         elif name == "allgather_":
             sent = sum(tensor.nbytes for tensor in given["input_tensors"]) * (ranks - 1)
         elif name == "_reduce_scatter_base_":

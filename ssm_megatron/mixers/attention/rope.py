@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ssm_megatron.capture import table_cache
-from ssm_megatron.mixers.standard_layers import AttentionConfig
+from ssm_megatron.mixers.attention.settings import AttentionConfig
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
 from ssm_megatron.parallel.segments import device_table, ranges
