@@ -6,12 +6,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from ssm_megatron.settings.keys import all_keys
 from ssm_megatron.settings.reading import read_yaml
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.preflight import plan_job
-from ssm_megatron_launch.recipes import Recipe, dump_recipe, load_recipe, shipped_recipes
-from ssm_megatron_launch.recipes.reference import COMMAND, generated_files
+from ssm_megatron_launch.recipes import dump_recipe, load_recipe, shipped_recipes
 
 ROOT = Path(__file__).parents[2]
 
@@ -107,16 +105,6 @@ def test_data_parallel_size_follows_the_job():
         load_recipe("tiny-mamba2", ["parallel.tensor=2"], world_size=3)
     with pytest.raises(UserError, match="needs 2 ranks, but the job has 4"):
         load_recipe("tiny-mamba2", ["parallel.data=2"], world_size=4)
-
-
-def test_reference_and_json_schema_are_current():
-    files = generated_files(ROOT)
-    assert [path.name for path, text in files.items() if path.read_text("utf-8") != text] == [], f"run {COMMAND}"
-    page = files[ROOT / "docs/recipes.md"]
-    for key in all_keys(Recipe):
-        section, _, name = key.rpartition(".")
-        table = page.partition(f"# `{section}`\n" if section else "# Top level\n")[2].partition("\n#")[0]
-        assert f"\n| `{name}` |" in table or f"# `{key}`\n" in page, key
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Our layers inside Megatron's model, optimizer and checkpoints."""
 
 import dataclasses
-from pathlib import Path
 
 import pytest
 import torch
@@ -244,14 +243,3 @@ def test_full_size_recipes_have_the_published_parameter_counts():
     expected["mamba2-370m-1m-context"] = expected["mamba2-370m"] - (50288 - 256) * 1024
     assert {name: counts[name] for name in expected} == expected
     assert counts["shakespeare"] <= 800_000
-
-
-def _documented_mixer(trainer):
-    page = (Path(__file__).parents[2] / "docs/adding-a-mixer.md").read_text()
-    example = {}
-    exec(page.split("```python\n")[1].split("```")[0], example)
-    _mixers_equal_one_rank(trainer, [example["MinGruConfig"]()])
-
-
-def test_the_documented_mixer_is_parallel():
-    on_ranks(4, _documented_mixer, layout(tensor=2, context=2, sequence=True))

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import types
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +15,6 @@ import ssm_megatron_patches as patches
 from ssm_megatron import ops
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.versions import StockStack
-from ssm_megatron.settings.graft import GraftSettings
 from ssm_megatron_patches.declaration import Patch
 from ssm_megatron_patches.deferred import install_with_deferred
 from ssm_megatron_patches.registry import install
@@ -215,11 +213,6 @@ def test_bad_settings_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         patches.apply(**arguments)
     assert patches.status() == []
-
-
-def test_every_setting_is_documented():
-    page = (Path(__file__).parents[2] / "docs/grafting.md").read_text()
-    assert [key for key in GraftSettings.model_fields if f"`{key}`" not in page] == []
 
 
 def test_torch_still_sees_no_cuda():

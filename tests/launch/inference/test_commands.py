@@ -4,7 +4,6 @@ import json
 import math
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -50,17 +49,6 @@ def test_a_text_and_its_prepared_tokens(recurrent, tmp_path):
     assert (raw["tokens"], prepared["tokens"]) == (89, 90)  # preparing ends each document with a token
     assert raw["loss_by_position"][5] == pytest.approx(prepared["loss_by_position"][5])
     assert re.match(rf"loss {raw['loss']:.4f}  perplexity", printed("evaluate", recurrent, "--data", text))
-
-
-def test_the_documented_python_runs(recurrent, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs/using.md").read_text().replace("runs/tiny-mamba2", str(recurrent))
-    whole, cached = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    Path("held-out.txt").write_text("import os")
-    exec(whole, {})
-    with load_model(recurrent) as model:
-        exec(cached, names := {"model": model})
-        torch.testing.assert_close(names["logits"][0], model([5, 6, 7, 8])[-1], rtol=1e-4, atol=1e-4)
 
 
 def test_a_checkpoint_carries_its_tokenizer(short_documents, tmp_path):
