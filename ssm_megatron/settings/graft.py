@@ -12,7 +12,7 @@ from ssm_megatron.ops.backends.switches import NpuOptions
 from ssm_megatron.ops.dispatch import BackendName
 from ssm_megatron.parallel.layouts import LayoutName
 from ssm_megatron.settings.keys import Section, checked_keys, describe
-from ssm_megatron.settings.places import Places
+from ssm_megatron.settings.locations import Locations
 from ssm_megatron.settings.reading import Settings, read_settings
 
 MixerName = Literal["mamba1", "mamba2", "hyena"]
@@ -52,16 +52,16 @@ class GraftSettings(Section):
 
 def graft_settings(*sources: dict[str, Any] | str | Path) -> GraftSettings:
     """From YAML files and mappings, each over the last."""
-    merged = Settings({}, Places())
+    merged = Settings({}, Locations())
     for source in sources:
         merged = merged.under(_checked(source))
-    raw, places = merged
+    raw, locations = merged
     try:
         settings = GraftSettings.model_validate(raw)
     except ValidationError as error:
-        raise SettingsError(describe(error, places)) from None
+        raise SettingsError(describe(error, locations)) from None
     if not settings.graft and (unused := [key for key in _NEED_GRAFT if raw.get(key) not in (None, {})]):
-        raise SettingsError(places.at("graft", f"with graft false, {', '.join(unused)} would have no effect"))
+        raise SettingsError(locations.at("graft", f"with graft false, {', '.join(unused)} would have no effect"))
     settings._mamba2_given = frozenset(raw.get("mamba2", ()))
     return settings
 
@@ -72,12 +72,12 @@ def _checked(source: dict[str, Any] | str | Path) -> Settings:
             key: dataclasses.asdict(value) if dataclasses.is_dataclass(value) else value  # type: ignore[arg-type]
             for key, value in source.items()
         }
-        raw, places = Settings.all_at("graft settings", plain)
+        raw, locations = Settings.all_at("graft settings", plain)
     else:
-        raw, places = read_settings(Path(source).expanduser())
+        raw, locations = read_settings(Path(source).expanduser())
     if not isinstance(raw or {}, dict):
         raise SettingsError(f"{source}: the settings are a mapping of keys such as backend, layers and mamba2")
-    own = checked_keys(raw or {}, places, GraftSettings)
+    own = checked_keys(raw or {}, locations, GraftSettings)
     if isinstance(own.get("layers"), dict):  # a file's numbers must meet the command line's digits
         own["layers"] = {str(number): name for number, name in own["layers"].items()}
-    return Settings(own, places)
+    return Settings(own, locations)

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ssm_megatron.errors import SettingsError
-from ssm_megatron.settings.places import Places, joined
+from ssm_megatron.settings.locations import Locations, joined
 from ssm_megatron.settings.spelling import as_meant, doubt
 
 _logger = logging.getLogger(__name__)
@@ -62,16 +62,16 @@ def all_keys(section: Any, prefix: str = "") -> Iterator[str]:
 
 
 def checked_keys(
-    raw: dict[Any, Any], origin: str | Places, schema: Any, also_known: Sequence[str] = ()
+    raw: dict[Any, Any], origin: str | Locations, schema: Any, also_known: Sequence[str] = ()
 ) -> dict[str, Any]:
     """`raw` with its empty sections as mappings, and its values spelled as the schema takes them."""
-    places = Places.all_at(origin, {}) if isinstance(origin, str) else origin
-    return _Checker(places, schema, also_known).section(raw, schema, "")
+    locations = Locations.all_at(origin, {}) if isinstance(origin, str) else origin
+    return _Checker(locations, schema, also_known).section(raw, schema, "")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Checker:
-    places: Places
+    locations: Locations
     schema: Any
     also_known: Sequence[str]
 
@@ -98,8 +98,8 @@ class _Checker:
             raise self._refusal(key, f"{key} {error}") from None
         if section and meant is not None and not is_list(annotation):
             raise self._refusal(key, f"{key} is a section with the keys {', '.join(fields_of(section))}")
-        if (place := self.places.given(key)) and place.text and (reason := doubt(value, place.text, kinds)):
-            _logger.warning("warning: %s: %s %s", place.where, key, reason)
+        if (location := self.locations.given(key)) and location.text and (reason := doubt(value, location.text, kinds)):
+            _logger.warning("warning: %s: %s %s", location.where, key, reason)
         return meant
 
     def _unknown(self, name: Any, value: Any, prefix: str, fields: dict[str, Any]) -> str:
@@ -113,7 +113,7 @@ class _Checker:
         return f"unknown key {shown}; did you mean {_nearest(key, known)}?"
 
     def _refusal(self, key: str, message: str) -> SettingsError:
-        return SettingsError(self.places.at(key, message))
+        return SettingsError(self.locations.at(key, message))
 
 
 def _whole_key(key: str, value: Any) -> str:
@@ -134,8 +134,8 @@ def _nearest(key: str, known: list[str]) -> str:
     return " or ".join(candidate for candidate, score in scores.items() if score == max(scores.values()))
 
 
-def describe(error: ValidationError, places: Places | None = None) -> str:
-    places = places or Places()
+def describe(error: ValidationError, locations: Locations | None = None) -> str:
+    locations = locations or Locations()
     by_key: dict[str, list[Any]] = {}
     for problem in error.errors():
         parts = (part for part in problem["loc"] if not _UNION_MEMBER.fullmatch(str(part)))
@@ -143,26 +143,26 @@ def describe(error: ValidationError, places: Places | None = None) -> str:
         by_key.setdefault(key, []).append(problem)
     lists = {key.partition("[")[0] for key in by_key if "[" in key}  # those are only short of their bad items
     keys = [key for key in by_key if key not in lists]
-    shown = [_worded(key, by_key[key], places) for key in keys[:_MOST_PROBLEMS]]
+    shown = [_worded(key, by_key[key], locations) for key in keys[:_MOST_PROBLEMS]]
     return "; ".join(shown + [f"and {len(keys) - len(shown)} more"] * (len(keys) > len(shown)))
 
 
-def _worded(key: str, problems: list[Any], places: Places) -> str:
+def _worded(key: str, problems: list[Any], locations: Locations) -> str:
     """Several problems are those of a union's members."""
     kind, given = problems[0]["type"], problems[0]["input"]
     if kind == "missing":
-        return places.at(key, f"{key} is required")
+        return locations.at(key, f"{key} is required")
     if kind == "value_error":
         reason = str(problems[0]["ctx"]["error"])
         layer = re.match(r"(\w+): ", reason)  # a section may speak of one that it holds
-        return places.cite(f"{key}: {reason}" if key else reason, joined(key, layer[1]) if layer else key)
+        return locations.cite(f"{key}: {reason}" if key else reason, joined(key, layer[1]) if layer else key)
     if given is None:
-        return places.at(key, f"{key} has no value")
+        return locations.at(key, f"{key} has no value")
     if any(problem["type"] == "string_unicode" for problem in problems):
-        return places.at(key, f"{key}: {given!r} is not UTF-8; if it is a path, rename it or give a link to it")
+        return locations.at(key, f"{key}: {given!r} is not UTF-8; if it is a path, rename it or give a link to it")
     wanted = (
         problem["msg"].replace("Input should", "should").replace("a valid tuple", "a list") for problem in problems
     )
     wanted = (re.sub(r", (unable to|got a) .*| after validation, not \d+", "", text) for text in wanted)
     shown = repr(given) if isinstance(given, str) and len(given) < 200 else reprlib.repr(given)
-    return places.at(key, f"{key}: {' or '.join(dict.fromkeys(wanted))}, not {shown}")
+    return locations.at(key, f"{key}: {' or '.join(dict.fromkeys(wanted))}, not {shown}")

@@ -1,4 +1,4 @@
-"""YAML 1.2 as plain data, within limits, with the place of every key."""
+"""YAML 1.2 as plain data, within limits, with the location of every key."""
 
 import re
 import reprlib
@@ -14,7 +14,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from ssm_megatron.errors import SettingsError
-from ssm_megatron.settings.places import Place, joined
+from ssm_megatron.settings.locations import Location, joined
 
 DEEPEST_NESTING = 32
 MOST_ALIASED_VALUES = 100_000
@@ -31,8 +31,8 @@ _HINTS = {
 }
 
 
-def parse_yaml(text: str, where: Callable[[int], str], key: str = "") -> tuple[Any, dict[str, Place]]:
-    """The value of `key`, and the places of all that is in it. `where` names a line of the text, counted from 1."""
+def parse_yaml(text: str, where: Callable[[int], str], key: str = "") -> tuple[Any, dict[str, Location]]:
+    """The value of `key`, and the locations of all that is in it. `where` names a line of the text, counted from 1."""
     yaml = YAML(typ="safe", pure=True)  # YAML 1.2: 3e-3 is a number, and `off` is a word
     yaml.Composer, yaml.Constructor = _LimitedComposer, _PlainConstructor
     try:
@@ -40,7 +40,7 @@ def parse_yaml(text: str, where: Callable[[int], str], key: str = "") -> tuple[A
         if len(roots) > 1:
             raise _refusal("a second document starts here; remove the '---' before it", roots[1])
         if not roots:
-            return None, {key: Place(where(1), is_section=True)}
+            return None, {key: Location(where(1), is_section=True)}
         value = yaml.constructor.construct_document(roots[0])
     except MarkedYAMLError as error:
         raise SettingsError(_worded(error, where) + _hidden_space(text)) from None
@@ -49,7 +49,7 @@ def parse_yaml(text: str, where: Callable[[int], str], key: str = "") -> tuple[A
         raise SettingsError(f"{where(line)}: the character U+{error.character:04X} is not allowed") from None
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:  # a bad directive or escape
         raise SettingsError(f"{where(1)}: not YAML 1.2: {str(error).splitlines()[0]}") from None
-    return value, dict(_places(roots[0], key, roots[0], where))
+    return value, dict(_locations(roots[0], key, roots[0], where))
 
 
 class _LimitedComposer(Composer):
@@ -140,18 +140,18 @@ def _check_duplicates(mapping: MappingNode) -> None:
         seen[key.value] = key
 
 
-def _places(node: Node, key: str, written: Node, where: Callable[[int], str]) -> Iterator[tuple[str, Place]]:
+def _locations(node: Node, key: str, written: Node, where: Callable[[int], str]) -> Iterator[tuple[str, Location]]:
     is_section = isinstance(node, MappingNode) or node.tag == f"{_TAG}null"
     yield (
         key,
-        Place(where(written.start_mark.line + 1), is_section, node.value if isinstance(node, ScalarNode) else None),
+        Location(where(written.start_mark.line + 1), is_section, node.value if isinstance(node, ScalarNode) else None),
     )
     if isinstance(node, MappingNode):
         for name, value in node.value:  # merged keys come first by now
-            yield from _places(value, joined(key, name.value), name, where)
+            yield from _locations(value, joined(key, name.value), name, where)
     elif isinstance(node, SequenceNode):
         for index, item in enumerate(node.value):
-            yield from _places(item, f"{key}[{index}]", item, where)
+            yield from _locations(item, f"{key}[{index}]", item, where)
 
 
 def _refusal(problem: str, at: Any) -> MarkedYAMLError:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML
 
 from ssm_megatron.errors import SettingsError
+from ssm_megatron.settings.locations import Location, Locations
 from ssm_megatron.settings.parsing import DEEPEST_NESTING, parse_yaml
-from ssm_megatron.settings.places import Place, Places
 
 LARGEST_FILE = 1 << 20  # bytes
 COMMAND_LINE = "command line"
@@ -19,19 +19,19 @@ COMMAND_LINE = "command line"
 
 class Settings(NamedTuple):
     values: Any
-    places: Places
+    locations: Locations
 
     @classmethod
     def all_at(cls, where: str, values: dict[str, Any]) -> "Settings":
-        return cls(values, Places.all_at(where, values))
+        return cls(values, Locations.all_at(where, values))
 
     def under(self, over: "Settings") -> "Settings":
-        return Settings(merge(self.values, over.values), self.places + over.places)
+        return Settings(merge(self.values, over.values), self.locations + over.locations)
 
 
 def read_settings(path: Path) -> Settings:
-    values, places = parse_yaml(_read_text(path), lambda line: f"{path}, line {line}")
-    return Settings(values, Places((places | {"": Place(str(path), is_section=True)},)))
+    values, locations = parse_yaml(_read_text(path), lambda line: f"{path}, line {line}")
+    return Settings(values, Locations((locations | {"": Location(str(path), is_section=True)},)))
 
 
 def read_yaml(path: Path) -> Any:
@@ -55,14 +55,14 @@ def read_override(override: str, example: str, literal_keys: Collection[str] = (
     if key.count(".") >= DEEPEST_NESTING:
         raise SettingsError(f"{COMMAND_LINE}: a key is nested beyond the limit of {DEEPEST_NESTING} levels")
     value: Any = text
-    places = {key: Place(COMMAND_LINE)}
+    locations = {key: Location(COMMAND_LINE)}
     if key not in literal_keys or text.startswith(("[", "{", '"', "'")):
-        value, places = parse_yaml(text, lambda line: f"{COMMAND_LINE}, {key}", key)
+        value, locations = parse_yaml(text, lambda line: f"{COMMAND_LINE}, {key}", key)
     for name in reversed(key.split(".")):
         value = {name: value}
-    sections = {key[: dot.start()]: Place(COMMAND_LINE, is_section=True) for dot in re.finditer(r"\.", key)}
-    own = {name: place._replace(where=COMMAND_LINE) for name, place in places.items()}
-    return Settings(value, Places((sections | own,)))
+    sections = {key[: dot.start()]: Location(COMMAND_LINE, is_section=True) for dot in re.finditer(r"\.", key)}
+    own = {name: location._replace(where=COMMAND_LINE) for name, location in locations.items()}
+    return Settings(value, Locations((sections | own,)))
 
 
 def parse_override(override: str, example: str, literal_keys: Collection[str] = ()) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 from ssm_megatron_launch import convert
-from ssm_megatron_launch.checkpointing.stored import open_stored
+from ssm_megatron_launch.recipes.stored import open_stored
 from support import original_formats
 from support.converted import peak_growths
 from support.families import edit_config, reloaded, tiny_model

@@ -6,7 +6,7 @@ import transformers
 from torch.distributed.checkpoint import FileSystemReader
 
 from ssm_megatron_launch import convert
-from ssm_megatron_launch.checkpointing.stored import open_stored
+from ssm_megatron_launch.recipes.stored import open_stored
 from support.converted import TOKENS, assert_same_logits, logits_of_each, train_each
 from support.families import reloaded
 from support.ranks import run_ranks

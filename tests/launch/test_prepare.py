@@ -12,9 +12,9 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from ssm_megatron_launch.data.preparation import prepare
-from ssm_megatron_launch.data.tokenizers import load_tokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import load_recipe
+from ssm_megatron_launch.recipes.tokenizers import load_tokenizer
 from support.runs import command, run
 
 TEXT = Path(argparse.__file__).read_text().replace("help", "aidé 🙂")

@@ -14,8 +14,8 @@ import torch
 
 from soak import full_disk, kills, memory
 from soak._jobs import Job, assert_identical, last_whole_step, run_job
-from ssm_megatron_launch.checkpointing.stored import checkpoint_of, saved_steps
 from ssm_megatron_launch.cluster.signals import Stopped, handling_stop_signals, raise_stopped, take_postponed_signal
+from ssm_megatron_launch.recipes.stored import checkpoint_of, saved_steps
 from support.runs import metrics, stored_tensors
 
 SCHEDULE = ["training.steps=8", "checkpoint={every: 4, keep: null}"]

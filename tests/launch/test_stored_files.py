@@ -15,11 +15,11 @@ from soak._jobs import assert_identical, run_job
 from ssm_megatron.storage.files import DamagedError
 from ssm_megatron.storage.manifest import verify
 from ssm_megatron_launch import convert, load_model
-from ssm_megatron_launch.checkpointing.stored import checkpoint_of, open_stored
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
+from ssm_megatron_launch.recipes.stored import checkpoint_of, open_stored
 from ssm_megatron_launch.train.trainer import Trainer
 from support.ranks import run_ranks
 

@@ -14,8 +14,8 @@ import torch
 
 from ssm_megatron.storage.manifest import has_manifest, verify
 from ssm_megatron_launch import cli
-from ssm_megatron_launch.checkpointing.stored import checkpoint_of, saved_steps
 from ssm_megatron_launch.recipes import load_recipe
+from ssm_megatron_launch.recipes.stored import checkpoint_of, saved_steps
 from support.ranks import warm_server
 from support.runs import MEASURED, metrics, stored_tensors
 
@@ -37,8 +37,8 @@ class Job:
         descriptor, self._log = tempfile.mkstemp()
         os.close(descriptor)
         self.ranks = [
-            warm_server.Process(target=_rank, args=(rank, dict(os.environ) | place, overrides, self._log, prepare))
-            for rank, place in enumerate(_places(count))
+            warm_server.Process(target=_rank, args=(rank, dict(os.environ) | own, overrides, self._log, prepare))
+            for rank, own in enumerate(_rank_environments(count))
         ]
         for process in self.ranks:
             process.start()
@@ -81,7 +81,7 @@ class Job:
         return self.wait()
 
 
-def _places(count):
+def _rank_environments(count):
     if count == 1:
         return [{}]
     with socket.create_server(("127.0.0.1", 0)) as probe:

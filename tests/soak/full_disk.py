@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from ssm_megatron_launch.checkpointing.stored import checkpoint_of
+from ssm_megatron_launch.recipes.stored import checkpoint_of
 
 from ._jobs import assert_identical, last_whole_step, run_job
 

@@ -12,7 +12,7 @@ import threading
 import time
 from pathlib import Path
 
-from ssm_megatron_launch.checkpointing.stored import saved_steps
+from ssm_megatron_launch.recipes.stored import saved_steps
 
 from ._jobs import Job, assert_identical, last_whole_step, run_job
 

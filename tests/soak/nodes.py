@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from ssm_megatron_launch.checkpointing.stored import saved_steps
+from ssm_megatron_launch.recipes.stored import saved_steps
 
 from ._jobs import RECIPE, SMALL, assert_identical, run_job
 from ._network import Network, obstacle, wait_until

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from ssm_megatron_launch.cli.script import run_script
+from ssm_megatron_launch.train.script import run_script
 from support.ranks import run_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

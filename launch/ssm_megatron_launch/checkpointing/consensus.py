@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
+from ssm_megatron import platforms
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.job.device import local_device
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Consensus:
     def poll(self, *flags: bool) -> list[bool]:
         """A collective. Whether each flag is true on any rank."""
         votes = torch.tensor([self._failure is not None, *flags], dtype=torch.int32)
-        votes = votes.to(local_device(), non_blocking=True)
+        votes = votes.to(platforms.current().local_device(), non_blocking=True)
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         failed, *results = map(bool, votes.tolist())
         if failed:

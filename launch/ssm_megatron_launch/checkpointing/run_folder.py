@@ -9,22 +9,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ssm_megatron.mixers.registry import BUILT_IN
 from ssm_megatron.storage.files import DamagedError, reading, sync, write_atomically, write_file
 from ssm_megatron.storage.manifest import Entry, has_manifest, verify, write_manifest
-from ssm_megatron_launch.checkpointing.stored import (
+from ssm_megatron_launch.data.corpus import Corpus
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes import Recipe, dump_recipe, load_recipe
+from ssm_megatron_launch.recipes.stored import (
     CHECKPOINT_VERSION,
     checkpoint_of,
     read_checkpoint_description,
     saved_steps,
 )
-from ssm_megatron_launch.data.corpus import Corpus
-from ssm_megatron_launch.data.tokenizers import COMPANIONS, JsonTokenizer
-from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes import Recipe, dump_recipe, load_recipe
+from ssm_megatron_launch.recipes.tokenizers import COMPANIONS, JsonTokenizer
 
 # What a resumed run must share with its checkpoint: the model, and the order of the data.
 _FIXED = ("init_from", "model.", "data.", "training.seed", "training.global_batch_size")
-_FREE = ("model.dropout", "model.mamba2.chunk_size", "data.path", "data.tokenizer", "model.hyena.modal.method")
+_FREE = ("model.dropout", "data.path", "data.tokenizer")
+_SPEED_ONLY = [f"model.{kind.name}.{key}" for kind in BUILT_IN.values() for key in kind.speed_keys]
 
 
 class RunFolder:
@@ -33,7 +35,6 @@ class RunFolder:
     def __init__(self, recipe: Recipe, corpora: Sequence[Corpus]) -> None:
         self.recipe = recipe
         self.path = Path(os.path.expanduser(recipe.output))
-        self.metrics = self.path / "metrics.jsonl"
         self.sample_index = self.path / ".sample-index"
         self.corpora = [
             {key: getattr(corpus, key) for key in ("fingerprint", "digest", "weight")} for corpus in corpora
@@ -87,7 +88,7 @@ class RunFolder:
         verify(checkpoint, tensors=False)
         saved, asked = (dict(flat_keys(r.model_dump())) for r in (_recipe_of(checkpoint), self.recipe))
         keys = [key for key in saved | asked if key.startswith(_FIXED) and asked.get(key) != saved.get(key)]
-        keys = [key for key in keys if key not in _FREE]
+        keys = [key for key in keys if key not in (*_FREE, *_SPEED_ONLY)]
         changes = [f"{key} was {saved.get(key)} and is {asked.get(key)}" for key in keys]
         with reading(checkpoint, "checkpoint.json"):
             if not self._has_corpora(description["corpora"]) and not any(key.startswith("data.") for key in keys):

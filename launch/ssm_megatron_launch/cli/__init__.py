@@ -134,7 +134,8 @@ def prepare(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")] = False,
 ) -> None:
     """Tokenize raw files into Megatron's .bin/.idx."""
-    from ssm_megatron_launch.data import corpus, preparation, tokenizers
+    from ssm_megatron_launch.data import corpus, preparation
+    from ssm_megatron_launch.recipes import tokenizers
     from ssm_megatron_patches.optional import hide_broken_packages
 
     hide_broken_packages(needs_transformer_engine=False)
@@ -241,7 +242,7 @@ def run(
     Among the script's arguments, --ssm-config FILE, --ssm-backend NAME and --ssm-set KEY=VALUE give our settings.
     MindSpeed-LLM's Mamba flags are taken too.
     """
-    from ssm_megatron_launch.cli.script import run_script
+    from ssm_megatron_launch.train.script import run_script
 
     run_script(script, arguments or [])
 

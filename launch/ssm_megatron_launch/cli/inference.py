@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ssm_megatron.ops.dispatch import BackendError
-from ssm_megatron_launch.checkpointing.stored import open_stored
 from ssm_megatron_launch.data.corpus import raw_files
 from ssm_megatron_launch.data.documents import file_format, read_documents
 from ssm_megatron_launch.errors import UserError
@@ -19,6 +18,7 @@ from ssm_megatron_launch.inference.loading import load_model, recipe_for
 from ssm_megatron_launch.inference.sampling import Settings
 from ssm_megatron_launch.job.kernel_options import parse_switches
 from ssm_megatron_launch.job.preflight import check_devices
+from ssm_megatron_launch.recipes.stored import open_stored
 from ssm_megatron_launch.train.launcher import start_ranks
 
 if TYPE_CHECKING:

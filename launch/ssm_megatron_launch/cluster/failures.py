@@ -1,4 +1,4 @@
-"""What an exception means for the job, and showing a mistake once where the ranks share no `Team`."""
+"""What an exception means for the job, and showing a mistake once where the ranks share no `Watchdog`."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ from ssm_megatron_launch.cluster.store import (
     AbsentRanksError,
     connect,
     own_name,
-    own_place,
+    rank_and_size,
     wait_until,
     within,
 )
@@ -37,7 +37,7 @@ class Failure(NamedTuple):
     def message(self) -> str:
         if self.status == STOPPED:
             return self.text
-        named = self.is_own and own_place()[1] > 1 and not self.text.startswith("rank")
+        named = self.is_own and rank_and_size()[1] > 1 and not self.text.startswith("rank")
         return "error: " + f"{own_name()}: " * named + self.text
 
     def digest(self) -> str:

@@ -45,7 +45,7 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     return met
 
 
-def own_place() -> tuple[int, int]:
+def rank_and_size() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
     try:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -93,7 +93,7 @@ def join_attempt(store: dist.Store, seconds: float) -> str:
     torchrun keeps its store across restarts, with the addresses of dead ranks in it, and each node counts restarts
     for itself. So rank 0 draws a name, and a rank believes a name once its own random token is answered under it.
     """
-    rank, size = own_place()
+    rank, size = rank_and_size()
     token = uuid.uuid4().hex
     current = "ssm_megatron/attempt"
     if rank == 0:

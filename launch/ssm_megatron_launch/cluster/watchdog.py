@@ -23,7 +23,7 @@ from ssm_megatron_launch.cluster.store import (
     join_attempt,
     name_ranks,
     own_name,
-    own_place,
+    rank_and_size,
     require_keys,
     wait_until,
     within,
@@ -34,7 +34,7 @@ _UNWINDING_SECONDS = 2.0  # for a rank that is raising the same mistake to close
 _LEAVING_SECONDS = 5.0  # for every rank to learn how the job ended
 
 
-class Team:
+class Watchdog:
     """A thread counts up this rank's heartbeat in the store, and follows the next rank's.
 
     So a silent rank ends the job whatever the backend, and whatever this rank is waiting in. The first failure to
@@ -44,7 +44,7 @@ class Team:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._beat_seconds = min(_BEAT_SECONDS, timeout / 4)
-        self._rank, self._size = own_place()
+        self._rank, self._size = rank_and_size()
         self._node = os.environ.get("GROUP_RANK", socket.gethostname())
         self._agent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._ending = threading.Lock()
@@ -194,10 +194,10 @@ class Team:
 
 
 @contextlib.contextmanager
-def joined_team(timeout: float, mistake: Exception | None = None) -> Iterator[Team]:
+def watching(timeout: float, mistake: Exception | None = None) -> Iterator[Watchdog]:
     """An exception inside ends every rank's process. A rank that has already made a `mistake` joins to tell of it."""
     try:
-        team = Team(timeout)
+        watchdog = Watchdog(timeout)
     except BaseException as error:
         ignore_stop_signals()
         if mistake is None and isinstance(error, UNREACHABLE):
@@ -207,12 +207,12 @@ def joined_team(timeout: float, mistake: Exception | None = None) -> Iterator[Te
     try:
         if mistake is not None:
             raise mistake
-        yield team
+        yield watchdog
         ignore_stop_signals()
-        team.finish()
+        watchdog.finish()
     except BaseException as error:
         ignore_stop_signals()
-        team.fail(as_failure(error))
+        watchdog.fail(as_failure(error))
 
 
 def _leads_its_node() -> bool:

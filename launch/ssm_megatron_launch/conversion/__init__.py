@@ -14,12 +14,12 @@ from ssm_megatron.convert.megatron_files import write_megatron
 from ssm_megatron.convert.refusals import PRECISIONS
 from ssm_megatron.convert.translation import write_family
 from ssm_megatron.convert.weight_files import write_safetensors
-from ssm_megatron_launch.checkpointing.stored import Description
 from ssm_megatron_launch.conversion.families import family_for_export
 from ssm_megatron_launch.conversion.sources import Source, open_source
 from ssm_megatron_launch.conversion.tokenizers import write_tokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import DTYPES
+from ssm_megatron_launch.recipes.stored import Description
 
 
 def convert(

@@ -10,10 +10,10 @@ from ssm_megatron.convert.config_files import read_config
 from ssm_megatron.convert.megatron_files import read_megatron
 from ssm_megatron.convert.translation import read_family
 from ssm_megatron.convert.weight_files import WeightFiles
-from ssm_megatron_launch.checkpointing.stored import DESCRIPTION, open_stored
 from ssm_megatron_launch.conversion.families import family_of, model_from
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Model, Precision
+from ssm_megatron_launch.recipes.stored import DESCRIPTION, open_stored
 
 _log = logging.getLogger(__name__)
 _OURS = (DESCRIPTION, "checkpoint.json", "recipe.yaml", "checkpoints")

@@ -7,8 +7,8 @@ from typing import Any
 
 from ssm_megatron.convert.config_files import read_config, write_config
 from ssm_megatron_launch.conversion.sources import Source
-from ssm_megatron_launch.data.tokenizers import COMPANIONS, JsonTokenizer, load_tokenizer
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes.tokenizers import COMPANIONS, JsonTokenizer, load_tokenizer
 
 _log = logging.getLogger(__name__)
 

@@ -34,7 +34,7 @@ def micro_batches(recipe: Recipe, dataset: Any, first: int, count: int, device: 
     cp = ContextParallel(parallel_state.get_context_parallel_group(), parallel.context_layout)
     for index in range(count):
         start = first + (index * parallel.data + parallel_state.get_data_parallel_rank()) * rows
-        samples = [dataset[place] for place in range(start, min(start + rows, len(dataset)))]
+        samples = [dataset[number] for number in range(start, min(start + rows, len(dataset)))]
         if recipe.data.pack:
             sources, cu_seqlens = _packed(samples, recipe, cp)
         else:
@@ -45,7 +45,7 @@ def micro_batches(recipe: Recipe, dataset: Any, first: int, count: int, device: 
 
 
 def _take(samples: list[dict[str, Tensor]], sources: np.ndarray) -> np.ndarray:
-    """[3,*sources.shape]: each field at these places of the samples, end to end. A place past them gives zeros."""
+    """[3,*sources.shape]: each field at these positions of the samples, end to end. One past them gives zeros."""
     taken = np.zeros((len(_FIELDS), *sources.shape), np.int64)
     for values, name in zip(taken, _FIELDS, strict=True) if samples else ():
         rows = [sample[name].numpy() for sample in samples]
@@ -57,7 +57,7 @@ def _take(samples: list[dict[str, Tensor]], sources: np.ndarray) -> np.ndarray:
 def _packed(samples: list[dict[str, Tensor]], recipe: Recipe, cp: ContextParallel) -> tuple[np.ndarray, Tensor]:
     """One row, in which a document ends after its end token and at the end of each sample.
 
-    Returns its boundaries, after the places [1,L] that this rank's tokens come from. The whole row is never built.
+    Returns its boundaries, after the positions [1,L] that this rank's tokens come from. The whole row is never built.
     """
     is_last = np.zeros((recipe.training.micro_batch_size, recipe.data.sequence_length), bool)
     for row, sample in zip(is_last, samples, strict=False):

@@ -14,8 +14,8 @@ from ssm_megatron.storage.files import sync
 from ssm_megatron_launch.data.documents import Document, listed, read_documents, read_texts_by_line
 from ssm_megatron_launch.data.indexed import write_index
 from ssm_megatron_launch.data.publishing import clear_workspaces, turn_to_write, workspace
-from ssm_megatron_launch.data.tokenizers import NoTokenError, Tokenizer
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes.tokenizers import NoTokenError, Tokenizer
 
 _BATCH_CHARACTERS = 1 << 20
 

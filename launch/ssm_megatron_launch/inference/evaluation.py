@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from ssm_megatron_launch.data.corpus import raw_files
 from ssm_megatron_launch.data.documents import read_documents
 from ssm_megatron_launch.data.indexed import read_index
-from ssm_megatron_launch.data.tokenizers import ByteTokenizer, Tokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.inference.sampling import check_count
 from ssm_megatron_launch.inference.tokens import Text, checked_tokens, is_scalar
+from ssm_megatron_launch.recipes.tokenizers import ByteTokenizer, Tokenizer
 
 if TYPE_CHECKING:
     from ssm_megatron_launch.inference.model import LanguageModel
@@ -49,7 +49,7 @@ class Evaluation:
 
 class _Piece(NamedTuple):
     tokens: np.ndarray  # its inputs, and one more
-    start: int  # the place of the first in its sequence
+    start: int  # the position of the first in its sequence
 
 
 def evaluate(

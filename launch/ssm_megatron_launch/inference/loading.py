@@ -16,12 +16,12 @@ from ssm_megatron import platforms
 from ssm_megatron.mixers.settings import check_parallel_size
 from ssm_megatron.ops import dispatch
 from ssm_megatron.settings.keys import describe
-from ssm_megatron_launch.checkpointing.stored import StoredModel, open_stored
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.device import join_job
 from ssm_megatron_launch.job.kernel_options import checked_kernels
 from ssm_megatron_launch.job.preflight import check_kernels
 from ssm_megatron_launch.recipes import Recipe
+from ssm_megatron_launch.recipes.stored import StoredModel, open_stored
 
 if TYPE_CHECKING:
     from ssm_megatron_launch.inference.model import LanguageModel

@@ -19,12 +19,12 @@ from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.boundaries import Boundaries, read_boundaries
 from ssm_megatron.parallel.context import locate_tokens
 from ssm_megatron.parallel.whole_sequence import gather_sequence
-from ssm_megatron_launch.checkpointing.stored import StoredModel
-from ssm_megatron_launch.data.tokenizers import Tokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.inference.evaluation import Evaluation, evaluate
 from ssm_megatron_launch.inference.generation import Completion, Prompt, Token, completions, stream
 from ssm_megatron_launch.inference.tokens import is_scalar
+from ssm_megatron_launch.recipes.stored import StoredModel
+from ssm_megatron_launch.recipes.tokenizers import Tokenizer
 
 
 class LanguageModel:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ssm_megatron_launch.data.tokenizers import Tokenizer
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes.tokenizers import Tokenizer
 
 _UNDECODED = "\ufffd"
 _NEAR = 8  # tokens that are kept as context, and that may wait for a character's end

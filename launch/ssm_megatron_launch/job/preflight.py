@@ -11,7 +11,6 @@ from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends import choices
 from ssm_megatron.ops.backends.interface import Request
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder, flat_keys
-from ssm_megatron_launch.checkpointing.stored import StoredModel, open_stored
 from ssm_megatron_launch.data.corpus import Corpus, find_corpora
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.switches import check_switches
@@ -19,6 +18,7 @@ from ssm_megatron_launch.monitoring import check_monitoring
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import check_vocabulary, vocab_size
 from ssm_megatron_launch.recipes.schema import Model
+from ssm_megatron_launch.recipes.stored import StoredModel, open_stored
 
 # What continued training may change, beside the keys that each kind of layer names.
 _ADJUSTABLE = ("model.vocab_size", "model.dropout", "model.init_std")

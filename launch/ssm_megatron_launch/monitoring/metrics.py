@@ -9,6 +9,8 @@ from typing import Any
 from ssm_megatron.storage.files import writing
 from ssm_megatron_launch.monitoring.files import AppendedFile
 
+METRICS_FILE = "metrics.jsonl"
+
 Figures = dict[str, float | None]  # None stands for a value that is not finite
 
 

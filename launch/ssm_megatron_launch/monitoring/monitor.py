@@ -4,22 +4,21 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from pathlib import Path
+from typing import Any, Protocol, Self
 
 import torch
 import torch.distributed as dist
 
 from ssm_megatron import platforms
-from ssm_megatron.mixers.flops import peak_flops, training_flops
+from ssm_megatron.mixers.flops import training_flops
 from ssm_megatron_launch.monitoring.console import Console
 from ssm_megatron_launch.monitoring.files import AppendedFile
-from ssm_megatron_launch.monitoring.metrics import Figures, MetricsFile
+from ssm_megatron_launch.monitoring.metrics import METRICS_FILE, Figures, MetricsFile
 from ssm_megatron_launch.monitoring.traces import traced
 from ssm_megatron_launch.monitoring.weights_and_biases import WandbRun, check_monitoring
+from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
-
-if TYPE_CHECKING:
-    from ssm_megatron_launch.job.preflight import Job
 
 
 class Recorder(Protocol):
@@ -29,9 +28,10 @@ class Recorder(Protocol):
 class Monitor:
     """Every rank holds one, and the first writes. A write that fails raises `OSError` on that rank."""
 
-    def __init__(self, job: "Job") -> None:
-        self._recipe, self._folder, self._start = job.recipe, job.folder, job.start
-        recipe, self._platform = job.recipe, platforms.current()
+    def __init__(self, recipe: Recipe, folder: Path, start: int) -> None:
+        """`folder` is the run's, and `start` the number of steps that it has done."""
+        self._recipe, self._folder, self._start = recipe, folder, start
+        self._platform = platforms.current()
         check_monitoring(recipe)
         self._device = self._platform.local_device()
         self._tokens = recipe.training.global_batch_size * recipe.data.sequence_length
@@ -57,7 +57,7 @@ class Monitor:
     def watching(self, step: int) -> Iterator[None]:
         """A collective. Measures the step's time and memory, and traces it if the recipe asks."""
         chosen = step in self._recipe.monitoring.profile_steps
-        with traced(self._folder.path, step, dist.get_rank()) if chosen else contextlib.nullcontext():
+        with traced(self._folder, step, dist.get_rank()) if chosen else contextlib.nullcontext():
             began = time.perf_counter()
             yield
             self._peak_bytes = self._peak_memory()  # its read waits for the device, so the time covers the update
@@ -79,11 +79,11 @@ class Monitor:
     def _open(self, stack: contextlib.ExitStack) -> None:
         from ssm_megatron_launch.monitoring.events import EventFile  # slow to import, and only this rank needs it
 
-        metrics = stack.enter_context(contextlib.closing(MetricsFile(self._folder.metrics, self._start)))
-        events = stack.enter_context(contextlib.closing(EventFile(self._folder.path, self._start)))
+        metrics = stack.enter_context(contextlib.closing(MetricsFile(self._folder / METRICS_FILE, self._start)))
+        events = stack.enter_context(contextlib.closing(EventFile(self._folder, self._start)))
         self._files, self._recorders = [metrics, events], [metrics, events]
         if settings := self._recipe.monitoring.wandb:
-            run = WandbRun(settings, self._recipe, self._folder.path, self._start)
+            run = WandbRun(settings, self._recipe, self._folder, self._start)
             stack.push(lambda kind, *_: run.close(failed=kind is not None))
             self._recorders.append(run)
         self._recorders.append(stack.enter_context(contextlib.closing(Console(self._recipe.training, self._start))))
@@ -93,7 +93,7 @@ class Monitor:
             return stated * 1e12
         if self._recipe.training.precision == "fp32":  # the table is of 16-bit peaks
             return None
-        return peak_flops(self._platform.device_name(self._device))
+        return self._platform.peak_flops(self._platform.device_name(self._device))
 
     def _speed(self) -> dict[str, float]:
         tokens = self._tokens / self._step_seconds

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.monitoring.metrics import read_metrics
+from ssm_megatron_launch.monitoring.metrics import METRICS_FILE, read_metrics
 
 _FORMATS = (".png", ".svg", ".pdf")
 _FIGURES = ("step", "loss", "validation_loss", "grad_norm", "tokens_per_second")
@@ -45,25 +45,25 @@ def draw_report(runs: Sequence[str], output: str) -> None:
 
 def read_runs(names: Sequence[str]) -> list[Run]:
     files = list(dict.fromkeys(_metrics_file(name) for name in names))
-    places = [file.parent if file.name == "metrics.jsonl" else file for file in files]
-    return [Run(_label(place, places), _read(file)) for file, place in zip(files, places, strict=True)]
+    paths = [file.parent if file.name == METRICS_FILE else file for file in files]
+    return [Run(_label(path, paths), _read(file)) for file, path in zip(files, paths, strict=True)]
 
 
 def _metrics_file(name: str) -> Path:
     path = Path(os.path.abspath(os.path.expanduser(name)))
-    file = path if os.path.isfile(path) else path / "metrics.jsonl"
+    file = path if os.path.isfile(path) else path / METRICS_FILE
     if not os.path.isfile(file):
         reason = "it has no metrics.jsonl" if os.path.isdir(path) else "there is no such folder"
         raise UserError(f"{name} is not a run: {reason}")
     return file
 
 
-def _label(place: Path, places: list[Path]) -> str:
+def _label(path: Path, paths: list[Path]) -> str:
     """The shortest end of its path that no other run shares."""
-    for count in range(1, len(place.parts)):
-        if sum(other.parts[-count:] == place.parts[-count:] for other in places) == 1:
-            return str(Path(*place.parts[-count:]))
-    return str(place)
+    for count in range(1, len(path.parts)):
+        if sum(other.parts[-count:] == path.parts[-count:] for other in paths) == 1:
+            return str(Path(*path.parts[-count:]))
+    return str(path)
 
 
 def _read(file: Path) -> dict[str, np.ndarray]:

@@ -9,11 +9,12 @@ from pydantic import ValidationError
 
 from ssm_megatron.errors import SettingsError
 from ssm_megatron.settings.keys import checked_keys, describe
-from ssm_megatron.settings.places import Place, Places
+from ssm_megatron.settings.locations import Location, Locations
 from ssm_megatron.settings.reading import COMMAND_LINE, LARGEST_FILE, Settings, read_override, read_settings, write_yaml
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.layout import check_layout, with_world_size
 from ssm_megatron_launch.recipes.schema import Recipe, RecipeFile
+from ssm_megatron_launch.recipes.stored import open_stored
 
 MOST_BASES = 32
 _SHIPPED = Path(str(importlib.resources.files("ssm_megatron_recipes")))
@@ -36,15 +37,15 @@ def load_recipe(
     """
     path = _locate(str(name), Path())
     files = _read_with_bases(path)
-    command_line = Settings({}, Places())
+    command_line = Settings({}, Locations())
     for override in overrides:
         command_line = command_line.under(_read_override(override))
     defaults = {"output": f"runs/{path.stem}"} | ({} if needs_data else {"data": {"path": "(not given)"}})
-    values, places = _merged([Settings(defaults, Places()), *files, command_line])
+    values, locations = _merged([Settings(defaults, Locations()), *files, command_line])
     try:
         recipe = Recipe.model_validate(values)
     except ValidationError as error:
-        raise SettingsError(describe(error, places)) from None
+        raise SettingsError(describe(error, locations)) from None
     if len(recipe.model_dump_json()) > LARGEST_FILE or len(dump_recipe(recipe).encode()) > LARGEST_FILE:
         raise SettingsError(  # its run could never read its own recipe.yaml
             f"{path}: with every key written out, it is larger than the limit of {LARGEST_FILE >> 20} MiB for settings"
@@ -53,9 +54,9 @@ def load_recipe(
         try:
             recipe = with_world_size(recipe, world_size, "data" in command_line.values.get("parallel", {}))
         except UserError as error:
-            raise SettingsError(places.cite(str(error), "parallel")) from None
-        places += Places(({"parallel.data": Place(f"a job of {world_size} ranks")},))
-    recipe._places = places
+            raise SettingsError(locations.cite(str(error), "parallel")) from None
+        locations += Locations(({"parallel.data": Location(f"a job of {world_size} ranks")},))
+    recipe._locations = locations
     with recipe.citing():
         check_layout(recipe)
     return recipe
@@ -79,21 +80,21 @@ def _read_with_bases(path: Path) -> list[Settings]:
     """From the lowest base up to the file itself."""
     paths, files = [path], list[Settings]()
     while True:
-        raw, places = read_settings(paths[-1])
+        raw, locations = read_settings(paths[-1])
         if not isinstance(raw, dict):
             found = "it is empty" if raw is None else "check that a space follows each colon"
             raise SettingsError(
                 f"{paths[-1]}, line 1: a recipe is a mapping of keys such as model, data and training; {found}"
             )
-        own = checked_keys(raw, places, RecipeFile)
+        own = checked_keys(raw, locations, RecipeFile)
         base = own.pop("base", None)
-        files.insert(0, Settings(own, places))
+        files.insert(0, Settings(own, locations))
         if base is None:
             return files
         try:
             paths.append(_next_base(base, paths))
         except UserError as error:
-            raise SettingsError(places.at("base", str(error))) from None
+            raise SettingsError(locations.at("base", str(error))) from None
 
 
 def _next_base(base: object, derived: list[Path]) -> Path:
@@ -108,30 +109,28 @@ def _next_base(base: object, derived: list[Path]) -> Path:
 
 
 def _read_override(override: str) -> Settings:
-    raw, places = read_override(override, "training.steps=100", _LITERAL_KEYS)
+    raw, locations = read_override(override, "training.steps=100", _LITERAL_KEYS)
     if "base" in raw:
         raise UserError("base cannot be set on the command line; name that recipe instead")
-    return Settings(checked_keys(raw, Places.all_at(COMMAND_LINE, {}) + places, RecipeFile), places)
+    return Settings(checked_keys(raw, Locations.all_at(COMMAND_LINE, {}) + locations, RecipeFile), locations)
 
 
 def _merged(sources: Sequence[Settings]) -> Settings:
     """`init_from` brings its model and tokenizer: in place of those below, and under the keys given beside it."""
-    merged, tokenizer_of_end_token = Settings({}, Places()), None
+    merged, tokenizer_of_end_token = Settings({}, Locations()), None
     for own in sources:
         if brought := _brought_by_init_from(own):
-            merged = Settings(merged.values | {"model": {}}, merged.places).under(brought)
+            merged = Settings(merged.values | {"model": {}}, merged.locations).under(brought)
             tokenizer_of_end_token = brought.values["data"].get("tokenizer", tokenizer_of_end_token)
         merged = merged.under(own)
         if "eod_token" in own.values.get("data", {}):
             tokenizer_of_end_token = None
     if tokenizer_of_end_token not in (None, merged.values.get("data", {}).get("tokenizer")):
-        return merged.under(Settings({"data": {"eod_token": None}}, Places()))
+        return merged.under(Settings({"data": {"eod_token": None}}, Locations()))
     return merged
 
 
 def _brought_by_init_from(own: Settings) -> Settings | None:
-    from ssm_megatron_launch.checkpointing.stored import open_stored  # which imports this package
-
     name = own.values.get("init_from")
     # A resolved recipe has every key, and must open when the model that it started from is gone.
     if name is None or {"layers", "hidden_size", "mamba2", "hyena"} <= own.values.get("model", {}).keys():
@@ -139,8 +138,8 @@ def _brought_by_init_from(own: Settings) -> Settings | None:
     try:
         description = open_stored(str(name)).description
     except UserError as error:
-        raise SettingsError(own.places.at("init_from", f"init_from: {error}")) from None
+        raise SettingsError(own.locations.at("init_from", f"init_from: {error}")) from None
     data = {"tokenizer": description.tokenizer, "eod_token": description.eod_token} if description.tokenizer else {}
-    place = Place(own.places.at("init_from", "init_from"))
-    places = Places((dict.fromkeys(["model", *(f"data.{key}" for key in data)], place),))
-    return Settings({"model": description.model.model_dump(), "data": data}, places)
+    location = Location(own.locations.at("init_from", "init_from"))
+    locations = Locations((dict.fromkeys(["model", *(f"data.{key}" for key in data)], location),))
+    return Settings({"model": description.model.model_dump(), "data": data}, locations)

@@ -28,8 +28,8 @@ from ssm_megatron.ops.dispatch import BackendName
 from ssm_megatron.parallel.layouts import LayoutName
 from ssm_megatron.settings.keys import Section
 from ssm_megatron.settings.layers import LayerName, LayerSections, with_layer_sections
-from ssm_megatron.settings.places import Places
-from ssm_megatron_launch.data.tokenizers import Tokenizer, load_tokenizer
+from ssm_megatron.settings.locations import Locations
+from ssm_megatron_launch.recipes.tokenizers import Tokenizer, load_tokenizer
 
 Precision = Literal["fp32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -335,17 +335,17 @@ class Recipe(Section):
     monitoring: Monitoring = Monitoring()
     """What is [recorded](monitoring.md) beside the metrics."""
 
-    _places: Places = PrivateAttr(Places())
+    _locations: Locations = PrivateAttr(Locations())
 
     @contextlib.contextmanager
     def citing(self) -> Iterator[None]:
         """A UserError that names keys leaves with the files and lines that set them."""
         try:
             yield
-        except SettingsError:  # it has its place
+        except SettingsError:  # it has its location
             raise
         except UserError as error:
-            if (cited := self._places.cite(str(error))) == str(error):
+            if (cited := self._locations.cite(str(error))) == str(error):
                 raise
             raise SettingsError(cited) from None
 

@@ -3,15 +3,13 @@
 import collections
 import hashlib
 import importlib.metadata
+import importlib.resources
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import ssm_megatron
-import ssm_megatron_launch
-import ssm_megatron_patches
 from ssm_megatron import platforms
 from ssm_megatron_launch.checkpointing.run_folder import flat_keys
 from ssm_megatron_launch.cluster.failures import DisagreementError
@@ -21,7 +19,7 @@ from ssm_megatron_launch.recipes import Recipe
 
 Facts = dict[str, str]
 
-_COMPARED_BY_CONTENT = ("data.path", "data.tokenizer")  # nodes may keep their copies in different places
+_COMPARED_BY_CONTENT = ("data.path", "data.tokenizer")  # nodes may keep their copies in different folders
 _MOST_LISTED = 12
 
 
@@ -73,7 +71,7 @@ def _version(distribution: str) -> str:
 def _source_digest() -> str:
     """Two checkouts of different commits may have one version number."""
     digest = hashlib.sha256()
-    for package in (ssm_megatron, ssm_megatron_launch, ssm_megatron_patches):
-        for path in sorted(Path(package.__path__[0]).rglob("[!.]*.py")):
+    for package in ("ssm_megatron", "ssm_megatron_launch", "ssm_megatron_patches"):
+        for path in sorted(Path(str(importlib.resources.files(package))).rglob("[!.]*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:8]

@@ -1,6 +1,5 @@
 """Runs a job: inside torchrun's, in this process, or on ranks that it starts."""
 
-import math
 import os
 from collections.abc import Sequence
 
@@ -11,8 +10,8 @@ from ssm_megatron_launch.cluster.agent import Supervisor
 from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED
 from ssm_megatron_launch.cluster.nodes import Nodes
 from ssm_megatron_launch.cluster.signals import ignore_stop_signals, take_postponed_signal
-from ssm_megatron_launch.cluster.store import own_place
-from ssm_megatron_launch.cluster.watchdog import joined_team
+from ssm_megatron_launch.cluster.store import rank_and_size
+from ssm_megatron_launch.cluster.watchdog import watching
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.device import join_job
 from ssm_megatron_launch.job.preflight import Job, check_devices, plan_job
@@ -22,13 +21,12 @@ from ssm_megatron_launch.train.agreement import job_facts, require_agreement, se
 from ssm_megatron_patches.optional import hide_broken_packages, hide_unusable_apex
 
 _SECONDS_WITHOUT_A_RECIPE = 60.0  # how long a rank that cannot read its recipe waits to tell the others
-_HCCL_TICK = 68  # seconds; the first Atlas training products count in these
 
 
 def launch_training(name: str, overrides: Sequence[str]) -> int:
     """Returns the exit status."""
     if "RANK" in os.environ:
-        return _train_in_team(name, overrides)
+        return _train_as_rank(name, overrides)
     recipe = load_recipe(name, overrides)
     _prepare_process(recipe)
     job = plan_job(recipe)
@@ -71,49 +69,36 @@ def default_ranks() -> int:
     return platform.device_count() if platform.is_accelerator else 1
 
 
-def _train_in_team(name: str, overrides: Sequence[str]) -> int:
-    _, size = own_place()
+def _train_as_rank(name: str, overrides: Sequence[str]) -> int:
+    _, size = rank_and_size()
     try:
         recipe = load_recipe(name, overrides, size)
         timeout, mistake = recipe.parallel.timeout_seconds, None
     except UserError as error:
         timeout, mistake = _SECONDS_WITHOUT_A_RECIPE, error
-    with joined_team(timeout, mistake) as team:
+    with watching(timeout, mistake) as watchdog:
         _prepare_process(recipe)
-        team.decide("the start", setup_facts(recipe), require_agreement)
+        watchdog.decide("the start", setup_facts(recipe), require_agreement)
         job = plan_job(recipe)
 
         def has_finished(by_rank: list[dict[str, str]]) -> bool:
             require_agreement(by_rank)
             return _has_finished(job)
 
-        if team.decide("preparing the data", job_facts(job), has_finished):
+        if watchdog.decide("preparing the data", job_facts(job), has_finished):
             return FINISHED
-        return _run_rank(job, team.group_store)
+        return _run_rank(job, watchdog.group_store)
 
 
 def _prepare_process(recipe: Recipe) -> None:
-    # These are read when the device starts, which the next steps may cause.
-    if recipe.parallel.tensor > 1:
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's overlap relies on launch order
-    if recipe.kernels.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        os.environ.setdefault("HCCL_DETERMINISTIC", "true")
-        os.environ.setdefault("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")  # Transformer Engine's attention insists
-    for name, seconds in hccl_timeouts(recipe.parallel.timeout_seconds).items():
-        os.environ.setdefault(name, str(seconds))
+    # A device reads its variables when it starts, which the next steps may cause.
+    platforms.set_environment(
+        timeout=recipe.parallel.timeout_seconds,
+        deterministic=recipe.kernels.deterministic,
+        tensor_parallel=recipe.parallel.tensor > 1,
+    )
     hide_broken_packages()
     hide_unusable_apex()
-
-
-def hccl_timeouts(timeout: float) -> dict[str, int]:
-    """HCCL has limits of its own beside a process group's, and accepts only some values."""
-    # An operation must give up before the group's watchdog does, or HCCL logs no cause.
-    earlier = max(1, math.ceil(timeout) - 1)
-    return {
-        "HCCL_EXEC_TIMEOUT": min(earlier // _HCCL_TICK, 255) * _HCCL_TICK or earlier,
-        "HCCL_CONNECT_TIMEOUT": min(max(math.ceil(timeout), 120), 7200),
-    }
 
 
 def _has_finished(job: Job) -> bool:

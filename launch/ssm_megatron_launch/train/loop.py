@@ -40,7 +40,7 @@ def train(job: Job) -> int:
         megatron_groups(recipe),
         contextlib.ExitStack() as stack,
     ):
-        if platforms.current() is platforms.NPU if recipe.kernels.self_test is None else recipe.kernels.self_test:
+        if platforms.current().self_tests if recipe.kernels.self_test is None else recipe.kernels.self_test:
             self_test(recipe.kernels.backend, recipe.training.precision)
         with consensus.together():
             tuning.begin(recipe.kernels.tuning)
@@ -57,7 +57,7 @@ def train(job: Job) -> int:
         with consensus.together():
             _announce(headline)
             _announce(trainer.switches.describe())
-            monitor = stack.enter_context(Monitor(job))
+            monitor = stack.enter_context(Monitor(recipe, folder.path, job.start))
         saver = stack.enter_context(Saver(folder, trainer, consensus))
         step = _Loop(job, trainer, monitor, saver, consensus, stop).run(samples, validation)
         if step == recipe.training.steps:

@@ -197,8 +197,8 @@ class Trainer:
 
     def _seed(self, step: int) -> None:
         """Ranks that hold the same tokens must drop the same values, and all others different ones."""
-        place = [parallel_state.get_data_parallel_rank(with_context_parallel=True)]
-        place.append(parallel_state.get_pipeline_model_parallel_rank())
-        place.append(parallel_state.get_tensor_model_parallel_rank() if self.recipe.parallel.sequence else 0)
-        seed = np.random.SeedSequence([self.recipe.training.seed, step, *place]).generate_state(1)
+        coordinates = [parallel_state.get_data_parallel_rank(with_context_parallel=True)]
+        coordinates.append(parallel_state.get_pipeline_model_parallel_rank())
+        coordinates.append(parallel_state.get_tensor_model_parallel_rank() if self.recipe.parallel.sequence else 0)
+        seed = np.random.SeedSequence([self.recipe.training.seed, step, *coordinates]).generate_state(1)
         tensor_parallel.model_parallel_cuda_manual_seed(int(seed[0]))

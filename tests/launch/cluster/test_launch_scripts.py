@@ -12,13 +12,13 @@ import torch.distributed as dist
 from ruamel.yaml import YAML
 
 from soak._network import PATH, SCRIPTS
-from ssm_megatron_launch.checkpointing.stored import saved_steps
 from ssm_megatron_launch.cluster import save_timer
 from ssm_megatron_launch.cluster.exits import MISTAKE, STOPPED
 from ssm_megatron_launch.cluster.nodes import Nodes
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
+from ssm_megatron_launch.recipes.stored import saved_steps
 from ssm_megatron_launch.train.loop import train
 from support.ranks import run_ranks
 from support.runs import QUICK

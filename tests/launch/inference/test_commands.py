@@ -14,11 +14,11 @@ from typer.testing import CliRunner
 from ssm_megatron_launch import convert, load_model
 from ssm_megatron_launch.cli import app
 from ssm_megatron_launch.conversion.tokenizers import _write_bytes_tokenizer
-from ssm_megatron_launch.data.tokenizers import ByteTokenizer, JsonTokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.inference.tokens import Text
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
+from ssm_megatron_launch.recipes.tokenizers import ByteTokenizer, JsonTokenizer
 from support.runs import QUICK, command, layout, run, stored_tensors
 
 

@@ -15,9 +15,9 @@ from ssm_megatron.settings.keys import Section, checked_keys, describe
 from ssm_megatron.settings.reading import read_yaml, write_yaml
 from ssm_megatron.storage.files import DamagedError, reading
 from ssm_megatron.storage.manifest import verify
-from ssm_megatron_launch.data.tokenizers import JsonTokenizer, Tokenizer, load_tokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Model, Precision
+from ssm_megatron_launch.recipes.tokenizers import JsonTokenizer, Tokenizer, load_tokenizer
 
 _log = logging.getLogger(__name__)
 

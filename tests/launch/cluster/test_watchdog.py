@@ -14,7 +14,7 @@ import torch.distributed as dist
 from soak._jobs import PATIENCE, RECIPE, SMALL
 from ssm_megatron_launch import cli
 from ssm_megatron_launch.cluster.store import name_ranks
-from ssm_megatron_launch.cluster.watchdog import joined_team
+from ssm_megatron_launch.cluster.watchdog import watching
 from ssm_megatron_launch.job.device import host_group, join_job
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.recipes import load_recipe
@@ -124,8 +124,8 @@ def test_a_mistake_of_all_ranks_is_shown_once(attempt, words):
 
 
 def _reduce(fault=None):
-    with joined_team(600) as team:
-        join_job(team.group_store, 600)
+    with watching(600) as watchdog:
+        join_job(watchdog.group_store, 600)
         dist.barrier()
         if fault:
             fault()
@@ -155,7 +155,7 @@ def test_a_killed_rank_is_named_once(attempt):
 
 
 def _wait_without_a_timeout():
-    with joined_team(4):
+    with watching(4):
         if os.environ["RANK"] == "1":
             _signal_self(signal.SIGSTOP)
         time.sleep(3600)
@@ -173,8 +173,8 @@ def test_a_rank_that_never_comes_is_named(attempt):
 
 def _check_timeouts():
     recipe = load_recipe(RECIPE, ["parallel.timeout_seconds=77"], 2)
-    with joined_team(77) as team:
-        join_job(team.group_store, 77)
+    with watching(77) as watchdog:
+        join_job(watchdog.group_store, 77)
         with megatron_groups(recipe):
             host_group()
             groups = list(dist.distributed_c10d._world.pg_map)
