@@ -62,8 +62,8 @@ class CheckpointReader:
     def read_into(self, target: Tensor, key: str, offset: Sequence[int]) -> None:
         """Fills `target` from `offset` of the whole tensor. What lies beyond that tensor is left as it was."""
         with reading(self.folder, key), _refusing_objects():
-            place = ChunkStorageMetadata(torch.Size(offset), target.shape)
-            items = create_read_items_for_chunk_list(key, self.tensors[key], [place])
+            extent = ChunkStorageMetadata(torch.Size(offset), target.shape)
+            items = create_read_items_for_chunk_list(key, self.tensors[key], [extent])
             self._files.read_data(LoadPlan(items), _Target(target)).wait()  # it loads with weights_only
 
     def common_state(self) -> dict[str, Any]:

@@ -44,9 +44,9 @@ class TensorFile(DefaultSavePlanner):
 
     def add_chunk(self, key: str, size: Sequence[int], offset: Sequence[int], chunk: Tensor) -> None:
         """`size` is that of the whole tensor."""
-        place = ChunkStorageMetadata(torch.Size(offset), chunk.shape)
-        data = TensorWriteData(place, TensorProperties(chunk.dtype), torch.Size(size))
-        self.items.append(WriteItem(MetadataIndex(key, place.offsets), WriteItemType.SHARD, tensor_data=data))
+        extent = ChunkStorageMetadata(torch.Size(offset), chunk.shape)
+        data = TensorWriteData(extent, TensorProperties(chunk.dtype), torch.Size(size))
+        self.items.append(WriteItem(MetadataIndex(key, extent.offsets), WriteItemType.SHARD, tensor_data=data))
         self._values[self.items[-1].index] = chunk
 
     def add_object(self, key: str, value: Any) -> None:
