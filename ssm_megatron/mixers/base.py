@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ssm_megatron.errors import UserError
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.parameters import Fill, ParameterSpec, draw, normal
 from ssm_megatron.mixers.settings import LayerConfig, check_parallel_size
@@ -123,7 +124,14 @@ class Mixer(nn.Module, ABC):
         if not tokens:
             return hidden
         packed = hidden.reshape(len(hidden), rows, -1).transpose(0, 1).reshape(-1, 1, self.hidden_size)
-        output = self.mix(packed, cache=LayerCache.of(batch, self.cache_key), cp=cp, backend=self.backend)
+        try:
+            output = self.mix(packed, cache=LayerCache.of(batch, self.cache_key), cp=cp, backend=self.backend)
+        except TypeError as error:
+            if "keyword argument 'cache'" not in str(error):
+                raise
+            raise UserError(
+                f"{type(self).__name__} can only train: {error}. To decode, it must call cached_ops"
+            ) from error
         return output.view(rows, len(hidden), -1).transpose(0, 1).reshape(hidden.shape)
 
     def _check_shape(self, hidden: Tensor) -> None:
