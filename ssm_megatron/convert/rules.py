@@ -15,8 +15,8 @@ Fetch = Callable[[str, Sequence[int]], Tensor]  # by name and expected shape
 
 
 @dataclass(frozen=True)
-class Place:
-    """One use of a rule."""
+class RuleUse:
+    """What a rule knows of the weight that it makes, and of that weight's layer."""
 
     prefix: str  # of their names
     star: str  # what `*` stands for
@@ -33,12 +33,12 @@ class Place:
 
 class Rule(ABC):
     @abstractmethod
-    def names(self, at: Place) -> list[str]: ...
+    def names(self, use: RuleUse) -> list[str]: ...
 
     @abstractmethod
-    def read(self, at: Place, fetch: Fetch) -> Tensor: ...
+    def read(self, use: RuleUse, fetch: Fetch) -> Tensor: ...
 
-    def write(self, at: Place, tensor: Tensor) -> Sequence[Tensor]:
+    def write(self, use: RuleUse, tensor: Tensor) -> Sequence[Tensor]:
         """In the order of `names`."""
         raise NotImplementedError(f"{type(self).__name__} is for import only")
 
@@ -53,18 +53,20 @@ class Joined(Rule):
     def __init__(self, *patterns: str) -> None:
         self.patterns = patterns
 
-    def _rows(self, at: Place) -> list[int]:
-        return list(at.parts if len(self.patterns) > 1 else at.shape[:1])
+    def _rows(self, use: RuleUse) -> list[int]:
+        return list(use.parts if len(self.patterns) > 1 else use.shape[:1])
 
-    def names(self, at: Place) -> list[str]:
-        return [at.spell(pattern) for pattern in self.patterns]
+    def names(self, use: RuleUse) -> list[str]:
+        return [use.spell(pattern) for pattern in self.patterns]
 
-    def read(self, at: Place, fetch: Fetch) -> Tensor:
-        parts = [fetch(name, (rows, *at.shape[1:])) for name, rows in zip(self.names(at), self._rows(at), strict=True)]
+    def read(self, use: RuleUse, fetch: Fetch) -> Tensor:
+        parts = [
+            fetch(name, (rows, *use.shape[1:])) for name, rows in zip(self.names(use), self._rows(use), strict=True)
+        ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def write(self, at: Place, tensor: Tensor) -> Sequence[Tensor]:
-        return tensor.split(self._rows(at))
+    def write(self, use: RuleUse, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.split(self._rows(use))
 
 
 class PerExpert(Rule):
@@ -73,21 +75,21 @@ class PerExpert(Rule):
     def __init__(self, *patterns: str, stacked: str) -> None:
         self.one, self.stacked = Joined(*patterns), stacked
 
-    def _experts(self, at: Place) -> list[Place]:
-        return [dataclasses.replace(at, shape=at.shape[1:], expert=expert) for expert in range(at.shape[0])]
+    def _experts(self, use: RuleUse) -> list[RuleUse]:
+        return [dataclasses.replace(use, shape=use.shape[1:], expert=expert) for expert in range(use.shape[0])]
 
-    def names(self, at: Place) -> list[str]:
-        if at.spell(self.stacked) in at.present:
-            return [at.spell(self.stacked)]
-        return [name for expert in self._experts(at) for name in self.one.names(expert)]
+    def names(self, use: RuleUse) -> list[str]:
+        if use.spell(self.stacked) in use.present:
+            return [use.spell(self.stacked)]
+        return [name for expert in self._experts(use) for name in self.one.names(expert)]
 
-    def read(self, at: Place, fetch: Fetch) -> Tensor:
-        if at.spell(self.stacked) in at.present:
-            return fetch(at.spell(self.stacked), at.shape)
-        return torch.stack([self.one.read(expert, fetch) for expert in self._experts(at)])
+    def read(self, use: RuleUse, fetch: Fetch) -> Tensor:
+        if use.spell(self.stacked) in use.present:
+            return fetch(use.spell(self.stacked), use.shape)
+        return torch.stack([self.one.read(expert, fetch) for expert in self._experts(use)])
 
-    def write(self, at: Place, tensor: Tensor) -> Sequence[Tensor]:
-        experts = zip(self._experts(at), tensor, strict=True)
+    def write(self, use: RuleUse, tensor: Tensor) -> Sequence[Tensor]:
+        experts = zip(self._experts(use), tensor, strict=True)
         return [part for expert, whole in experts for part in self.one.write(expert, whole)]
 
 
@@ -96,15 +98,15 @@ class Changed(Rule):
     """A function of one tensor. It raises ValueError for values that our model cannot hold."""
 
     pattern: str
-    change: Callable[[Tensor, Place], Tensor]
-    their_shape: Callable[[Place], Sequence[int]] = lambda at: at.shape
+    change: Callable[[Tensor, RuleUse], Tensor]
+    their_shape: Callable[[RuleUse], Sequence[int]] = lambda use: use.shape
 
-    def names(self, at: Place) -> list[str]:
-        return [at.spell(self.pattern)]
+    def names(self, use: RuleUse) -> list[str]:
+        return [use.spell(self.pattern)]
 
-    def read(self, at: Place, fetch: Fetch) -> Tensor:
-        (name,) = self.names(at)
+    def read(self, use: RuleUse, fetch: Fetch) -> Tensor:
+        (name,) = self.names(use)
         try:
-            return self.change(fetch(name, self.their_shape(at)), at)
+            return self.change(fetch(name, self.their_shape(use)), use)
         except ValueError as error:
             raise UserError(f"{name} {error}") from None

@@ -9,14 +9,14 @@ from torch import Tensor
 from ssm_megatron.convert.blocks import Block, Stream
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.refusals import check_names, check_tensor
-from ssm_megatron.convert.rules import Place, Rule, as_rule
+from ssm_megatron.convert.rules import Rule, RuleUse, as_rule
 from ssm_megatron.convert.weight_files import WeightFiles
 from ssm_megatron.errors import UserError
 from ssm_megatron.mixers.registry import kind_of
 
 
 def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequence[Block]) -> Stream:
-    config, present = family.completed(config), files.places
+    config, present = family.completed(config), files.locations
     embedding, output = str(family.tensors["embedding"]["embedding"]), str(family.tensors["head"]["output"])
     is_tied = "output" not in blocks[-1].weights
     if is_tied and embedding not in present and output in present:
@@ -27,7 +27,7 @@ def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequ
     for block, prefix in zip(blocks, _prefixes(family, blocks), strict=True):
         rules.append(_rules(family, block, prefix, config, present))
         derived |= {prefix + name: make(block.settings) for name, make in family.derived.get(block.kind, {}).items()}
-    needed = [name for table in rules for rule, at in table.values() for name in rule.names(at)]
+    needed = [name for table in rules for rule, use in table.values() for name in rule.names(use)]
     spare = [name for name in present if family.spare and re.search(family.spare, name)]
     check_names(files.source, present, needed, [*spare, *derived, output])
 
@@ -43,7 +43,7 @@ def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequ
             raise UserError(f"{name} would be dropped: it is not what the config gives")
     for block, uses in zip(blocks, rules, strict=True):
         files.release()
-        yield block, {name: rule.read(at, fetch) for name, (rule, at) in uses.items()}
+        yield block, {name: rule.read(use, fetch) for name, (rule, use) in uses.items()}
 
 
 def write_family(family: Family, stream: Stream, blocks: Sequence[Block], untie: bool) -> Iterator[dict[str, Tensor]]:
@@ -51,8 +51,8 @@ def write_family(family: Family, stream: Stream, blocks: Sequence[Block], untie:
     for prefix in _prefixes(family, blocks):
         block, tensors = next(stream)
         theirs: dict[str, Tensor] = {}
-        for name, (rule, at) in _rules(family, block, prefix, {}, ()).items():
-            theirs |= dict(zip(rule.names(at), rule.write(at, tensors[name]), strict=True))
+        for name, (rule, use) in _rules(family, block, prefix, {}, ()).items():
+            theirs |= dict(zip(rule.names(use), rule.write(use, tensors[name]), strict=True))
         if untie and block.kind == "embedding":
             theirs[str(family.tensors["head"]["output"])] = tensors["embedding"]
         yield theirs
@@ -69,11 +69,11 @@ def _prefixes(family: Family, blocks: Sequence[Block]) -> Iterator[str]:
 
 def _rules(
     family: Family, block: Block, prefix: str, config: Config, present: Container[str]
-) -> dict[str, tuple[Rule, Place]]:
+) -> dict[str, tuple[Rule, RuleUse]]:
     """The first entry that matches each of our names."""
     table, rules = family.tensors[block.kind], {}
     for name, weight in block.weights.items():
         key = next(key for key in table if key == name or (key.endswith("*") and name.startswith(key[:-1])))
         star, parts = name[len(key) - 1 :], list(weight.parts.values())
-        rules[name] = as_rule(table[key]), Place(prefix, star, weight.shape, parts, block.settings, config, present)
+        rules[name] = as_rule(table[key]), RuleUse(prefix, star, weight.shape, parts, block.settings, config, present)
     return rules

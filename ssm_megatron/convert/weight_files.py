@@ -27,19 +27,19 @@ class WeightFiles:
     def __init__(self, source: Path, renames: Mapping[str, str]) -> None:
         self.source = source
         self._open: dict[Path, Any] = {}
-        self.places: dict[str, tuple[Path, str]] = {}
+        self.locations: dict[str, tuple[Path, str]] = {}
         for path in _shards(source):
             for stored in list(self._opened(path).keys()):
                 name = str(stored)
                 for pattern, replacement in renames.items():
                     name = re.sub(pattern, replacement, name)
-                if name in self.places:
-                    raise UserError(f"{source} holds {name} twice, in {self.places[name][0].name} and {path.name}")
-                self.places[name] = (path, stored)
+                if name in self.locations:
+                    raise UserError(f"{source} holds {name} twice, in {self.locations[name][0].name} and {path.name}")
+                self.locations[name] = (path, stored)
             self.release()
 
     def __getitem__(self, name: str) -> object:
-        path, stored = self.places[name]
+        path, stored = self.locations[name]
         file = self._opened(path)
         return file[stored] if isinstance(file, Mapping) else file.get_tensor(stored)
 

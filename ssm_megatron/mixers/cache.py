@@ -30,7 +30,7 @@ class StateCache:
     """A fixed number of slots, each holding one sequence's state in every layer of one model.
 
     Layers make their entries on first use. A state has a fixed size. A history, which attention and implicit
-    filters need, has a place for each token and grows with the longest sequence.
+    filters need, has a row for each token and grows with the longest sequence.
     """
 
     def __init__(self, slots: int) -> None:
@@ -147,7 +147,7 @@ class CacheBatch:
         self._tables: dict[tuple[str, torch.device], Tensor] = {}
 
     @cached_property
-    def by_kind(self) -> tuple["Part", "Part"]:
+    def by_length(self) -> tuple["Part", "Part"]:
         """The sequences with one new token, and those with more."""
         return self._part(lambda length: length == 1), self._part(lambda length: length > 1)
 
@@ -171,7 +171,7 @@ class CacheBatch:
 
 class Part(NamedTuple):
     batch: CacheBatch
-    tokens: list[int]  # its places among the whole call's
+    tokens: list[int]  # its positions among the whole call's
 
 
 class LayerCache(NamedTuple):

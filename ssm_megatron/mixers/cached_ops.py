@@ -129,7 +129,7 @@ def _advance(
     if torch.compiler.is_dynamo_compiling() or cp is not None or not batch.is_mixed:
         return run(batch, tokens)
     y = torch.empty_like(x)
-    for part, places in batch.by_kind:
+    for part, places in batch.by_length:
         own = part.table("places", x.device, places.copy)
         y[:, own] = run(part, {name: None if t is None else t[:, own] for name, t in tokens.items()})
     return y

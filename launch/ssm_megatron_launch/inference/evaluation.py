@@ -20,7 +20,7 @@ from ssm_megatron_launch.inference.tokens import Text, checked_tokens, is_scalar
 from ssm_megatron_launch.recipes.tokenizers import ByteTokenizer, Tokenizer
 
 if TYPE_CHECKING:
-    from ssm_megatron_launch.inference.model import LanguageModel
+    from ssm_megatron_launch.inference.runner import ModelRunner
 
 Document = Iterable[np.ndarray]  # its tokens, in blocks
 _LOGITS = 2**24  # elements alive at once
@@ -53,7 +53,7 @@ class _Piece(NamedTuple):
 
 
 def evaluate(
-    model: "LanguageModel",
+    model: "ModelRunner",
     data: str | Path | Sequence[Any],
     *,
     window: int | None = None,
@@ -89,7 +89,7 @@ def evaluate(
     return Evaluation(total / tokens, math.exp(min(total / tokens, 700)), bits, tokens, counter.documents, stretches)
 
 
-def _documents(data: str | Path | Sequence[Any], model: "LanguageModel", text_key: str) -> Iterator[Document]:
+def _documents(data: str | Path | Sequence[Any], model: "ModelRunner", text_key: str) -> Iterator[Document]:
     if not isinstance(data, str | Path):
         several = len(data) > 0 and not is_scalar(data[0])
         what = "data that is not the name of one file"
@@ -152,7 +152,7 @@ def _then_none(blocks: Document) -> Iterator[np.ndarray | None]:
     yield None
 
 
-def _score(model: "LanguageModel", pieces: Iterable[_Piece], size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _score(model: "ModelRunner", pieces: Iterable[_Piece], size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each token's loss, and the number of tokens before it. Short documents share a call."""
     # A cache gives every slot the longest sequence's room for keys, so a long document has one to itself.
     alone, shared = model.new_cache(1), model.new_cache(_MOST_DOCUMENTS)

@@ -14,7 +14,7 @@ from ssm_megatron_launch.inference.sampling import Settings, choose
 from ssm_megatron_launch.inference.tokens import Text, checked_tokens
 
 if TYPE_CHECKING:
-    from ssm_megatron_launch.inference.model import LanguageModel
+    from ssm_megatron_launch.inference.runner import ModelRunner
 
 Prompt = str | Sequence[int]
 
@@ -57,7 +57,7 @@ class _Sequence:
     produced: int = 0
 
 
-def stream(model: "LanguageModel", prompts: Sequence[Prompt], **options: Any) -> Iterator[Token]:
+def stream(model: "ModelRunner", prompts: Sequence[Prompt], **options: Any) -> Iterator[Token]:
     """Bad settings and prompts raise here, before the first token is asked for."""
     settings = Settings(**options)
     if settings.stop_tokens is None:
@@ -70,7 +70,7 @@ def stream(model: "LanguageModel", prompts: Sequence[Prompt], **options: Any) ->
     return _generate(model, encoded, settings, set(stops)) if settings.max_new_tokens and encoded else iter(())
 
 
-def _encoded(model: "LanguageModel", prompt: Prompt) -> Sequence[int]:
+def _encoded(model: "ModelRunner", prompt: Prompt) -> Sequence[int]:
     if not isinstance(prompt, str):
         return prompt
     if model.tokenizer is None:
@@ -79,9 +79,7 @@ def _encoded(model: "LanguageModel", prompt: Prompt) -> Sequence[int]:
     return model.tokenizer.encode_prompt(prompt, model.stored.is_converted) or [model.tokenizer.eod]
 
 
-def _generate(
-    model: "LanguageModel", prompts: list[np.ndarray], settings: Settings, stops: set[int]
-) -> Iterator[Token]:
+def _generate(model: "ModelRunner", prompts: list[np.ndarray], settings: Settings, stops: set[int]) -> Iterator[Token]:
     cache = model.new_cache(min(settings.batch_size, len(prompts)))
     queue, active = deque(enumerate(prompts)), dict[int, _Sequence]()
     while queue or active:

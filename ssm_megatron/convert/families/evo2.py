@@ -9,7 +9,7 @@ from ssm_megatron.convert.families.shared import paired
 from ssm_megatron.convert.families.stripedhyena import FAMILY as FIRST
 from ssm_megatron.convert.families.stripedhyena import head_dim, listed_kinds, log_rates
 from ssm_megatron.convert.family import Config
-from ssm_megatron.convert.rules import Changed, Place
+from ssm_megatron.convert.rules import Changed, RuleUse
 
 _LISTS = {
     "attn_layer_idxs": "attention",
@@ -26,21 +26,21 @@ def _filters(c: Config) -> list[str]:
     return next(names[:n] for n in range(1, len(names) + 1) if names[n:] == names[:-n])
 
 
-def _streams(rows: Tensor, at: Place) -> Tensor:
-    if not at.config["hyena_flip_x1x2"]:
+def _streams(rows: Tensor, use: RuleUse) -> Tensor:
+    if not use.config["hyena_flip_x1x2"]:
         return rows
-    return rows.unflatten(0, (-1, 3, at.settings.interleave or len(rows) // 3))[:, [1, 0, 2]].flatten(0, 2)
+    return rows.unflatten(0, (-1, 3, use.settings.interleave or len(rows) // 3))[:, [1, 0, 2]].flatten(0, 2)
 
 
-def _taps(h: Tensor, at: Place) -> Tensor:
+def _taps(h: Tensor, use: RuleUse) -> Tensor:
     return h[:, 0].flip(1) if h.shape[2] >= _LONG else h[:, 0]
 
 
-def _qkv(rows: Tensor, at: Place) -> Tensor:
+def _qkv(rows: Tensor, use: RuleUse) -> Tensor:
     """With column_split, each head's q, k and v lie together."""
-    if not at.config["column_split"]:
+    if not use.config["column_split"]:
         return rows
-    return torch.cat(rows.unflatten(0, (-1, 3, head_dim(at.config))).unbind(1)).flatten(0, 1)
+    return torch.cat(rows.unflatten(0, (-1, 3, head_dim(use.config))).unbind(1)).flatten(0, 1)
 
 
 FAMILY = dataclasses.replace(
@@ -90,9 +90,9 @@ FAMILY = dataclasses.replace(
             "input_norm": "pre_norm.scale",
             "in_proj.*": Changed("projections.*", _streams),
             "conv1d.*": Changed("filter.short_filter_*", _streams),
-            "filter.weight": Changed("filter.h", _taps, lambda at: (at.shape[0], 1, at.shape[1])),
+            "filter.weight": Changed("filter.h", _taps, lambda use: (use.shape[0], 1, use.shape[1])),
             "filter.log_rates": Changed(
-                "filter.log_poles", lambda t, at: log_rates(t[..., 0]), lambda at: (*at.shape, 1)
+                "filter.log_poles", lambda t, use: log_rates(t[..., 0]), lambda use: (*use.shape, 1)
             ),
             "filter.*": "filter.*",
             "out_proj.*": "out_filter_dense.*",

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ssm_megatron.convert.families.shared import chosen, dt_limit, mamba1_tensors, paired
 from ssm_megatron.convert.family import Config, Family
-from ssm_megatron.convert.rules import Changed, Place
+from ssm_megatron.convert.rules import Changed, RuleUse
 
 # Their defaults for these are ours.
 _BOTH = {
@@ -46,13 +46,13 @@ def _head_dim(c: Config) -> int:
     return c["attn_cfg.head_dim"] or c["d_model"] // c["attn_cfg.num_heads"]
 
 
-def _rope_in_halves(qkv: Tensor, at: Place) -> Tensor:
+def _rope_in_halves(qkv: Tensor, use: RuleUse) -> Tensor:
     """Interleaved RoPE turns neighbouring channels together. Reordering those of q and k alike changes no score."""
-    if not at.config["attn_cfg.rotary_emb_interleaved"]:
+    if not use.config["attn_cfg.rotary_emb_interleaved"]:
         return qkv
-    channels, turned = torch.arange(_head_dim(at.config)), at.config["attn_cfg.rotary_emb_dim"]
+    channels, turned = torch.arange(_head_dim(use.config)), use.config["attn_cfg.rotary_emb_dim"]
     order = torch.cat([channels[:turned:2], channels[1:turned:2], channels[turned:]])
-    qk, v = qkv.split([sum(at.parts[:2]), at.parts[2]])
+    qk, v = qkv.split([sum(use.parts[:2]), use.parts[2]])
     return torch.cat([qk.unflatten(0, (-1, len(order)))[:, order].flatten(0, 1), v])
 
 
@@ -122,7 +122,7 @@ FAMILY = Family(
         },
         "mlp": {
             "input_norm": "norm2.weight",
-            "up.*": Changed("mlp.fc1.*", lambda rows, at: rows.roll(at.parts[0], 0)),  # their gate comes second
+            "up.*": Changed("mlp.fc1.*", lambda rows, use: rows.roll(use.parts[0], 0)),  # their gate comes second
             "down.*": "mlp.fc2.*",
         },
         "head": {"final_norm": "backbone.norm_f.weight", "output": "lm_head.weight"},

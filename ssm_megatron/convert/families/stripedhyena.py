@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ssm_megatron.convert.families.shared import SIZES, UNQUANTIZED, chosen, paired
 from ssm_megatron.convert.family import Config, Family
-from ssm_megatron.convert.rules import Changed, Joined, Place
+from ssm_megatron.convert.rules import Changed, Joined, RuleUse
 from ssm_megatron.errors import UserError
 from ssm_megatron.mixers import AttentionConfig
 
@@ -39,8 +39,8 @@ def _poles(pairs: Tensor) -> Tensor:
     return torch.view_as_complex(pairs[:, :, 0].double().contiguous())
 
 
-def _pairs(at: Place) -> tuple[int, ...]:
-    return (*at.shape[:2], 1, 2)
+def _pairs(use: RuleUse) -> tuple[int, ...]:
+    return (*use.shape[:2], 1, 2)
 
 
 def _mlp_size(c: Config) -> int:
@@ -117,9 +117,9 @@ FAMILY = Family(
             "input_norm": "pre_norm.scale",
             "in_proj.*": "projections.*",
             "conv1d.*": "filter.short_filter_*",
-            "filter.log_rates": Changed("filter.poles", lambda t, at: log_rates(_poles(t).abs().log()), _pairs),
-            "filter.angles": Changed("filter.poles", lambda t, at: _poles(t).angle().float(), _pairs),
-            "filter.residues": Changed("filter.residues", lambda t, at: t[:, :, 0], _pairs),
+            "filter.log_rates": Changed("filter.poles", lambda t, use: log_rates(_poles(t).abs().log()), _pairs),
+            "filter.angles": Changed("filter.poles", lambda t, use: _poles(t).angle().float(), _pairs),
+            "filter.residues": Changed("filter.residues", lambda t, use: t[:, :, 0], _pairs),
             "filter.D": "filter.D",
             "out_proj.*": "out_filter_dense.*",
         },

@@ -12,7 +12,7 @@ from ssm_megatron.mixers.settings import (
     undivided,
 )
 
-NormPlacement = Literal["after_gate", "before_gate", "off"]
+NormPosition = Literal["after_gate", "before_gate", "off"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Mamba2Config:
     """Whether the input and output projections have biases."""
     D_per_channel: bool = False
     """One skip weight for each channel, not for each head."""
-    norm: NormPlacement = "after_gate"
+    norm: NormPosition = "after_gate"
     """Where the RMS norm stands. `off` keeps the gate."""
     norm_groups: int | None = None
     """Groups of channels that are normalised together; by default `groups`. TP must divide it, or be a multiple of
@@ -69,7 +69,7 @@ class Mamba2Config:
         )
         check_ranges(self, "dt_init_range", "A_init_range")
         check_dt_limit(self.dt_limit)
-        check_choice("norm", self.norm, NormPlacement)
+        check_choice("norm", self.norm, NormPosition)
 
     def sizes(self, hidden_size: int) -> tuple[int, int, int]:
         """Scanned channels, MLP channels and heads."""
