@@ -56,11 +56,12 @@ def _seconds(device: Device, step: Callable[[int], float]) -> float:
 
 
 def _figures(device: Device, name: str, case: str, shape: Shape, length: int, rate: float) -> Iterator[Figure]:
-    from ssm_megatron.mixers.flops import peak_flops, training_flops
+    from ssm_megatron.mixers.flops import training_flops
+    from ssm_megatron.platforms import CUDA
 
     note = f"the first {len(shape.layers)} of {shape.depth} layers"
     yield Figure(name, case, "tokens/s", rate, note=note)
-    achieved, peak = rate * training_flops(shape, length) / 1e12, peak_flops(device.name())
+    achieved, peak = rate * training_flops(shape, length) / 1e12, CUDA.peak_flops(device.name())
     bound = f"{device.name()}, peak" if peak else ""
     yield Figure(
         f"{name}, model FLOPs", case, "TFLOP/s", achieved, bound, peak and peak / 1e12, "ours/theirs", note=note

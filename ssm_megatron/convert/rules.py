@@ -60,9 +60,8 @@ class Joined(Rule):
         return [use.spell(pattern) for pattern in self.patterns]
 
     def read(self, use: RuleUse, fetch: Fetch) -> Tensor:
-        parts = [
-            fetch(name, (rows, *use.shape[1:])) for name, rows in zip(self.names(use), self._rows(use), strict=True)
-        ]
+        rows = zip(self.names(use), self._rows(use), strict=True)
+        parts = [fetch(name, (count, *use.shape[1:])) for name, count in rows]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def write(self, use: RuleUse, tensor: Tensor) -> Sequence[Tensor]:

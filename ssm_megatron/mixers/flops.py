@@ -1,31 +1,15 @@
-"""The arithmetic that training needs and that devices offer. Importing this needs neither pydantic nor Megatron.
+"""The arithmetic that training a model needs, from each kind's count for one layer.
 
 A multiply-add is two operations, and the backward pass is twice the forward. Only what the model defines is counted:
 a scan as its plain recurrence, and attention without the masked half. Recomputation, the chunked algorithms' extra
 products, norms and activations are not.
 """
 
-import re
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ssm_megatron.mixers.registry import kind_of
 from ssm_megatron.mixers.settings import MultiplyAdds
-
-# Dense bfloat16 FLOP/s as the makers state them, by words of a device's name. The first match counts.
-PEAK_FLOPS = {
-    "A100": 312e12,
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H100": 989e12,
-    "H200 NVL": 835e12,
-    "H200": 989e12,
-    "GH200": 989e12,
-    "B200": 2250e12,
-    "GB200": 2500e12,
-    "L40S": 362e12,
-    "MI300X": 1307e12,
-}
 
 
 class Model(Protocol):
@@ -38,11 +22,6 @@ class Model(Protocol):
     def vocab_size(self) -> int | None: ...
 
     def layer_settings(self) -> Sequence[Any]: ...
-
-
-def peak_flops(device_name: str) -> float | None:
-    words = set(re.findall(r"\w+", device_name))
-    return next((peak for name, peak in PEAK_FLOPS.items() if words.issuperset(name.split())), None)
 
 
 def training_flops(model: Model, sequence_length: int, vocab_size: int | None = None) -> float:

@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ssm_megatron.mixers import AttentionConfig, HyenaConfig, Mamba1Config, Mamba2Config, MediumFilter, ModalFilter
-from ssm_megatron.mixers.flops import multiply_adds, peak_flops, training_flops
+from ssm_megatron.mixers.flops import multiply_adds, training_flops
+from ssm_megatron.platforms import CUDA
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.train.trainer import Trainer
@@ -88,6 +89,7 @@ def test_a_vocabulary_is_needed():
 
 
 def test_devices_are_told_apart_by_whole_words():
+    peak_flops = CUDA.peak_flops
     assert peak_flops("NVIDIA H100 PCIe") < peak_flops("NVIDIA H100 80GB HBM3") == peak_flops("NVIDIA H200")
     assert peak_flops("NVIDIA A100-SXM4-80GB") and peak_flops("NVIDIA RTX A1000") is None
 

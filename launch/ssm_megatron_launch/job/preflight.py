@@ -86,7 +86,7 @@ def check_kernels(recipe: Recipe, platform: platforms.Platform) -> str:
     """Returns the backend that will serve the model."""
     kernels = recipe.kernels
     choices.parse(kernels.tuning)
-    if kernels.transformer_engine and not (platform is platforms.CUDA and find_spec("transformer_engine")):
+    if kernels.transformer_engine and not (platform.has_cuda_extensions and find_spec("transformer_engine")):
         raise UserError("kernels.transformer_engine is true, but it is not installed or there is no GPU")
     for part, wanted in vars(kernels.apex).items():
         if wanted and (reason := apex.problem(part)):

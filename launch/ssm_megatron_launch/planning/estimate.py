@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ssm_megatron import platforms
 from ssm_megatron_launch.planning.meter import Usage, all_reduce_bytes
 from ssm_megatron_launch.planning.rehearsal import Part, Rehearsal, Weights, rehearse
 from ssm_megatron_launch.recipes import Recipe
@@ -101,7 +102,8 @@ def _memory(recipe: Recipe, weights: Weights, activations: int, logits: int, pea
     sharers = recipe.parallel.data * recipe.parallel.context
     optimizer = _FLOAT32 * (2 * weights.elements + weights.narrow) // sharers  # Adam's two moments, and master weights
     # Unless it is fused, as it is on a GPU, Adam takes the roots of all its second moments at once.
-    update = _FLOAT32 * weights.elements // sharers if recipe.kernels.backend == "npu" else 0
+    is_fused = platforms.served_by(recipe.kernels.backend).has_cuda_extensions
+    update = 0 if is_fused else _FLOAT32 * weights.elements // sharers
     setup = weights.bytes - optimizer  # before there is an optimizer, the weights are copied into one buffer
     scratch = max(peak_of_pass, update, setup) - activations - logits
     return Memory(weights.bytes, _FLOAT32 * weights.elements, optimizer, activations, logits, max(0, scratch))
