@@ -63,11 +63,7 @@ def npu_operators(request, monkeypatch):
 @pytest.fixture
 def gpu_tiles(monkeypatch):
     """The interpreter otherwise takes tiles of its own for some kernels."""
-    prefix = "ssm_megatron.ops.backends.triton."
-    modules = [module for name, module in sys.modules.items() if name.startswith(prefix)]
-    for module in modules:
-        if hasattr(module, "INTERPRETED") and not module.__name__.endswith(("_kernels", ".platform", ".tuning")):
-            monkeypatch.setattr(module, "INTERPRETED", False)
+    monkeypatch.setattr("ssm_megatron.ops.backends.triton.tiles.INTERPRETED", False)
 
 
 def pytest_runtest_setup(item):

@@ -22,8 +22,8 @@ def layers() -> dict[str, tuple[int, Any]]:
         model = load_recipe(name, _NO_DATA).model
         found[name] = (model.hidden_size, getattr(model, kind))
     model = load_recipe("evo2-7b", _NO_DATA).model
-    for index, name in enumerate(model.hyena.filter_names[:3]):
-        found[f"evo2-7b, {name}"] = (model.hidden_size, model.hyena.for_layer(index))
+    for index, name in enumerate(model.settings_of("hyena").filter_names[:3]):
+        found[f"evo2-7b, {name}"] = (model.hidden_size, model.settings_of("hyena").for_layer(index))
     return found
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import triton
 
-from ssm_megatron.ops.backends import triton as backend
+from ssm_megatron.ops.backends.triton import platform
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,6 @@ def compile_instead_of_launching(target: Any, on_new: Callable[[Compiled], objec
             on_new(Compiled(kernel, named))
 
     triton.runtime.JITFunction.run = compile_only
-    vars(backend)["declines"] = lambda request: None
+    platform.launches_on = lambda device: True  # meta tensors too
     if target.backend == "hip":
         torch.version.hip = "offline"

@@ -77,7 +77,7 @@ def _their_name(name: str) -> str:
 
 
 def _their_model(recipe: Recipe, chunk_size: int, weights: dict[str, Tensor]) -> tuple[Any, torch.optim.Optimizer]:
-    model, mixer, training = recipe.model, recipe.model.mamba2, recipe.training
+    model, mixer, training = recipe.model, recipe.model.settings_of("mamba2"), recipe.training
     config = transformers.Mamba2Config(
         vocab_size=vocab_size(recipe),
         hidden_size=model.hidden_size,

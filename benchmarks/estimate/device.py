@@ -11,7 +11,7 @@ from benchmarks.compiled.offline import OfflineDriver
 from benchmarks.estimate import h100, launches
 from benchmarks.gpu.device import Call, Device, Gpu, Time
 from benchmarks.peers import interpreter
-from ssm_megatron.ops.backends import triton as backend
+from ssm_megatron.ops.backends.triton import platform
 
 
 def pretend_h100() -> None:
@@ -19,7 +19,7 @@ def pretend_h100() -> None:
     peers.fla_conv()  # it asks the real driver about the device when it is imported
     interpreter.stand_in_for_cuda(peers.mamba_ssm().modules.values())
     interpreter.PROPERTIES = SimpleNamespace(multi_processor_count=h100.MULTIPROCESSORS)
-    vars(backend)["declines"] = lambda request: None
+    platform.launches_on = lambda device: True  # meta tensors too
     triton.runtime.driver.set_active(OfflineDriver(GPUTarget("cuda", 90, 32)))
 
 

@@ -86,13 +86,13 @@ def _compile_instead_of_launching(capability: int, multiprocessors: int, claims:
     from triton.runtime.errors import PTXASError
 
     from benchmarks.peers import interpreter
-    from ssm_megatron.ops.backends import triton as backend
+    from ssm_megatron.ops.backends.triton import platform
 
     peers.fla_conv()  # it asks the real driver about the device when it is imported
     interpreter.stand_in_for_cuda(peers.mamba_ssm().modules.values())
     # The count decides how mamba-ssm splits its heads, and so which kernels it needs.
     interpreter.PROPERTIES = SimpleNamespace(multi_processor_count=multiprocessors)
-    backend.declines = lambda request: None
+    platform.launches_on = lambda device: True  # meta tensors too
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: 0,

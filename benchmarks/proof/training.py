@@ -75,7 +75,7 @@ def run(record: Record, data: str, seconds: float) -> int:
     }
     recipe = load_recipe(RECIPE, common)
     sizes = (recipe.model.hidden_size, recipe.training.micro_batch_size, recipe.data.sequence_length)
-    ahead = Case(PEER, "", stock.launch_kernels, (recipe.model.mamba2, *sizes))
+    ahead = Case(PEER, "", stock.launch_kernels, (recipe.model.settings_of("mamba2"), *sizes))
     passed = [warm(record, [ahead], Device() if record.toy else Gpu(), time.monotonic() + seconds / 3)]
 
     def attempt(name: str, job: _Job, found: Iterator[Figure]) -> None:

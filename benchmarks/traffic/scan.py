@@ -16,7 +16,8 @@ from benchmarks.peers import interpreter as peers_interpreter
 from benchmarks.quick_interpreter import quicken
 from benchmarks.traffic.meter import Launch, metered
 from ssm_megatron import ops
-from ssm_megatron.ops.backends import triton as backend
+from ssm_megatron.ops.backends.triton import platform
+from ssm_megatron.ops.ssd.triton import tiles
 
 Scan = Callable[..., Tensor]
 _PASSES = ("forward", "backward")
@@ -64,10 +65,9 @@ def count(scan: Scan, length: int, heads: int = 16, groups: int = 1, device: str
 
 @contextlib.contextmanager
 def without_running() -> Iterator[None]:
-    """Admits meta tensors, and has both sides tile as on an H100."""
+    """Shows the meter the launches on meta tensors, and has mamba-ssm tile as on an H100."""
     with (
-        patch.object(backend, "declines", lambda request: None),
-        patch.object(backend.tiles, "INTERPRETED", False),
+        patch.object(platform, "launches_on", lambda device: True),
         patch.object(peers_interpreter.PROPERTIES, "multi_processor_count", _H100_MULTIPROCESSORS),
     ):
         yield
@@ -78,7 +78,7 @@ def run(record: Record) -> None:
     quicken()
     length, heads, their_chunks = (64, 2, [64]) if record.toy else (512, 16, [128, 256, 512])
     peer = {size: count(partial(_theirs, size), length, heads) for size in their_chunks}
-    with patch.object(backend.tiles, "ssd_teams", lambda spans, members: 1):  # as for a long sequence
+    with patch.object(tiles, "ssd_teams", lambda spans, members: 1):  # as for a long sequence
         short = count(ours, length, heads)
     for size, theirs in peer.items():
         check_agreement(f"SSD beside chunk {size}", short.results, theirs.results, torch.bfloat16)
@@ -86,7 +86,7 @@ def run(record: Record) -> None:
 
     # A short sequence is one chunk, which flatters it. Several chunks cost the same for each token at any length.
     for size in (128,) if record.toy else (1024, 512):
-        with patch.object(backend.tiles, "ssd_teams", lambda spans, members: 1):
+        with patch.object(tiles, "ssd_teams", lambda spans, members: 1):
             _bytes(record, f"chunks of {size}", count(partial(ours, size), 2 * size, heads), peer)
     with without_running():
         _at_full_size(record)

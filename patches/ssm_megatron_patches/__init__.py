@@ -8,7 +8,7 @@ from typing import Any
 
 from ssm_megatron import platforms
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.backends.switches import NpuOptions
+from ssm_megatron.ops.backends import NpuOptions
 from ssm_megatron.settings.graft import GraftSettings, graft_settings
 from ssm_megatron_patches import flags as command_line
 from ssm_megatron_patches import multi_tensor, optimizer, optional

@@ -1,3 +1,3 @@
-from ssm_megatron.ops.backends.triton import ASCEND
+from ssm_megatron.ops.backends.triton.platform import ASCEND
 
 __all__ = ["ASCEND"]

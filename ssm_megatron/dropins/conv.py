@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ssm_megatron import ops
 from ssm_megatron.dropins.documents import Documents, check_boundaries
+from ssm_megatron.ops import conv_update
 from ssm_megatron.ops.arguments import Shapes
-from ssm_megatron.ops.updates import conv_update
 
 
 def causal_conv1d_fn(

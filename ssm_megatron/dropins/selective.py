@@ -8,8 +8,8 @@ from einops import rearrange
 from torch import Tensor
 
 from ssm_megatron import ops
+from ssm_megatron.ops import scan_update
 from ssm_megatron.ops.arguments import Shapes
-from ssm_megatron.ops.updates import scan_update
 
 
 def selective_scan_fn(

@@ -17,7 +17,7 @@ from ssm_megatron import ops
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.options import StackOptions, read_boundaries_once
 from ssm_megatron.mcore.recompute import honour_recompute
-from ssm_megatron.ops.gates import swiglu
+from ssm_megatron.ops import swiglu
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ssm_megatron import ops
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
-from ssm_megatron.ops import updates
 from ssm_megatron.ops.backends.interface import compute_dtype
 from ssm_megatron.parallel.context import ContextParallel, locate_tokens
 from ssm_megatron.parallel.whole_sequence import gather_sequence
@@ -31,7 +30,7 @@ def causal_conv(
         return scan(x, **options)[0]
 
     def step(state: Tensor, x: Tensor, **rest: Any) -> Tensor:
-        return updates.conv_update(state, x[:, None], weight, bias, **rest)[:, 0]
+        return ops.conv_update(state, x[:, None], weight, bias, **rest)[:, 0]
 
     return _advance(cache, (weight.shape[1] - 1, x.shape[2]), x.dtype, scan, step, {"x": x}, options)
 
@@ -52,7 +51,7 @@ def ssd(
     scan = partial(ops.ssd, A=A, chunk_size=chunk_size)
     if cache is None:
         return scan(**tokens, **options)[0]
-    step = partial(updates.scan_update, A=A)
+    step = partial(ops.scan_update, A=A)
     return _advance(cache, (*x.shape[2:], B.shape[-1]), compute_dtype(x, A), scan, step, tokens, options)
 
 
@@ -79,7 +78,7 @@ def selective_scan(
             rest[name] = None if rest[name] is None else rest[name].unflatten(-1, (groups, -1))
         B, C = (t.reshape(len(t), groups, -1) for t in (B, C))
         by_head = {"state": state.unflatten(1, (groups, -1)), "A": A.unflatten(0, (groups, -1))}
-        return updates.scan_update(B=B, C=C, **by_head, **rest).flatten(1)
+        return ops.scan_update(B=B, C=C, **by_head, **rest).flatten(1)
 
     return _advance(cache, A.shape, compute_dtype(x, A), scan, step, tokens, options)
 
@@ -99,7 +98,7 @@ def modal_conv(
     scan = partial(ops.modal_conv, **modes, method=method, convolve=convolve)
     if cache is None:
         return scan(x=x, **options)[0]
-    shape, step = (x.shape[2], *log_poles.shape[1:]), partial(updates.modal_update, **modes)
+    shape, step = (x.shape[2], *log_poles.shape[1:]), partial(ops.modal_update, **modes)
     return _advance(cache, shape, compute_dtype(x, log_poles), scan, step, {"x": x}, options)
 
 

@@ -11,24 +11,34 @@ Arguments that the sequence operators share:
     mask: [B,L] bool. A False token gives zero and leaves every state as it was. Padding may be at either
         end of a sequence, not inside it.
     cp: the tensors are this rank's tokens; `cu_seqlens` and `state` describe the whole sequence.
-    backend: "reference", "torch", "triton", "npu" or "auto".
+    backend: "reference", "torch", "triton", "npu" or "auto"; or a `Backend`, which also holds switches.
+
+A decode step's cache may be a strided view, of any float type: sums are at least float32, and only what is stored is
+rounded. `slots` [B] gives each row's index among the S of the cache, no index twice; without it S = B. A row with a
+negative slot is padding: it gives zero and changes nothing. A step reads no value on the host, so a CUDA graph can
+capture it. It is not differentiable.
 """
 
-from ssm_megatron.ops.backends import choices
-from ssm_megatron.ops.conv import causal_conv
-from ssm_megatron.ops.dispatch import BackendError, set_npu_options
-from ssm_megatron.ops.long_conv import long_conv
-from ssm_megatron.ops.mamba1 import selective_scan
-from ssm_megatron.ops.mamba2 import ssd
-from ssm_megatron.ops.modal import modal_conv
-from ssm_megatron.ops.norm import gated_rms_norm
-from ssm_megatron.ops.updates import conv_update, modal_update, scan_update
+from ssm_megatron.ops.backends import Backend, BackendError, NpuOptions, choices
+from ssm_megatron.ops.conv.operator import causal_conv
+from ssm_megatron.ops.conv.step import conv_update
+from ssm_megatron.ops.dispatch import set_npu_options
+from ssm_megatron.ops.long_conv.operator import long_conv
+from ssm_megatron.ops.modal.operator import modal_conv
+from ssm_megatron.ops.modal.step import modal_update
+from ssm_megatron.ops.norm.operator import gated_rms_norm
+from ssm_megatron.ops.selective.operator import selective_scan
+from ssm_megatron.ops.ssd.operator import ssd
+from ssm_megatron.ops.ssd.step import scan_update
+from ssm_megatron.ops.swiglu.operator import swiglu
 from ssm_megatron.parallel.board import JobBoard
 
 choices.board = JobBoard()
 
 __all__ = [
+    "Backend",
     "BackendError",
+    "NpuOptions",
     "causal_conv",
     "conv_update",
     "gated_rms_norm",
@@ -39,4 +49,5 @@ __all__ = [
     "selective_scan",
     "set_npu_options",
     "ssd",
+    "swiglu",
 ]

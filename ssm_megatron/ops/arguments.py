@@ -42,6 +42,19 @@ class Shapes:
             raise self.error(f"mask must be bool, not {mask.dtype}")
         self._match("mask", mask, ("B L",))
 
+    def check_row_indices(self, name: str, indices: Tensor | None) -> None:
+        if indices is None:
+            return
+        if indices.dtype not in (torch.int32, torch.int64) or indices.shape != (self["B"],):
+            raise self.error(f"{name} must be int32 or int64 [B={self['B']}], not {indices.dtype} {[*indices.shape]}")
+        if indices.device != self.device:
+            raise self.error(f"{name} is on {indices.device}, but x is on {self.device}")
+
+    def check_slots(self, slots: Tensor | None) -> None:
+        self.check_row_indices("slots", slots)
+        if slots is None:
+            self.sizes["S"] = self["B"]
+
     def check_divides(self, part: str, whole: str) -> None:
         if self[whole] % self[part]:
             raise self.error(f"{part}={self[part]} must divide {whole}={self[whole]}")

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ssm_megatron.ops.backends import Backend
 from ssm_megatron.ops.tape import Tape, as_in_eager
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
@@ -25,7 +26,9 @@ _TYPES: dict[Any, str] = {
     Tensor | None: "Tensor?",
     bool: "bool",
     float: "float",
+    float | None: "float?",
     str: "str",
+    str | Backend: "str",
     str | None: "str?",
     int | None: "SymInt?",
     tuple[float, float] | None: "float[]?",
@@ -44,6 +47,18 @@ def _schema(operator: Callable[..., Any]) -> dict[str, str]:
 
 def _listed(schema: dict[str, str]) -> str:
     return ", ".join(f"{kind} {name}" for name, kind in schema.items())
+
+
+def _values(names: Sequence[str], arguments: dict[str, Any]) -> list[Any]:
+    backend = arguments["backend"]
+    arguments = arguments | {"backend": backend if isinstance(backend, str) else backend.to_text()}
+    return [arguments[name] for name in names]
+
+
+def _named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+    """The operator's arguments, from the first values that a custom op gets."""
+    arguments = dict(zip(names, values, strict=False))
+    return arguments | {"backend": Backend.from_text(arguments["backend"])}
 
 
 def _diverted(operator: Operator, traced: Callable[[dict[str, Any]], Any]) -> Operator:
@@ -73,13 +88,13 @@ def compilable_step(operator: Operator) -> Operator:
         f"ssm_megatron::{operator.__name__}", mutates_args=["state"], schema=f"({_listed(schema)}) -> Tensor"
     )
     def step(*values: Any) -> Tensor:
-        return operator(**dict(zip(names, values, strict=True))).contiguous()
+        return operator(**_named(names, values)).contiguous()
 
     step.register_fake(lambda state, x, *others: x.new_empty(x.shape))
 
     def traced(arguments: dict[str, Any]) -> Tensor:
         with torch.no_grad():
-            return step(*[arguments[name] for name in names])
+            return step(*_values(names, arguments))
 
     return _diverted(operator, traced)
 
@@ -96,9 +111,6 @@ def _differentiable(operator: Operator, empty_state: Callable[..., Tensor] | Non
     schema, title = _schema(operator), operator.__name__
     names, count = tuple(schema), len(schema)
 
-    def by_name(values: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(names, values, strict=True))
-
     def run(**arguments: Any) -> list[Tensor]:
         result = operator(**arguments)
         return [result] if empty_state is None else [tensor for tensor in result if tensor is not None]
@@ -111,7 +123,7 @@ def _differentiable(operator: Operator, empty_state: Callable[..., Tensor] | Non
 
     @define(title, "bool taped")
     def forward(*values: Any) -> list[Tensor]:
-        arguments, taped = by_name(values[:count]), values[count]
+        arguments, taped = _named(names, values), values[count]
         ticket, taken = arguments["x"].new_empty(1, dtype=torch.uint8), _storages(values)
         with torch.no_grad(), as_in_eager():
             if taped:
@@ -124,7 +136,7 @@ def _differentiable(operator: Operator, empty_state: Callable[..., Tensor] | Non
 
     @forward.register_fake
     def _(*values: Any) -> list[Tensor]:
-        arguments = by_name(values[:count])
+        arguments = _named(names, values)
         x, cu_seqlens, states = arguments["x"], arguments.get("cu_seqlens"), []
         if empty_state is not None and arguments["return_state"]:
             states.append(empty_state(x.shape[0] if cu_seqlens is None else cu_seqlens.numel() - 1, **arguments))
@@ -132,7 +144,7 @@ def _differentiable(operator: Operator, empty_state: Callable[..., Tensor] | Non
 
     @define(f"{title}_backward", "Tensor ticket, Tensor[] d_outputs, str[] wanted")
     def backward(*values: Any) -> list[Tensor]:
-        arguments, (ticket, d_outputs, wanted) = by_name(values[:count]), values[count:]
+        arguments, (ticket, d_outputs, wanted) = _named(names, values), values[count:]
         with as_in_eager():
             tape = _tapes.get(ticket.untyped_storage())
             if tape is None or not tape.fits(arguments):
@@ -143,7 +155,7 @@ def _differentiable(operator: Operator, empty_state: Callable[..., Tensor] | Non
 
     @backward.register_fake
     def _(*values: Any) -> list[Tensor]:
-        arguments = by_name(values[:count])
+        arguments = _named(names, values)
         return [_empty(arguments[name], _is_length_first(arguments[name])) for name in values[-1]]
 
     def keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -163,8 +175,7 @@ def _differentiable(operator: Operator, empty_state: Callable[..., Tensor] | Non
         if obstacle := _obstacle(arguments):
             torch._dynamo.graph_break(msg=f"{title} cannot be compiled with {obstacle}. Leave out fullgraph")
             return torch.compiler.disable(operator)(**arguments)
-        arguments = _as_tensors(arguments)
-        values = [arguments[name] for name in names]
+        values = _values(names, _as_tensors(arguments))
         taped = torch.is_grad_enabled() and any([isinstance(v, Tensor) and v.requires_grad for v in values])  # noqa: C419
         y, *states, _ = forward(*values, taped)
         return y if empty_state is None else (y, states[0] if states else None)

@@ -1,98 +1,128 @@
-"""Kernels, chosen by name and imported on first use. No backend communicates with other ranks."""
+"""Picks the backend for a call. Each one runs it, or says why it declines.
+
+An operator's folder has a module for each backend, named after it and imported on first use. `backends/` has one more
+for those that can decline.
+"""
 
 import contextlib
 import functools
 import importlib
 import logging
 from collections.abc import Iterator
-from typing import Any, Literal, cast, get_args
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
-from ssm_megatron.ops.backends.interface import Backend, Request
-from ssm_megatron.ops.backends.switches import NpuOptions
+from ssm_megatron import platforms
+from ssm_megatron.ops.backends import Backend, BackendError, NpuOptions, Request, npu
 
-__all__ = ["BackendError", "BackendName"]
-
-BackendName = Literal["auto", "reference", "torch", "triton", "npu"]
 CONCRETE = ("npu", "triton", "torch", "reference")  # fastest first
+OPERATORS: dict[str, "Operator"] = {}
 
 logger = logging.getLogger("ssm_megatron")
 
-# What `auto` stands for. `ssm_megatron_patches.apply(backend=...)` sets it.
 DEFAULT = "auto"
-# What `auto` tries first on each device type. The torch backend serves the rest.
-PREFERRED: dict[str, str] = {"cuda": "triton", "npu": "npu"}
-# The switches of the npu backend. `set_npu_options` and `ssm_megatron_patches.apply(npu=...)` set them.
 NPU = NpuOptions()
 
 
-class BackendError(RuntimeError):
-    """The backend that was asked for cannot run this call."""
+class Resolved(NamedTuple):
+    """A `Backend` that leaves nothing to the process's default."""
+
+    name: str
+    npu: NpuOptions
 
 
-def check_name(name: str) -> None:
-    if name not in get_args(BackendName):
-        raise ValueError(f"unknown backend {name!r}; choose from {', '.join(get_args(BackendName))}")
+class Operator:
+    """Registers an operator. `folder` is its package, and `backends` are those that have a module there.
+
+    The torch backend does the work of a missing one. With its switch `triton`, the npu backend takes Triton's instead.
+    """
+
+    def __init__(self, name: str, folder: str, backends: tuple[str, ...] = ("reference", "torch", "triton")) -> None:
+        self.name, self.folder, self.backends = name, folder, backends
+        OPERATORS[name] = self
+
+    def resolve(self, backend: str | Backend, x: Tensor, *others: Tensor | None, state_size: int = 0) -> Resolved:
+        dtypes = frozenset(tensor.dtype for tensor in (x, *others) if tensor is not None)
+        return resolve(backend, Request(self.name, x.device.type, dtypes, state_size))
+
+    def select(self, backend: str | Backend, x: Tensor, *others: Tensor | None, state_size: int = 0) -> Any:
+        """The kernels for these tensors: a module, or the `Kernels` of npu.py, which have the same names."""
+        name, switches = self.resolve(backend, x, *others, state_size=state_size)
+        if name != "npu":
+            return self.load(name)
+        if name in self.backends:
+            return self.load(name).Kernels(switches)
+        return self.load("triton" if switches.triton else "torch")
+
+    def load(self, backend: str) -> Any:
+        return importlib.import_module(f"{self.folder}.{backend}")
 
 
-def resolve(name: str, request: Request) -> str:
-    """The backend that will serve `request`. Raises if the one named cannot."""
-    check_name(name)
-    name = DEFAULT if name == "auto" else name
-    if name != "auto":
-        if reason := declines(name, request):
-            raise BackendError(f"the {name} backend cannot run {request.operator}: {reason}")
-        return name
-    preferred = PREFERRED.get(request.device_type, "torch")
-    reason = declines(preferred, request)
-    if reason and preferred == "npu":  # the torch backend would lose float64 unnoticed, or ignore a switch
-        raise BackendError(f"the npu backend cannot run {request.operator}: {reason}")
-    chosen = "torch" if reason else preferred
-    _log_choice(request.operator, request.device_type, chosen, reason and f"{preferred} declined: {reason}")
-    return chosen
+def default() -> Backend:
+    return Backend(DEFAULT, NPU)
 
 
-def select(name: str, operator: str, x: torch.Tensor, *others: torch.Tensor | None, state_size: int = 0) -> Backend:
-    request = Request(operator, x.device.type, frozenset(t.dtype for t in (x, *others) if t is not None), state_size)
-    return cast(Backend, load(resolve(name, request)))
-
-
-def ascend(name: str, operator: str, x: torch.Tensor, *others: torch.Tensor | None) -> Any:
-    """The npu backend, if it serves this call, for what only it has a kernel of its own for. Otherwise None."""
-    check_name(name)
-    name = DEFAULT if name == "auto" else name
-    if name == "npu" or (name in ("auto", "triton") and x.device.type == "npu"):
-        return select("npu", operator, x, *others)
-    return None
+def set_default(backend: Backend) -> Backend:
+    """Sets what "auto" means in this process, and the switches if `backend` has any. Returns the earlier default."""
+    global DEFAULT, NPU
+    earlier = default()
+    DEFAULT, NPU = _with_default_switches(backend)
+    return earlier
 
 
 def set_npu_options(**switches: bool) -> None:
-    """Sets the npu backend's switches for this process. Those not named return to their defaults."""
-    global NPU
-    NPU = NpuOptions(**switches)
+    """Sets the npu backend's switches, for calls that bring none. Those not named return to their defaults."""
+    set_default(Backend(default().name, NpuOptions(**switches)))
 
 
-@contextlib.contextmanager
-def npu_options(options: NpuOptions) -> Iterator[None]:
-    global NPU
-    before, NPU = NPU, options
-    try:
-        yield
-    finally:
-        NPU = before
+def _with_default_switches(backend: str | Backend) -> Resolved:
+    backend = Backend.of(backend)
+    return Resolved(backend.name, backend.npu or NPU)
 
 
-def declines(name: str, request: Request) -> str | None:
-    backend = load(name)
-    return backend if isinstance(backend, str) else backend.declines(request)
+def candidates(backend: str | Backend, request: Request) -> tuple[str, ...]:
+    """The backends that `resolve` tries, in order."""
+    name, own = Backend.of(backend).name, OPERATORS[request.operator].backends
+    names = [DEFAULT if name == "auto" else name]
+    if names == ["auto"] or (names == ["triton"] and "triton" not in own):
+        platform = platforms.of(request.device_type)
+        names = [platform.preferred_backend, *["torch"] * platform.falls_back]
+    return tuple(dict.fromkeys(name if name in (*own, "npu") else "torch" for name in names))
+
+
+def resolve(backend: str | Backend, request: Request) -> Resolved:
+    """The backend that will serve `request`. Raises if none of its candidates can."""
+    (asked, switches), passed_over = _with_default_switches(backend), None
+    for name in candidates(backend, request):
+        if (reason := declines(Backend(name, switches), request)) is None:
+            if asked == DEFAULT == "auto":
+                _log_choice(request.operator, request.device_type, name, passed_over)
+            return Resolved(name, switches)
+        passed_over = f"{name} declined: {reason}"
+    raise BackendError(f"the {name} backend cannot run {request.operator}: {reason}")
+
+
+def declines(backend: str | Backend, request: Request) -> str | None:
+    """Why one of the `CONCRETE` backends cannot serve `request`, if it cannot."""
+    (name, switches), operator = _with_default_switches(backend), OPERATORS[request.operator]
+    if name == "triton":
+        platform = _triton_platform()
+        return platform if isinstance(platform, str) else platform.declines(request, operator.folder)
+    if name != "npu":
+        return None
+    if reason := npu.declines(request):
+        return reason
+    if switches.triton and "npu" not in operator.backends and (reason := declines("triton", request)):
+        return f"its option `triton` is on, and the Triton kernels decline: {reason}"
+    return None
 
 
 @functools.cache
-def load(name: str) -> Backend | str:
-    """The backend's module, or why there is none."""
+def _triton_platform() -> Any:
+    """The module, or why there is none."""
     try:
-        return cast(Backend, importlib.import_module(f"ssm_megatron.ops.backends.{name}"))
+        return importlib.import_module("ssm_megatron.ops.backends.triton.platform")
     except Exception as error:  # a broken installation can raise anything
         return f"importing it failed with {type(error).__name__}: {error}"
 
@@ -103,3 +133,15 @@ def _log_choice(operator: str, device_type: str, chosen: str, reason: str | None
         logger.warning("%s on %s uses the %s backend (%s)", operator, device_type, chosen, reason)
     else:
         logger.info("%s on %s uses the %s backend", operator, device_type, chosen)
+
+
+check_name = Backend.of
+
+
+@contextlib.contextmanager
+def npu_options(options: NpuOptions) -> Iterator[None]:
+    earlier = set_default(Backend(DEFAULT, options))
+    try:
+        yield
+    finally:
+        set_default(earlier)

@@ -8,8 +8,7 @@ from pydantic import NonNegativeInt, PrivateAttr, ValidationError
 
 from ssm_megatron.errors import SettingsError
 from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config
-from ssm_megatron.ops.backends.switches import NpuOptions
-from ssm_megatron.ops.dispatch import BackendName
+from ssm_megatron.ops.backends import BackendName, NpuOptions
 from ssm_megatron.parallel.layouts import LayoutName
 from ssm_megatron.settings.keys import Section, checked_keys, describe
 from ssm_megatron.settings.locations import Locations

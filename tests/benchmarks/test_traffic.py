@@ -11,8 +11,8 @@ from benchmarks.traffic import scan
 from benchmarks.traffic.meter import Launch, metered
 from benchmarks.traffic.mixer import between_projections
 from ssm_megatron.mixers import Mamba1, Mamba1Config, Mamba2, Mamba2Config
-from ssm_megatron.ops.backends.triton import tiles
 from ssm_megatron.ops.backends.triton.platform import INTERPRETED
+from ssm_megatron.ops.ssd.triton import tiles
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="the counts come from the interpreter")
 

@@ -9,7 +9,9 @@ import pytest
 import torch.distributed as dist
 
 from ssm_megatron.ops.backends import choices
-from ssm_megatron.ops.backends.triton import tiles, trials, tuning
+from ssm_megatron.ops.backends.triton import trials, tuning
+from ssm_megatron.ops.norm.triton import tiles as norm_tiles
+from ssm_megatron.ops.ssd.triton import tiles
 from ssm_megatron_launch.doctor.machine import cached_choices
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.preflight import plan_job
@@ -32,7 +34,7 @@ def _train(overrides, log, gpu, first_tile):
     job, fastest = plan_job(load_recipe("tiny-mamba2", overrides, dist.get_world_size())), first_tile << dist.get_rank()
     os.environ["XDG_CACHE_HOME"] = f"{log}-cache-{dist.get_rank()}"
     forward = [{"TILE": tile, "BLOCK_C": 32} for tile in (2, 4, 8, 16, 32)]
-    tiles.norm_candidates = lambda width: {"forward": forward, "backward": forward[:1]}
+    norm_tiles.norm_candidates = lambda width: {"forward": forward, "backward": forward[:1]}
     tiles.ssd_candidates = lambda own, real=tiles.ssd_candidates: {part: each[:1] for part, each in real(own).items()}
     trials.CHECKED_DOCUMENTS, trials.TIMED_LENGTHS, tuning.FEWEST_TIMED_CHANNELS = (5,), (2, 2), 1
     tuning.timer_for = lambda device: lambda work: 1 + (tuning._trial.choice.get("forward", {}).get("TILE") != fastest)

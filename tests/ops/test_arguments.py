@@ -10,7 +10,7 @@ import torch
 
 from ssm_megatron import ops
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.backends.interface import Request
+from ssm_megatron.ops.backends import Request
 from support.problems import conv_problem, norm_problem, ssd_problem
 
 INSIDE = torch.tensor([[True, False] + [True] * 35] * 2)
@@ -61,9 +61,9 @@ def test_auto_goes_by_device_and_logs_once(caplog):
     dispatch._log_choice.cache_clear()
     with caplog.at_level(logging.INFO, "ssm_megatron"):
         for _ in range(2):
-            assert dispatch.resolve("auto", Request("ssd", "cpu", frozenset([torch.float32]))) == "torch"
-            assert dispatch.resolve("auto", Request("ssd", "cuda", frozenset([torch.bfloat16]))) == "triton"
-            assert dispatch.resolve("auto", Request("ssd", "cuda", frozenset([torch.float64]))) == "torch"
+            assert dispatch.resolve("auto", Request("ssd", "cpu", frozenset([torch.float32]))).name == "torch"
+            assert dispatch.resolve("auto", Request("ssd", "cuda", frozenset([torch.bfloat16]))).name == "triton"
+            assert dispatch.resolve("auto", Request("ssd", "cuda", frozenset([torch.float64]))).name == "torch"
     assert len(caplog.messages) == 3
     assert "triton declined: it has no float64" in caplog.messages[2]
 

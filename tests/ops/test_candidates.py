@@ -5,7 +5,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.compiled.candidates import each_candidate
-from ssm_megatron.ops.backends import triton as backend
+from ssm_megatron.ops.norm.triton.norm_kernels import norm_forward
 from support.ahead_of_time import SMALL, compiled, described, kernels_in_source, layers
 from support.problems import TOLERANCE, assert_agree, conv_problem
 from support.steps import STEP_PROBLEMS, check_steps
@@ -15,7 +15,7 @@ from support.targets import needs_interpreter
 @needs_interpreter
 def test_the_interpreter_checks_every_kernel_with_the_tiles_that_a_gpu_gets(gpu_tiles, monkeypatch):
     """Small tiles once hid an overflow. The launches must be those of a process that is not interpreted."""
-    launches, kind = set(), type(backend.norm.norm_forward)
+    launches, kind = set(), type(norm_forward)
     with_grid = kind.__getitem__
 
     def recording(kernel, grid):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ssm_megatron import ops
 from ssm_megatron.ops import compiling
-from ssm_megatron.ops.backends.torch import ssd
+from ssm_megatron.ops.ssd import torch as ssd
 from ssm_megatron.parallel import ContextParallel
 from support import steps
 from support.compiler import Whole, compiled_targets, fresh_compiler  # noqa: F401

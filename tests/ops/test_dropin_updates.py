@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ssm_megatron import ops
 from ssm_megatron.dropins.conv import causal_conv1d_update, causal_conv1d_varlen_states
 from ssm_megatron.dropins.selective import selective_state_update
-from ssm_megatron.ops.updates import conv_update, scan_update
+from ssm_megatron.ops import conv_update, scan_update
 from support.problems import TOLERANCE, assert_agree, boundaries
 
 FLOAT32, BFLOAT16 = torch.float32, torch.bfloat16

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from ssm_megatron import ops
-from ssm_megatron.ops.backends.triton import modal, tiles
+from ssm_megatron.ops.backends.triton import tiles
+from ssm_megatron.ops.modal import triton as modal
 from support.problems import (
     TOLERANCE,
     assert_agree,

@@ -6,8 +6,10 @@ import torch
 from benchmarks.traffic.meter import metered
 from benchmarks.traffic.scan import without_running
 from ssm_megatron import ops
-from ssm_megatron.ops.backends.interface import Request
-from ssm_megatron.ops.backends.triton import declines, tiles
+from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends import Request
+from ssm_megatron.ops.ssd.triton import tiles
+from support.ahead_of_time import every_ssd_tile
 from support.problems import (
     SEQUENCE_PROBLEMS,
     TOLERANCE,
@@ -24,12 +26,12 @@ from support.targets import fast_targets, needs_interpreter, triton_targets
 
 def test_an_npu_needs_triton_ascend():
     request = Request("ssd", "npu", frozenset([torch.float32]), 256)
-    assert "needs triton-ascend" in declines(request)
-    assert declines(request._replace(device_type="cuda")) is None
+    assert "needs triton-ascend" in dispatch.declines("triton", request)
+    assert dispatch.declines("triton", request._replace(device_type="cuda")) is None
 
 
 @triton_targets
-@pytest.mark.parametrize("tile", tiles.every_ssd_tile(), ids=lambda t: f"{t.tokens}x{t.head}x{t.state}-{t.dtype}")
+@pytest.mark.parametrize("tile", every_ssd_tile(), ids=lambda t: f"{t.tokens}x{t.head}x{t.state}-{t.dtype}")
 @pytest.mark.parametrize("ragged", [False, True], ids=["full", "ragged"])
 def test_every_ssd_tile(target, tile, ragged):
     P, N, length = (tile.head + 8, tile.state - 8, tile.span + 3) if ragged else (tile.head, tile.state, 3 * tile.span)
@@ -103,7 +105,7 @@ def test_offsets_beyond_32_bits(target, order):
 @triton_targets
 def test_a_convolutions_runs_lie_over_32_bits_apart(target, gpu_tiles, monkeypatch):
     """A micro-batch of 320 in Nemotron-H's projection has this stride, and gets the longest runs."""
-    monkeypatch.setattr(tiles, "_ENOUGH_PROGRAMS", 0)
+    monkeypatch.setattr("ssm_megatron.ops.backends.triton.tiles._ENOUGH_PROGRAMS", 0)
     x = torch.empty(1, 392, 320 * 18560, dtype=torch.bfloat16, device=target.device)[..., :8]
     x.copy_(torch.randn(x.shape, generator=torch.Generator().manual_seed(0)))
     found = []

@@ -10,9 +10,14 @@ import torch
 
 from ssm_megatron import ops
 from ssm_megatron.errors import SettingsError
-from ssm_megatron.ops.backends import choices
-from ssm_megatron.ops.backends.triton import norm, tiles, trials, tuning
-from ssm_megatron.ops.dispatch import BackendError
+from ssm_megatron.ops.backends import BackendError, choices
+from ssm_megatron.ops.backends.triton import trials, tuning
+from ssm_megatron.ops.conv.triton.trial import ConvTrial
+from ssm_megatron.ops.modal.triton.trial import ModalTrial
+from ssm_megatron.ops.norm import triton as norm
+from ssm_megatron.ops.norm.triton import tiles
+from ssm_megatron.ops.selective.triton.trial import SelectiveTrial
+from ssm_megatron.ops.ssd.triton.trial import SsdTrial
 from support.problems import conv_problem, modal_problem, norm_problem, selective_problem, ssd_problem
 from support.targets import needs_interpreter, triton_targets
 
@@ -144,7 +149,7 @@ def test_too_little_memory_to_tune_costs_a_warning(bench, monkeypatch, caplog):
 
 
 def test_a_failure_of_the_torch_backend_is_not_blamed_on_a_candidate(bench, monkeypatch):
-    monkeypatch.setattr("ssm_megatron.ops.backends.torch.gated_rms_norm", Mock(side_effect=KeyError("no handle")))
+    monkeypatch.setattr("ssm_megatron.ops.norm.torch.gated_rms_norm", Mock(side_effect=KeyError("no handle")))
     with pytest.raises(KeyError, match=r"(?s)no handle.*while tuning gated_rms_norm"):
         bench.tiles()
 
@@ -225,23 +230,23 @@ def test_only_a_real_gpu_has_a_timer(device, monkeypatch):
     assert (tuning.timer_for(device) is not None) == (device.type == "cuda")
 
 
-def _shape(operator, problem, **options):
+def _shape(trial, problem, **options):
     problem = problem.rounded(torch.bfloat16)
-    return trials.Shape.of(operator, problem.tokens | problem.shared, options)
+    return trials.Shape.of(trial, problem.tokens | problem.shared, options)
 
 
 TRIALS = [
-    _shape("ssd", ssd_problem(H=1, G=1, states=False), dt_softplus=True),
-    _shape("selective_scan", selective_problem(states=False, extras=False), dt_softplus=False),
-    _shape("modal_conv", modal_problem(states=False)),
-    _shape("causal_conv", conv_problem(states=False), silu=True),
-    _shape("causal_conv", conv_problem(W=12, G=1, states=False), silu=True),
-    _shape("causal_conv", conv_problem(C=8, W=20, G=2, states=False, extras=False), silu=False),
+    _shape(SsdTrial, ssd_problem(H=1, G=1, states=False), dt_softplus=True),
+    _shape(SelectiveTrial, selective_problem(states=False, extras=False), dt_softplus=False),
+    _shape(ModalTrial, modal_problem(states=False)),
+    _shape(ConvTrial, conv_problem(states=False), silu=True),
+    _shape(ConvTrial, conv_problem(W=12, G=1, states=False), silu=True),
+    _shape(ConvTrial, conv_problem(C=8, W=20, G=2, states=False, extras=False), silu=False),
 ]
 
 
 @triton_targets
-@pytest.mark.parametrize("shape", TRIALS, ids=lambda shape: shape.operator)
+@pytest.mark.parametrize("shape", TRIALS, ids=lambda shape: shape.trial.operator)
 def test_every_operator_has_a_trial_that_sound_kernels_pass(target, shape, request):
     if target.device == "cpu":
         request.getfixturevalue("small_trials")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 from ssm_megatron.mixers import Mamba2, Mamba2Config
-from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.conv.operator import CAUSAL_CONV
 from ssm_megatron.parallel import ContextParallel, halo, state_scan
 from ssm_megatron.parallel.state_scan import StateScan
 from support.problems import (
@@ -157,7 +157,7 @@ def test_both_rounds_run_beside_products():
 
 def _convolutions_beside_halos(backend, layout):
     """In order: each start and end of a transfer, and the tokens of each call of a kernel."""
-    events, kernels, cp = [], dispatch.load(backend), ContextParallel(dist.group.WORLD, layout)
+    events, kernels, cp = [], CAUSAL_CONV.load(backend), ContextParallel(dist.group.WORLD, layout)
     choose = kernels.causal_conv
 
     class Watched(halo.Transfer):

@@ -24,9 +24,11 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.compiled.candidates import each_candidate
 from benchmarks.compiled.offline import compile_instead_of_launching
-from ssm_megatron.ops.backends import triton as backend
-from ssm_megatron.ops.backends.interface import NormOptions
-from ssm_megatron.ops.backends.triton import tiles
+from ssm_megatron import ops
+from ssm_megatron.ops.backends.triton.platform import ASCEND, MAX_STATE_SIZE
+from ssm_megatron.ops.norm.interface import NormOptions
+from ssm_megatron.ops.norm.triton import gated_rms_norm
+from ssm_megatron.ops.ssd.triton import tiles
 from support.problems import (
     SEQUENCE_PROBLEMS,
     conv_problem,
@@ -64,9 +66,14 @@ _TENSOR_MEMORY_COLUMNS, _MOST_THREADS = 512, 1024
 
 
 def kernels_in_source():
-    sources = Path(backend.__file__).parent.glob("*_kernels.py")
+    sources = Path(ops.__file__).parent.rglob("*_kernels.py")
     parts = (part for path in sources for part in path.read_text().split("\n@triton.jit")[1:])
     return {part.split("def ")[1].split("(")[0] for part in parts}
+
+
+def every_ssd_tile():
+    sizes = (16, 32, 64, 128) if ASCEND else (64, 128, MAX_STATE_SIZE)
+    return [tiles.ssd_tiles(size, dtype) for size in sizes for dtype in (torch.float32, torch.float16, torch.bfloat16)]
 
 
 def launch(problem, dtype):
@@ -116,21 +123,21 @@ def every_kernel():
 
 
 def largest_tiles():
-    for state_size, dtype in ((128, torch.float32), (tiles.MAX_STATE_SIZE, torch.bfloat16)):
+    for state_size, dtype in ((128, torch.float32), (MAX_STATE_SIZE, torch.bfloat16)):
         launch(ssd_problem(1, 64, 2, tiles.ssd_tiles(state_size, dtype).head, 1, state_size), dtype)
 
 
 def every_shape():
     """float16 differs from bfloat16 only in the names of instructions."""
     every_kernel()
-    for tile in tiles.every_ssd_tile():
+    for tile in every_ssd_tile():
         if tile.dtype != torch.float16:  # the gate's tiles take shared memory too
             launch(ssd_problem(1, 64, 2, tile.head, 1, tile.state), tile.dtype)
     launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False), torch.float16)
     for dtype in (torch.float32, torch.bfloat16):
         launch(conv_problem(C=128, G=2, W=128), dtype)
-        launch(selective_problem(C=64, G=1, N=tiles.MAX_STATE_SIZE), dtype)
-        launch(modal_problem(C=64, G=4, N=tiles.MAX_STATE_SIZE), dtype)
+        launch(selective_problem(C=64, G=1, N=MAX_STATE_SIZE), dtype)
+        launch(modal_problem(C=64, G=4, N=MAX_STATE_SIZE), dtype)
     launch(modal_problem(C=64, G=4, N=16), torch.bfloat16)  # products are the default
     launch(modal_problem(C=64, G=4, N=32, pairs=False), torch.bfloat16)
     launch(selective_problem(C=256, G=1, N=16), torch.float32)
@@ -141,7 +148,7 @@ def every_shape():
     launch(norm_problem((4, 8192), gate=False, bias=False), torch.bfloat16)
     launch(norm_problem((4, 24), norm_before_gate=True), torch.float32)
     x, spanning = torch.ones(4, 64, requires_grad=True, device="meta"), NormOptions(1e-5, 64, 128, False, torch.clone)
-    backend.gated_rms_norm(x, x[0].detach(), x, None, spanning).backward(x)
+    gated_rms_norm(x, x[0].detach(), x, None, spanning).backward(x)
 
 
 def small():

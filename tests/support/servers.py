@@ -18,7 +18,7 @@ _PRELOADED = [
     "pytest",
     "hypothesis",
     "support.usable",
-    "ssm_megatron.ops.backends.triton",
+    *(f"ssm_megatron.ops.{name}.triton" for name in ("conv", "modal", "norm", "selective", "ssd")),
     "ssm_megatron_launch.train.loop",
     "ssm_megatron_launch.train.launcher",
     "ssm_megatron_launch.monitoring.events",

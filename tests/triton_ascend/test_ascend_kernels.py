@@ -8,10 +8,14 @@ import mlir_text
 import pytest
 import torch
 
-from ssm_megatron.ops.backends import triton as backend
-from ssm_megatron.ops.backends.interface import NormOptions
-from ssm_megatron.ops.backends.triton import gated_rms_norm, platform, tiles
-from support.ahead_of_time import GPU_ONLY, kernels_in_source
+from ssm_megatron.ops.backends.triton import platform
+from ssm_megatron.ops.modal.triton import npu as modal_npu
+from ssm_megatron.ops.norm.interface import NormOptions
+from ssm_megatron.ops.norm.triton import gated_rms_norm
+from ssm_megatron.ops.norm.triton.norm_kernels import norm_forward
+from ssm_megatron.ops.ssd.triton import npu as ssd_npu
+from ssm_megatron.ops.ssd.triton import tiles
+from support.ahead_of_time import GPU_ONLY, every_ssd_tile, kernels_in_source
 from support.problems import (
     TOLERANCE,
     assert_agree,
@@ -24,11 +28,11 @@ from support.problems import (
 from support.steps import check_steps
 from support.targets import Target
 
-pytestmark = pytest.mark.skipif(not backend.ASCEND, reason="needs triton-ascend; see .ci/triton-ascend")
+pytestmark = pytest.mark.skipif(not platform.ASCEND, reason="needs triton-ascend; see .ci/triton-ascend")
 
 TARGET = Target("triton", "cpu")
 LIVE_BYTES = 96 * 1024
-LARGEST = tiles.ASCEND_STATE_SIZES
+LARGEST = {"ssd": ssd_npu.MAX_STATE_SIZE, "modal": modal_npu.MAX_STATE_SIZE}
 FLOAT, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
 
 # Several chunks, several blocks of channels with a ragged last one, states, and every optional argument.
@@ -49,16 +53,16 @@ OPERATORS = {
         {"tabulate_keys", "selective_walk", "selective_gradients", "carry_states"},
     ),
     "modal": (
-        partial(modal_problem, C=18, G=6, N=LARGEST["modal_conv"] - 24, documents=[5, 0]),
+        partial(modal_problem, C=18, G=6, N=LARGEST["modal"] - 24, documents=[5, 0]),
         {"tabulate_modes", "modal_walk", "modal_gradients", "carry_states"},
     ),
 }
 STEP_KERNELS = {"conv_step", "scan_step", "modal_step"}
 STEPS = {
     "conv": conv_problem(2, 2, C=70, G=2, W=20),
-    "ssd": ssd_problem(2, 2, H=2, P=20, G=1, N=LARGEST["scan_update"] - 8),
+    "ssd": ssd_problem(2, 2, H=2, P=20, G=1, N=LARGEST["ssd"] - 8),
     "selective": selective_problem(2, 2, C=20, G=1, N=16),
-    "modal": modal_problem(2, 2, C=18, G=6, N=LARGEST["modal_update"] - 24),
+    "modal": modal_problem(2, 2, C=18, G=6, N=LARGEST["modal"] - 24),
 }
 VARIANTS = {
     "ssd-bare": (ssd_problem(1, 32, 2, 64, 1, 128, states=False, extras=False), HALF),
@@ -108,9 +112,9 @@ def launches(monkeypatch):
             check_limits(kernel)
 
     if not platform.INTERPRETED:
-        monkeypatch.setattr(backend, "INTERPRETED", True)  # so that it takes CPU tensors
+        monkeypatch.setattr(platform, "declines", lambda request, folder: None)  # so that it takes CPU tensors
         lowering.execute_lowered(monkeypatch, check_once)
-    kind = type(backend.norm.norm_forward)
+    kind = type(norm_forward)
     with_grid = kind.__getitem__
 
     def recording(kernel, grid):
@@ -147,7 +151,7 @@ def test_variant(variant, launches):
 
 @pytest.mark.parametrize(
     "tile",
-    [tile for tile in tiles.every_ssd_tile() if tile.dtype != HALF and tile.state < LARGEST["ssd"]],
+    [tile for tile in every_ssd_tile() if tile.dtype != HALF and tile.state < LARGEST["ssd"]],
     ids=lambda t: f"{t.tokens}x{t.head}x{t.state}-{t.dtype}",
 )
 def test_smaller_ssd_tile(tile, launches):

@@ -12,18 +12,19 @@ import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ssm_megatron.ops.backends import triton as backend
-from ssm_megatron.ops.backends.interface import Request
+from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends import Request
 from ssm_megatron.ops.backends.triton import platform
+from ssm_megatron.ops.norm.triton.norm_kernels import norm_forward
 from support.ahead_of_time import GPU_ONLY, kernels_in_source
 from support.problems import boundaries, conv_problem, modal_problem, norm_problem, selective_problem, ssd_problem
 
-pytestmark = pytest.mark.skipif(not backend.ASCEND, reason="needs triton-ascend; see .ci/triton-ascend")
+pytestmark = pytest.mark.skipif(not platform.ASCEND, reason="needs triton-ascend; see .ci/triton-ascend")
 lowered = pytest.mark.skipif(platform.INTERPRETED, reason="needs TRITON_INTERPRET=0")
 
 
 def declines(operator, device_type="npu", dtype=torch.bfloat16, state_size=0):
-    return backend.declines(Request(operator, device_type, frozenset([dtype]), state_size))
+    return dispatch.declines("triton", Request(operator, device_type, frozenset([dtype]), state_size))
 
 
 def test_it_takes_an_npu_and_no_gpu():
@@ -60,8 +61,8 @@ def test_a_million_tokens_stay_within_the_grid(documents, monkeypatch):
     def record(kernel, grid):
         return lambda *_, first_program, **constants: launches[kernel.__name__].append((first_program, *grid))
 
-    monkeypatch.setattr(type(backend.norm.norm_forward), "__getitem__", record)
-    monkeypatch.setattr(backend, "declines", lambda request: None)
+    monkeypatch.setattr(type(norm_forward), "__getitem__", record)
+    monkeypatch.setattr(platform, "launches_on", lambda device: True)
     packed = {"states": False, "return_state": True, "cu_seqlens": boundaries(documents)}
     with Recorder() as recorder:
         for problem in (

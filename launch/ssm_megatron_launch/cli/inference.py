@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ssm_megatron.ops.dispatch import BackendError
+from ssm_megatron.ops.backends import BackendError
 from ssm_megatron_launch.data.corpus import raw_files
 from ssm_megatron_launch.data.documents import file_format, read_documents
 from ssm_megatron_launch.errors import UserError

@@ -8,8 +8,7 @@ import torch
 
 from ssm_megatron import apex, platforms
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.backends import choices
-from ssm_megatron.ops.backends.interface import Request
+from ssm_megatron.ops.backends import Request, choices
 from ssm_megatron_launch.doctor.results import table
 from ssm_megatron_launch.errors import UserError
 
@@ -80,7 +79,7 @@ def backend_choices(backend: str, platform: platforms.Platform) -> str:
 
 
 def _choice(backend: str, request: Request) -> tuple[str, str]:
-    wanted = dispatch.PREFERRED.get(request.device_type, "torch") if backend == "auto" else backend
+    wanted = platforms.of(request.device_type).preferred_backend if backend == "auto" else backend
     reason = dispatch.declines(wanted, request)
     if reason is None:
         return wanted, f"the first choice on {request.device_type}" if backend == "auto" else "it was named"

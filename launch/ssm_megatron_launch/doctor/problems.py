@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ssm_megatron import ops
+from ssm_megatron.ops import swiglu
 from ssm_megatron.ops.attention.operator import causal_attention
-from ssm_megatron.ops.gates import swiglu
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.context import locate_tokens
 

@@ -8,8 +8,7 @@ from typing import Any
 from ssm_megatron import apex, platforms
 from ssm_megatron.mixers.registry import BUILT_IN, kind_of
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.backends import choices
-from ssm_megatron.ops.backends.interface import Request
+from ssm_megatron.ops.backends import Request, choices
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder, flat_keys
 from ssm_megatron_launch.data.corpus import Corpus, find_corpora
 from ssm_megatron_launch.errors import UserError
@@ -96,7 +95,7 @@ def check_kernels(recipe: Recipe, platform: platforms.Platform) -> str:
     requests = [Request(name, platform.type, frozenset(), size) for size, name in sorted(needs, reverse=True)]
     with dispatch.npu_options(kernels.npu):
         try:
-            chosen = [dispatch.resolve(kernels.backend, request) for request in requests]
+            chosen = [dispatch.resolve(kernels.backend, request).name for request in requests]
         except dispatch.BackendError as error:
             working = [
                 name for name in dispatch.CONCRETE if not any(dispatch.declines(name, request) for request in requests)

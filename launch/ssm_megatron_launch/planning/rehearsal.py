@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from ssm_megatron import platforms
 from ssm_megatron.apex import ApexOptions
-from ssm_megatron.ops.dispatch import BackendError
+from ssm_megatron.ops.backends import BackendError
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.model import count_parameters, model_of, transformer_config
 from ssm_megatron_launch.job.switches import planned_switches

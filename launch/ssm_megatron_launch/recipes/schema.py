@@ -23,8 +23,7 @@ from ssm_megatron.apex import ApexOptions
 from ssm_megatron.errors import SettingsError, UserError
 from ssm_megatron.mixers.kind import LayerKind
 from ssm_megatron.mixers.registry import BUILT_IN, LETTERS, layer_kind, layer_settings
-from ssm_megatron.ops.backends.switches import NpuOptions
-from ssm_megatron.ops.dispatch import BackendName
+from ssm_megatron.ops.backends import BackendName, NpuOptions
 from ssm_megatron.parallel.layouts import LayoutName
 from ssm_megatron.settings.keys import Section
 from ssm_megatron.settings.layers import LayerName, LayerSections, with_layer_sections

@@ -14,8 +14,8 @@ from ssm_megatron.mixers import cached_ops
 from ssm_megatron.mixers.base import float32_parameter
 from ssm_megatron.mixers.hyena.settings import Filter, ImplicitFilter, MediumFilter, ModalFilter, ShortFilter
 from ssm_megatron.mixers.parameters import Fill, ParameterSpec, Split, constant, normal, uniform
-from ssm_megatron.ops.backends.fft import Convolve
-from ssm_megatron.ops.backends.modes import Modes
+from ssm_megatron.ops.long_conv.torch import Convolve
+from ssm_megatron.ops.modal.modes import Modes
 from ssm_megatron.parallel.tensor import share_out
 
 

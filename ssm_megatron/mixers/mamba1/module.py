@@ -1,6 +1,5 @@
 """The Mamba-1 mixer. Rows are in mamba-ssm's order."""
 
-import math
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ class Mamba1(Mixer, settings=Mamba1Config):
     def build(self, projections: Projections) -> None:
         settings = self.settings
         self.inner = inner_size(settings.expand, self.hidden_size)
-        rank = math.ceil(self.hidden_size / 16) if settings.dt_rank == "auto" else settings.dt_rank
+        rank = settings.selection_rank(self.hidden_size)
         self.selection_sizes = [rank, settings.state_size, settings.state_size]
         channels = self.inner // self.tp_size
 

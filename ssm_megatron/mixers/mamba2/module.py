@@ -12,7 +12,6 @@ from ssm_megatron.mixers.base import Mixer, Projections, Weights, float32_parame
 from ssm_megatron.mixers.mamba2.settings import Mamba2Config
 from ssm_megatron.mixers.parameters import Fill, ParameterSpec, Split, constant, log_uniform_steps, uniform
 from ssm_megatron.ops.backends.splitting import split
-from ssm_megatron.ops.gates import swiglu
 from ssm_megatron.parallel.tensor import gather_from_neighbours
 
 
@@ -94,7 +93,7 @@ class Mamba2(Mixer, settings=Mamba2Config):
                 backend=self.backend,
             )
         if mlp_sizes:
-            y = torch.cat([swiglu(mlp, self.backend), y], dim=-1)
+            y = torch.cat([ops.swiglu(mlp, self.backend), y], dim=-1)
         return project(self.out_proj, y.contiguous())
 
     def conv_parameters(self) -> tuple[Tensor, Tensor | None]:

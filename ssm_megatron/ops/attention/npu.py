@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ssm_megatron.ops.attention.pieces import Pieces, joined
-from ssm_megatron.ops.backends.npu import fused
+from ssm_megatron.ops.backends import npu as fused
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, steady_shape: bool) -> Tensor:

@@ -12,15 +12,22 @@ from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.attention import meta, npu, products, varlen
 from ssm_megatron.ops.attention import torch as plain
 from ssm_megatron.ops.attention.pieces import Pieces
+from ssm_megatron.ops.backends import Backend
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
 from ssm_megatron.parallel.whole_sequence import gather_pasts
 
+ATTENTION = dispatch.Operator("attention", __package__, ("torch", "npu"))
 _KERNELS = {"torch": plain, "varlen": varlen, "products": products, "meta": meta}
 
 
 def causal_attention(
-    query: Tensor, key: Tensor, value: Tensor, placement: Placement, dropout: float = 0.0, backend: str = "auto"
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    placement: Placement,
+    dropout: float = 0.0,
+    backend: str | Backend = "auto",
 ) -> Tensor:
     """query [B,L,H,P]; key and value [B,L,G,P]. Keys and values are gathered from all context ranks."""
     if placement.group is not None:
@@ -30,22 +37,28 @@ def causal_attention(
     return attend_in_pieces(query, key, value, pieces, dropout, backend, steady_shape=whole_rows)
 
 
-def attend_to_earlier_keys(query: Tensor, key: Tensor, value: Tensor, dropout: float, backend: str) -> Tensor:
+def attend_to_earlier_keys(query: Tensor, key: Tensor, value: Tensor, dropout: float, backend: str | Backend) -> Tensor:
     """Each row is one sequence, and the queries are those of its last keys."""
     pieces = Pieces(np.array([query.shape[1]]), np.array([key.shape[1]]))
     return attend_in_pieces(query, key, value, pieces, dropout, backend)
 
 
 def attend_in_pieces(
-    query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, backend: str, steady_shape: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pieces: Pieces,
+    dropout: float,
+    backend: str | Backend,
+    steady_shape: bool = False,
 ) -> Tensor:
     """query [B,L,H,P] and key and value [B,S,G,P] each hold the pieces end to end.
 
     `steady_shape` says that later calls will have these shapes too, so a kernel that plans for each shape is worth it.
     """
     kernels = _of_device(query)
-    if dispatch.ascend(backend, "attention", query, key, value):
-        kernels = npu if dispatch.NPU.fusion_attention else products
+    if (chosen := ATTENTION.resolve(backend, query, key, value)).name == "npu":
+        kernels = npu if chosen.npu.fusion_attention else products
     return kernels.attend(query, key, value, pieces, dropout, steady_shape) if query.numel() else query
 
 

@@ -1,6 +1,5 @@
-"""What a backend provides. Arguments arrive checked; see `ssm_megatron.ops` for their shapes."""
+"""What the scans' kernels provide and take. Arguments arrive checked; each operator gives their shapes."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,15 +9,6 @@ from torch import Tensor
 from ssm_megatron.parallel.segments import Segments
 
 Gradients = tuple[Tensor | None, ...]
-
-
-class Request(NamedTuple):
-    """What a backend needs to know to accept or decline a call."""
-
-    operator: str
-    device_type: str
-    dtypes: frozenset[torch.dtype]
-    state_size: int = 0
 
 
 class Relay(Protocol):
@@ -47,7 +37,7 @@ class Relay(Protocol):
 
 
 class Scan(Protocol):
-    """A recurrence `state = exp(rate * step) * state + input`, run outside autograd."""
+    """A recurrence `state = transition(state) + input`, run outside autograd. A module with these functions is one."""
 
     def forward(self, inputs: Any, options: Any, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
         """The outputs, and the tensors to keep for `backward`."""
@@ -83,75 +73,6 @@ class ScanOptions:
     dt_softplus: bool
     dt_limit: tuple[float, float] | None
     chunk_size: int | None
-
-
-class ModalInputs(NamedTuple):
-    """Poles and residues are [G,N,1] if real and [G,N,2] if complex. A state is [S,C,N] or [S,C,2N] to match."""
-
-    x: Tensor
-    log_poles: Tensor
-    residues: Tensor
-    D: Tensor | None
-
-
-class ConvInputs(NamedTuple):
-    """`weight` is [G,W]. `entering` is [S,W-1,C], contiguous, and None for zeros or if W = 1."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    entering: Tensor | None
-
-
-class Conv(NamedTuple):
-    """A convolution, run outside autograd. Forward keeps nothing, so it may run before the entering state is known."""
-
-    forward: Callable[[ConvInputs, bool, Segments], Tensor]  # (inputs, silu, segments) to y
-    backward: Callable[[ConvInputs, bool, Segments, Tensor], tuple[Any, ...]]  # those and dy to each input's gradient
-
-
-@dataclass(frozen=True)
-class NormOptions:
-    eps: float
-    width: int  # channels of one group that this rank holds
-    group_size: int  # channels of one group on all ranks
-    norm_before_gate: bool
-    sum_over_ranks: Callable[[Tensor], Tensor] | None  # differentiable; None where no group spans ranks
-
-
-class Backend(Protocol):
-    """A backend is a module with these names."""
-
-    ssd: Scan
-    selective_scan: Scan
-    modal_conv: Scan
-
-    def declines(self, request: Request) -> str | None:
-        """Why it cannot serve the request, if it cannot."""
-
-    def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Conv, Tensor, Tensor, Tensor | None]:
-        """The kernels for this filter, and the arguments as those take them. Differentiable."""
-
-    def gated_rms_norm(
-        self, x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | None, options: NormOptions
-    ) -> Tensor:
-        """Differentiable. `x` and `z` are [tokens,C]."""
-
-    def conv_update(
-        self,
-        state: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        silu: bool,
-        positions: Tensor | None,
-        slots: Tensor | None,
-    ) -> Tensor:
-        """This and the next two are the decode steps of `ssm_megatron.ops.updates`."""
-
-    def scan_update(self, state: Tensor, inputs: ScanInputs, options: ScanOptions, slots: Tensor | None) -> Tensor: ...
-
-    def modal_update(self, state: Tensor, inputs: ModalInputs, slots: Tensor | None) -> Tensor: ...
 
 
 def compute_dtype(*tensors: Tensor | None) -> torch.dtype:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.attention import products
-from ssm_megatron.ops.backends.switches import NpuOptions
+from ssm_megatron.ops.backends import NpuOptions
 from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron_launch import cli, load_model
 from ssm_megatron_launch.errors import UserError

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from ssm_megatron import platforms
-from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.norm import torch as norm
+from ssm_megatron.ops.ssd import torch as ssd
 from ssm_megatron_launch.doctor import examine
 from ssm_megatron_launch.doctor.collectives import check_collectives
 from ssm_megatron_launch.errors import UserError
@@ -39,12 +40,9 @@ def test_under_torchrun_it_checks_operators_and_collectives():
 
 
 def test_a_wrong_or_failing_kernel_is_shown_and_the_rest_still_run(monkeypatch, capsys):
-    torch_backend = dispatch.load("torch")
-    backward = torch_backend.ssd.backward
-    monkeypatch.setattr(
-        torch_backend.ssd, "backward", lambda *a: [2 * g if i == 2 else g for i, g in enumerate(backward(*a))]
-    )
-    monkeypatch.setattr(torch_backend, "gated_rms_norm", lambda *arguments: 1 / 0)
+    backward = ssd.backward
+    monkeypatch.setattr(ssd, "backward", lambda *a: [2 * g if i == 2 else g for i, g in enumerate(backward(*a))])
+    monkeypatch.setattr(norm, "gated_rms_norm", lambda *arguments: 1 / 0)
     assert examine("torch", []) == 1
     report = capsys.readouterr().out
     assert re.search(r"ssd +float32 +\S+ +1.0e\+00 +1.0e-04 +FAILED wrong: d_A\n", report)

@@ -12,12 +12,12 @@ import torch
 
 import ssm_megatron
 from ssm_megatron import ops
-from ssm_megatron.ops import dispatch
+from ssm_megatron.ops import dispatch, swiglu
 from ssm_megatron.ops.attention.operator import causal_attention
-from ssm_megatron.ops.backends.npu import fused
-from ssm_megatron.ops.backends.switches import NpuOptions
-from ssm_megatron.ops.backends.torch import wide_conv
-from ssm_megatron.ops.gates import swiglu
+from ssm_megatron.ops.backends import Backend, NpuOptions
+from ssm_megatron.ops.backends import npu as fused
+from ssm_megatron.ops.long_conv import npu as long_conv
+from ssm_megatron.ops.norm.npu import rms_norm
 from ssm_megatron.parallel.context import locate_tokens
 from ssm_megatron_launch.doctor.operators import check_operators
 from support.ascend import operators, wheel
@@ -101,7 +101,7 @@ def test_a_breach_of_a_limit_names_it_and_the_switch():
         (lambda: attend(4, heads=257), "at most 256 heads"),
         (lambda: fused.causal_attention(long, long, long, 0), "1 to 1,048,576 keys"),
         (lambda: swiglu(torch.ones(2, 3), "npu"), "an even last dimension"),
-        (lambda: fused.rms_norm(torch.ones(2, 4), torch.ones(2, 4), 0), "a gamma of"),
+        (lambda: rms_norm(torch.ones(2, 4), torch.ones(2, 4), 0), "a gamma of"),
         (lambda: ssd_problem().solve("npu"), "no float64"),
     ]:
         with pytest.raises(ops.BackendError, match=message):
@@ -111,7 +111,7 @@ def test_a_breach_of_a_limit_names_it_and_the_switch():
 
 @pytest.mark.parametrize("fft", [False, True])
 def test_a_long_filter_needs_no_fft_unless_asked(fft, monkeypatch):
-    monkeypatch.setattr(wide_conv, "_BLOCK_ELEMENTS", 3 * 64 * 15)  # three channels at a time
+    monkeypatch.setattr(long_conv, "_BLOCK_ELEMENTS", 3 * 64 * 15)  # three channels at a time
     with dispatch.npu_options(NpuOptions(fft=fft)), torch.profiler.profile() as profile:
         long_conv_problem(documents=[70, 0, 3]).rounded(torch.float32).check(("npu", "cpu"))
     assert any("fft" in event.name for event in profile.events()) == fft
@@ -119,6 +119,6 @@ def test_a_long_filter_needs_no_fft_unless_asked(fft, monkeypatch):
 
 def test_scans_and_convolutions_are_another_backends_own():
     for option, other in ((False, "torch"), (True, "triton")):
-        with dispatch.npu_options(NpuOptions(triton=option)):
-            for name in ("ssd", "selective_scan", "modal_conv", "causal_conv"):
-                assert getattr(dispatch.load("npu"), name) is getattr(dispatch.load(other), name)
+        for name in ("ssd", "selective_scan", "modal_conv", "causal_conv"):
+            operator = dispatch.OPERATORS[name]
+            assert operator.select(Backend("npu", NpuOptions(triton=option)), torch.ones(1)) is operator.load(other)

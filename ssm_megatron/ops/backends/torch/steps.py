@@ -1,4 +1,4 @@
-"""The step sizes of a selective scan, and the decays that they add up to."""
+"""Elementwise parts: a scan's step sizes, the decays that they add up to, and a gate's gradient."""
 
 import math
 from collections.abc import Callable
@@ -63,3 +63,8 @@ class Decays:
         """[...,i,j]. It is 1 where j > i, for the caller to mask."""
         coarse = self._coarse[chunks]
         return self._exp_((coarse[..., :, None] - coarse[..., None, :]).mul_(self.causal))
+
+
+def silu_backward(gradient: Tensor, z: Tensor) -> Tensor:
+    """`gradient * silu'(z)` in one pass."""
+    return torch.ops.aten.silu_backward(gradient, z)

@@ -1,22 +1,74 @@
 """Which Triton this is. triton-ascend takes the place of the `triton` package, and is built on Triton 3.2."""
 
 import contextlib
+import functools
+import importlib
+import importlib.util
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import triton
 import triton.backends
+
+from ssm_megatron import platforms
+from ssm_megatron.ops.backends import Request
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 ASCEND: bool = "ascend" in triton.backends.backends
 INTERPRETED: bool = os.environ.get("TRITON_INTERPRET") == "1" if ASCEND else triton.knobs.runtime.interpret
 
 # Ascend allows 65,535. Triton compiles once for all multiples of 16, so later launches reuse the first one's kernel.
 MAX_PROGRAMS = 65_520
+MAX_STATE_SIZE = 256
 
 _IS_3_6 = triton.__version__.startswith("3.6.")
 _AS_IT_IS = contextlib.nullcontext()
+
+
+def declines(request: Request, folder: str) -> str | None:
+    """Why the kernels in an operator's `folder` cannot serve `request`, if they cannot."""
+    needed = platforms.of(request.device_type).triton
+    if needed == "triton-ascend" and not ASCEND:
+        return "on an NPU it needs triton-ascend in place of the triton package; see docs/triton-ascend.md"
+    if needed == "triton" and ASCEND and request.device_type != "meta":
+        return "the installed Triton is triton-ascend, which compiles for no GPU; install triton in its place"
+    if needed is None and not (INTERPRETED and request.device_type == "cpu"):
+        return (
+            f"it needs {'an NPU' if ASCEND else 'a GPU'} and the tensors are on the {request.device_type}. Use the "
+            "torch backend, or start the program with TRITON_INTERPRET=1 to run the kernels slowly on the CPU"
+        )
+    if torch.float64 in request.dtypes:
+        return "it has no float64; the torch and reference backends do"
+    if ASCEND:
+        if (tiles := _ascend_tiles(f"{folder}.triton")) is None:
+            return "this operator has no tiles for Ascend; use the npu backend without its triton option"
+        if request.state_size > (largest := getattr(tiles, "MAX_STATE_SIZE", request.state_size)):
+            return (
+                f"its largest state size within Ascend's on-chip memory is {largest}, not {request.state_size}; "
+                "use the npu backend without its triton option"
+            )
+    if request.state_size > MAX_STATE_SIZE:
+        return f"its largest state size is {MAX_STATE_SIZE}, not {request.state_size}; use the torch backend"
+    return None
+
+
+def per_compiler(function: Function) -> Function:
+    """For an operator's tiles.py. Under triton-ascend, the function of the same name in npu.py is called instead."""
+    package, name = function.__module__.rpartition(".")[0], function.__name__
+    return cast(Function, lambda *arguments: getattr(_ascend_tiles(package), name)(*arguments)) if ASCEND else function
+
+
+@functools.cache
+def _ascend_tiles(package: str) -> Any:
+    return importlib.util.find_spec(f"{package}.npu") and importlib.import_module(f"{package}.npu")
+
+
+def launches_on(device: torch.device) -> bool:
+    """On the meta device the launchers make their buffers, and no kernel runs."""
+    return platforms.of(device).has_values
 
 
 @contextlib.contextmanager
@@ -31,6 +83,8 @@ def grid(kernel: Any, programs: int) -> Callable[..., None]:
     """`kernel[(programs,)]`. On Ascend that may take several launches, each told the number of its first program."""
 
     def launch(*arguments: Any, **constants: Any) -> None:
+        if not launches_on(arguments[0].device):
+            return
         if not ASCEND:
             # Triton 3.10 stops fusing multiplications with additions by default.
             with _without_thread_transposes() if torch.version.hip and _IS_3_6 else _AS_IT_IS:

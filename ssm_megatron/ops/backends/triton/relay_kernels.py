@@ -1,4 +1,5 @@
 """Carries a state [N,PARTS,C] from chunk to chunk. PARTS is 2 for complex numbers."""
+# mypy: allow-untyped-defs
 
 import triton
 import triton.language as tl
@@ -59,7 +60,7 @@ def carry_states(
             state, state_i = state * cos - state_i * sin, state * sin + state_i * cos
             state_i = decay * state_i + tl.load(added + chunk * size + C + offsets, inside, 0.0)
         state = decay * state + tl.load(added + chunk * size + offsets, inside, 0.0)
-        if outgoing is not None:  # triton-ascend cannot compile a sum that goes unused
+        if outgoing is not None:  # not every Triton can compile a sum that goes unused
             total += steps
     if outgoing is not None:
         tl.store(outgoing + segment * size + offsets, state, inside)

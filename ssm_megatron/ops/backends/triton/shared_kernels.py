@@ -3,6 +3,7 @@
 Values are float32 between a load and a store, apart from the operands of `matmul`. Token tensors are
 [B,L,channels] with adjacent channels, and may hold more than 2**31 elements.
 """
+# mypy: allow-untyped-defs
 
 import triton
 import triton.language as tl
@@ -158,3 +159,32 @@ def segment_bounds(table, chunk):
 @helper
 def tiles_before(table, chunk):
     return tl.load(table + chunk * 8 + 6).to(tl.int64)
+
+
+@helper
+def _log1p(s):
+    """For s from 0 to 1, within 4e-7 of its size: Chebyshev's interpolant, in a third of `tl.log`'s instructions."""
+    high = ((-0.00837115255 * s + 0.0434938998) * s - 0.106850029) * s + 0.176874767
+    return ((((high * s - 0.244747742) * s + 0.332719284) * s - 0.499971745) * s + 0.999999781) * s
+
+
+@helper
+def step_sizes(raw, valid, dt_min, dt_max, SOFTPLUS: tl.constexpr):
+    """The steps, zero where not valid, and their derivative with respect to `raw`."""
+    if SOFTPLUS:
+        steps = tl.maximum(raw, 0.0) + _log1p(exp(-tl.abs(raw)))
+        slope = sigmoid(raw)
+    else:
+        steps = raw
+        slope = tl.full(raw.shape, 1.0, tl.float32)
+    limited = tl.where(steps < dt_min, dt_min, tl.where(steps > dt_max, dt_max, steps))
+    return tl.where(valid, limited, 0.0), tl.where(valid & (limited == steps), slope, 0.0)
+
+
+@helper
+def sums_from_each_on(values):
+    if ASCEND:  # it scans in one direction only
+        place = tl.arange(0, values.shape[1])
+        return matmul(values, tl.where(place[:, None] >= place[None, :], 1.0, 0.0), tl.float32, "ieee")
+    else:
+        return tl.cumsum(values, 1, reverse=True)

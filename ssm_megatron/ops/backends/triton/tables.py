@@ -71,3 +71,8 @@ def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+def with_strides(tensor: Tensor | None, dims: int) -> list[Tensor | int | None]:
+    """A missing trailing dimension has a stride of zero."""
+    return [tensor, *[*(() if tensor is None else tensor.stride()), *[0] * dims][:dims]]

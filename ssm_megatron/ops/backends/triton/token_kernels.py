@@ -2,6 +2,7 @@
 
 On a GPU each thread holds all the tokens of its channels. Taking or replacing one then only names a register.
 """
+# mypy: allow-untyped-defs
 
 import triton.language as tl
 

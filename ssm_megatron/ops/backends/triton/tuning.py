@@ -8,21 +8,16 @@ tiles, warps, stages, or the name of a design. Any candidate of one part must wo
         "walk": [{"TILE": 64, "num_warps": 4}, {"TILE": 32, "num_warps": 2}],
         "gradients": [{"design": "replay"}, {"design": "store"}],
     }
-    choice = choose("selective_scan", table, inputs._asdict(), dt_softplus=options.dt_softplus)
+    choice = choose(SelectiveTrial, table, inputs._asdict(), dt_softplus=options.dt_softplus)
     grid(walk, programs)(..., **choice["walk"])
 
 The tensors' types, their sizes other than rows and length, and the options make the class of shape. The table must
 follow from that class alone. A process keeps its first answer for a class, so forward and backward just ask alike.
-`trials` makes its problems from the class, and needs these names:
-
-    ssd, selective_scan   inputs._asdict(), dt_softplus=
-    modal_conv            inputs._asdict()
-    causal_conv           {"x", "weight", "bias"}, silu=
-    gated_rms_norm        {"x", "weight", "z", "bias"}, width=, norm_before_gate=
+The operator's `Trial` makes random problems in that class.
 
 The answer is the first of: a pinned or resumed choice, another rank's, the cache's, and a search. The search runs the
 whole operator and changes one part at a time, so each candidate costs the compilation of its own kernels only. Meta
-tensors, the interpreter and Ascend get the defaults, which must therefore fit every GPU.
+tensors, the interpreter and NPUs get the defaults, which must therefore fit every GPU.
 """
 
 import contextlib
@@ -41,12 +36,11 @@ import triton
 
 from ssm_megatron import platforms
 from ssm_megatron.capture import is_capturing
-from ssm_megatron.ops.backends import choices
+from ssm_megatron.ops.backends import BackendError, choices
 from ssm_megatron.ops.backends.choices import VARIABLE, Candidate, Choice, Key, Policy, Record, logger
 from ssm_megatron.ops.backends.triton import trials
 from ssm_megatron.ops.backends.triton.platform import INTERPRETED
-from ssm_megatron.ops.backends.triton.trials import Shape, Tensors
-from ssm_megatron.ops.dispatch import BackendError
+from ssm_megatron.ops.backends.triton.trials import Shape, Tensors, Trial
 
 Table = Mapping[str, Sequence[Candidate]]
 Timer = Callable[[Callable[[], object]], float]
@@ -59,7 +53,7 @@ _lock = threading.Lock()
 _trial = threading.local()
 
 
-def choose(operator: str, table: Table, tensors: Tensors, **options: Any) -> Choice:
+def choose(trial: type[Trial], table: Table, tensors: Tensors, **options: Any) -> Choice:
     """One candidate for each part of `table`."""
     if (tried := getattr(_trial, "choice", None)) is not None:
         return {part: tried.get(part, candidates[0]) for part, candidates in table.items()}
@@ -67,7 +61,7 @@ def choose(operator: str, table: Table, tensors: Tensors, **options: Any) -> Cho
     assert x is not None
     if not policy.enabled or (timer := timer_for(x.device)) is None:
         return defaults(table)
-    call = x.device, Shape.of(operator, tensors, options)
+    call = x.device, Shape.of(trial, tensors, options)
     if call not in policy.used:
         with _lock:
             if call not in policy.used:
@@ -85,7 +79,7 @@ def defaults(table: Table) -> Choice:
 
 
 def timer_for(device: torch.device) -> Timer | None:
-    return _gpu_seconds if device.type == "cuda" and not INTERPRETED else None
+    return _gpu_seconds if platforms.of(device).tunes_kernels and not INTERPRETED else None
 
 
 def setting_of(device: torch.device) -> str:
@@ -96,7 +90,7 @@ def setting_of(device: torch.device) -> str:
 
 @functools.cache
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parents[2].glob("*/triton/*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

@@ -1,0 +1,1 @@
+"""The causal convolution with any filter."""

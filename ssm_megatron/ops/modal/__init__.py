@@ -1,0 +1,1 @@
+"""Hyena's long convolution with a sum of exponentials."""

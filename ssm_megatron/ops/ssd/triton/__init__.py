@@ -1,0 +1,217 @@
+"""Launches Mamba-2's scan."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssm_megatron.ops.backends.interface import Gradients, Relay, ScanInputs, ScanOptions
+from ssm_megatron.ops.backends.triton.platform import grid
+from ssm_megatron.ops.backends.triton.tables import (
+    chunk_table,
+    contiguous,
+    gradient_of,
+    like,
+    strided,
+    with_adjacent_channels,
+    with_strides,
+)
+from ssm_megatron.ops.backends.triton.tiles import cdiv, is_interpreted
+from ssm_megatron.ops.backends.triton.tuning import choose
+from ssm_megatron.ops.ssd.triton import tiles
+from ssm_megatron.ops.ssd.triton.decay_kernels import tabulate_decays
+from ssm_megatron.ops.ssd.triton.gradient_kernels import (
+    gather_step_gradients,
+    sum_key_gradients,
+    sum_score_gradients,
+)
+from ssm_megatron.ops.ssd.triton.step_kernels import scan_step
+from ssm_megatron.ops.ssd.triton.summary_kernels import pass_states, replay_states, summarize_chunks
+from ssm_megatron.ops.ssd.triton.trial import SsdTrial
+from ssm_megatron.ops.ssd.triton.walk_kernels import walk_outputs
+from ssm_megatron.parallel.segments import Segments
+
+_PASS_BLOCK = 512
+_HEAD_BLOCK = 16
+
+
+class _Launcher:
+    """The buffers and arguments that the kernels have in common."""
+
+    def __init__(self, inputs: ScanInputs, options: ScanOptions, segments: Segments, decays: Tensor | None) -> None:
+        self.segments = segments
+        self.heads, self.head_dim = inputs.x.shape[2:]
+        self.groups, self.state_size = inputs.B.shape[2:]
+        self.x, self.B, self.C, self.dt = map(with_adjacent_channels, (inputs.x, inputs.B, inputs.C, inputs.dt))
+        self.z = None if inputs.z is None else with_adjacent_channels(inputs.z)
+        self.A, D = inputs.A.contiguous(), inputs.D
+        self.skip = (None, 0, 0) if D is None else (D, D.stride(0), D.stride(1) if D.dim() == 2 else 0)
+        self.steps = (contiguous(inputs.dt_bias), *(options.dt_limit or (-math.inf, math.inf)))
+        self.softplus, self.sizes = options.dt_softplus, {"P": self.head_dim, "N": self.state_size}
+
+        dtype = torch.promote_types(self.x.dtype, torch.promote_types(self.B.dtype, self.C.dtype))
+        self.tiles = own = tiles.ssd_tiles(self.state_size, dtype)
+        self.choice = choose(SsdTrial, tiles.ssd_candidates(own), inputs._asdict(), dt_softplus=self.softplus)
+        self.blocks, self.parts = cdiv(self.head_dim, own.head), cdiv(self.state_size, own.key)
+        size = options.chunk_size or tiles.ssd_chunk_size(segments, self.heads * self.blocks, own.span)
+        size = min(cdiv(size, own.span) * own.span, tiles.LONGEST_CHUNK)
+        self.table = chunk_table(segments, size, own.span, self.x.device)
+        self.spans = chunk_table(segments, own.span, own.span, self.x.device)
+        self.teams = tiles.ssd_teams(self.spans.chunks * self.groups, self.heads // self.groups * self.blocks)
+        self.decays = self.floats(self.spans.chunks, self.heads, own.rows, own.span) if decays is None else decays
+
+    def floats(self, *shape: int) -> Tensor:
+        return self.x.new_empty(shape, dtype=torch.float32)
+
+    def reaching(self, states: Tensor | None, gaps: Tensor | None, incoming: Tensor | None) -> tuple[Any, ...]:
+        """Without `states` the kernels get a pointer that they do not follow."""
+        linked = (self.decays, self.decays, 0) if states is None else (states, gaps, 1)
+        return *linked, contiguous(incoming)
+
+    def by_chunk(self, kernel: Any, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
+        grid(kernel, self.table.chunks * self.heads * self.blocks)(
+            *(*strided(*tokens), *arguments),
+            *(self.A, self.decays, self.table.entries, self.heads, self.heads // self.groups),
+            **constants,
+            **self.sizes,
+            **self.tiles.walking(self.choice[kernel.__name__]),
+        )
+
+    def by_team(self, kernel: Any, parts: int, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
+        grid(kernel, self.spans.chunks * self.groups * self.teams * parts)(
+            *(*strided(*tokens), *arguments, self.decays, self.spans.entries, self.teams, self.heads, self.groups),
+            **constants,
+            **self.sizes,
+            **self.tiles.summing(self.choice[kernel.__name__]),
+        )
+
+    def by_span(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        grid(kernel, self.spans.chunks * cdiv(self.heads, _HEAD_BLOCK))(
+            *(*arguments, *self.steps, self.A, self.decays, self.spans.entries, self.heads, self.softplus),
+            ROWS=self.tiles.rows,
+            SPAN=self.tiles.span,
+            BLOCK_H=_HEAD_BLOCK,
+            **constants,
+        )
+
+    def walk(self, y: Tensor, reaching: tuple[Any, ...], dy: Tensor | None, ungated: Tensor | None) -> None:
+        tokens = (self.x, self.B, self.C, y, self.z, dy, ungated)
+        self.by_chunk(walk_outputs, tokens, *self.skip, None, *reaching, REVERSE=False)
+
+    def summarize(self, relay: Relay, values: Tensor, keys: Tensor, reverse: bool) -> Gradients:
+        """Summarizes chunks, then segments, and sends the latter. In reverse, does so for the state's gradient.
+
+        Returns what reaches each chunk from the rest of its segment, and the steps between the chunk and the
+        segment's edge. Both are None if every segment is one chunk.
+        """
+        chunks, count, whole = self.table.chunks, len(self.segments), relay.wants_summary
+        if chunks == count and not whole:
+            return None, None
+        states = self.floats(chunks, self.heads, self.head_dim, self.state_size)
+        total_step, gaps = self.floats(chunks, self.heads), self.floats(chunks, self.heads)
+        self.by_chunk(summarize_chunks, (values, keys), states, total_step, int(whole), REVERSE=reverse)
+
+        summary = self.floats(count, *states.shape[1:]) if whole else None
+        summary_elapsed = self.floats(count, self.heads, 1, 1) if whole else None
+        size = self.head_dim * self.state_size
+        grid(pass_states, count * self.heads * cdiv(size, _PASS_BLOCK))(
+            *(states, total_step, gaps, self.A, self.table.first, summary, summary_elapsed),
+            *(self.heads, size, reverse, _PASS_BLOCK),
+        )
+        if summary is not None:
+            relay.send(summary, None if reverse else summary_elapsed)
+        return (states, gaps) if chunks > count else (None, None)
+
+    def key_gradient(
+        self, values: Tensor, keys: Tensor, others: Tensor, span_states: Tensor, d_scores: Tensor, readers: bool
+    ) -> tuple[Tensor, Tensor]:
+        """That of `keys`, and the sums of the paths that leave each span, or for `readers` enter it."""
+        gradient = by_team = gradient_of(keys, self.segments)
+        if self.teams > 1:
+            new = keys.new_zeros if self.segments.has_gaps else keys.new_empty
+            by_team = new(*keys.shape[:2], self.groups * self.teams * self.state_size)
+        paths = self.floats(self.spans.chunks, self.heads * self.blocks, self.parts, self.tiles.span)
+        tokens = (values, keys, others, by_team)
+        self.by_team(sum_key_gradients, self.parts, tokens, span_states, d_scores, paths, READERS=readers)
+        gradient = gradient.unflatten(2, (self.groups, self.state_size))
+        if self.teams > 1:
+            torch.sum(by_team.unflatten(2, (self.groups, self.teams, self.state_size)), 3, out=gradient)
+        return gradient, paths
+
+
+def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
+    launcher = _Launcher(inputs, options, segments, None)
+    launcher.by_span(tabulate_decays, *strided(launcher.dt), TILE=launcher.tiles.tokens)
+    states, gaps = launcher.summarize(relay, launcher.x, launcher.B, reverse=False)
+    y = like(launcher.x, segments)
+    launcher.walk(y, launcher.reaching(states, gaps, relay.receive()), None, None)
+    return y.view(inputs.x.shape), (launcher.decays, states, gaps)
+
+
+def backward(
+    inputs: ScanInputs,
+    options: ScanOptions,
+    segments: Segments,
+    relay: Relay,
+    entering: Tensor | None,
+    kept: Gradients,
+    dy: Tensor,
+) -> Gradients:
+    launcher = _Launcher(inputs, options, segments, kept[0])
+    x, B, C, dy = launcher.x, launcher.B, launcher.C, with_adjacent_channels(dy)
+    spans, span, (heads, head_dim) = launcher.spans.chunks, launcher.tiles.span, inputs.x.shape[2:]
+    reaching, dz = launcher.reaching(kept[1], kept[2], entering), None
+    if launcher.z is not None:
+        dz, gated, dy = gradient_of(launcher.z, segments), dy, like(dy, segments)
+        launcher.walk(dz, reaching, gated, dy)
+    d_reaching = launcher.summarize(relay, dy, C, reverse=True)
+
+    # These need no state, so the exchange runs beside them.
+    d_scores = x.new_empty(spans * launcher.groups * launcher.teams, span, span, dtype=launcher.tiles.dtype)
+    within = launcher.floats(spans, heads * launcher.blocks, 3, span)
+    per_channel = inputs.D is not None and inputs.D.dim() == 2
+    dD = None if inputs.D is None else launcher.floats(spans * 2, heads, head_dim if per_channel else launcher.blocks)
+    launcher.by_team(sum_score_gradients, 3, (x, dy, B, C), d_scores, within, dD, PER_CHANNEL=per_channel)
+    if dD is not None:
+        dD = dD.sum(0 if per_channel else (0, 2))
+
+    # One buffer holds the states' gradients, and then the states.
+    span_states = x.new_empty(spans, heads, head_dim, launcher.state_size, dtype=launcher.tiles.dtype)
+    dx = gradient_of(x, segments)
+    d_reaching = launcher.reaching(d_reaching[0], d_reaching[1], relay.receive())
+    tokens = (dy, C, B, dx, None, None, None)
+    launcher.by_chunk(walk_outputs, tokens, *launcher.skip, span_states, *d_reaching, REVERSE=True)
+    del d_reaching
+    dB, starting = launcher.key_gradient(x, B, C, span_states, d_scores, readers=False)
+    passing = launcher.floats(spans, heads, launcher.blocks)
+    launcher.by_chunk(replay_states, (x, B), span_states, passing, *reaching)
+    dC, ending = launcher.key_gradient(dy, C, B, span_states, d_scores, readers=True)
+
+    d_dt, parameter_sums = gradient_of(launcher.dt, segments), launcher.floats(spans, 2, heads)
+    arguments = (*strided(launcher.dt, d_dt), within, starting, ending, passing, parameter_sums)
+    launcher.by_span(gather_step_gradients, *arguments, BLOCKS=launcher.blocks, PARTS=launcher.parts)
+    dA, d_dt_bias = parameter_sums.sum(0)
+    return (
+        *(dx.view(inputs.x.shape), d_dt, dA, dB, dC),
+        dD,
+        None if dz is None else dz.view(inputs.x.shape),
+        None if inputs.dt_bias is None else d_dt_bias,
+    )
+
+
+def step(state: Tensor, inputs: ScanInputs, options: ScanOptions, slots: Tensor | None) -> Tensor:
+    (rows, heads, head_dim), y = inputs.x.shape, inputs.x.new_empty(inputs.x.shape)
+    constants, A = tiles.step_tiles(state.shape[3], head_dim, is_interpreted(state)), inputs.A
+    tensors = [(state, 4), *((t, 3) for t in (inputs.x, inputs.z, inputs.dt, inputs.B, inputs.C, A))]
+    grid(scan_step, rows * heads * cdiv(head_dim, constants["BLOCK_C"]))(
+        *(item for pair in (*tensors, (inputs.D, 2), (inputs.dt_bias, 2)) for item in with_strides(*pair)),
+        *(y, *map(float, options.dt_limit or (-math.inf, math.inf))),
+        *(contiguous(slots), len(state), heads, heads // inputs.B.shape[1]),
+        P=head_dim,
+        N=state.shape[3],
+        SOFTPLUS=options.dt_softplus,
+        ONE_RATE=not any(A.stride()[1:]),
+        **constants,
+    )
+    return y
