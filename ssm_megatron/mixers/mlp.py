@@ -17,6 +17,8 @@ def matrix_count(activation: Activation) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class MlpConfig:
+    """The settings of an MLP layer, which are also the recipe keys under `model.mlp`."""
+
     size: int | None = None
     """Inner channels; by default 4 x the hidden size."""
     activation: Activation = "swiglu"

@@ -12,6 +12,8 @@ Scores = Literal["softmax", "sigmoid"]
 
 @dataclass(frozen=True, kw_only=True)
 class MoeConfig:
+    """The settings of a mixture-of-experts layer, which are also the recipe keys under `model.moe`."""
+
     experts: int = 8
     """How many there are. Every rank holds a share of all experts."""
     top_k: int = 2

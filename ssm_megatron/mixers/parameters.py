@@ -40,6 +40,8 @@ class Split:
 
 @dataclass(frozen=True)
 class ParameterSpec:
+    """How one parameter is split over tensor-parallel ranks, how it starts, and how it is trained."""
+
     split: Split | None  # None: every rank holds all of it
     fill: Fill | None  # None: it keeps the value that its module gave it
     dynamics: bool = False  # it sets the recurrence: kept in float32, and spared weight decay

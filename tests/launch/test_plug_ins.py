@@ -50,9 +50,10 @@ def _gru(*overrides):
 
 
 def test_our_kinds_have_their_own_letters_and_name_keys_that_exist():
-    assert LETTERS == {"S": "mamba1", "M": "mamba2", "Y": "hyena", "*": "attention", "-": "mlp", "E": "moe"}
+    assert [LETTERS[letter] for letter in "SMY*-E"] == ["mamba1", "mamba2", "hyena", "attention", "mlp", "moe"]
     for name, kind in BUILT_IN.items():
         assert kind.name == name and kind_of(kind.settings()) is kind
+        assert kind.letter is None or LETTERS[kind.letter] == name
         assert {*kind.speed_keys, *kind.training_keys, *kind.adjustable_keys} <= set(all_keys(kind.settings))
 
 

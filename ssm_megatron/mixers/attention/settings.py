@@ -6,6 +6,8 @@ from ssm_megatron.mixers.settings import MultiplyAdds, check_positive, undivided
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
+    """The settings of an attention layer, which are also the recipe keys under `model.attention`."""
+
     heads: int | None = None
     """Query heads; by default as many as fill the hidden size."""
     kv_heads: int | None = None

@@ -1,5 +1,3 @@
-"""The settings of a Hyena mixer, which are also the recipe keys under `model.hyena`."""
-
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -24,6 +22,8 @@ class Filter:
 
 @dataclass(frozen=True, kw_only=True)
 class ModalFilter(Filter):
+    """The settings of a filter that is a sum of decaying modes."""
+
     modes: int = 16
     """Poles of each filter. They are stable for any parameter values."""
     complex: bool = False
@@ -45,6 +45,8 @@ class ModalFilter(Filter):
 
 @dataclass(frozen=True, kw_only=True)
 class ShortFilter(Filter):
+    """The settings of a filter whose few taps are learned directly."""
+
     taps: int = 7
     """The filter's length."""
 
@@ -54,6 +56,8 @@ class ShortFilter(Filter):
 
 @dataclass(frozen=True, kw_only=True)
 class MediumFilter(Filter):
+    """The settings of a filter whose taps are learned under a decay envelope."""
+
     taps: int = 128
     """The filter's length."""
     decay_range: tuple[float, float] | None = (1.0, 16.0)
@@ -67,6 +71,8 @@ class MediumFilter(Filter):
 
 @dataclass(frozen=True, kw_only=True)
 class ImplicitFilter(Filter):
+    """The settings of a filter that an MLP makes from time."""
+
     taps: int = 8192
     """The filter's length. Set it to the context length."""
     decay_range: tuple[float, float] = (3.0, 15.0)
@@ -85,6 +91,8 @@ class ImplicitFilter(Filter):
 
 @dataclass(frozen=True, kw_only=True)
 class HyenaConfig:
+    """The settings of a Hyena mixer, which are also the recipe keys under `model.hyena`."""
+
     filter: FilterName | tuple[FilterName, ...] = "modal"
     """The kind of filter. A model's Hyena layers take the entries of a list in turn."""
     conv_width: int = 3
