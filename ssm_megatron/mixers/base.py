@@ -13,7 +13,7 @@ from ssm_megatron.errors import UserError
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.parameters import Fill, ParameterSpec, draw, normal
 from ssm_megatron.mixers.settings import LayerConfig, check_parallel_size
-from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends import Backend
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel
 
@@ -58,7 +58,7 @@ class Mixer(nn.Module, ABC):
         settings: LayerConfig,
         *,
         cp: ContextParallel | None = None,
-        backend: str = "auto",
+        backend: str | Backend = "auto",
         projections: Projections | None = None,
         seed: int | None = None,
         name: str = "mixer",
@@ -69,7 +69,7 @@ class Mixer(nn.Module, ABC):
         self.cache_key: Hashable = _Identity()  # names this mixer's entries in any cache
         self.tp_group = group = projections.group
         self.tp_rank, self.tp_size = (0, 1) if group is None else (group.rank(), group.size())
-        dispatch.check_name(backend)
+        Backend.of(backend)  # refuses an unknown name
         settings.check(hidden_size)
         check_parallel_size([settings], hidden_size, "tensor", self.tp_size)
         check_parallel_size([settings], hidden_size, "context", 1 if cp is None else cp.group.size())

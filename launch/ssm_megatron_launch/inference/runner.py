@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import torch
 from megatron.core import parallel_state
-from ssm_megatron.ops.backends.switches import NpuOptions
 from torch import Tensor
 
 from ssm_megatron.mcore.inference import CachedPacking
 from ssm_megatron.mixers.cache import Slots, StateCache
 from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends import NpuOptions
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.boundaries import Boundaries, read_boundaries
 from ssm_megatron.parallel.context import locate_tokens

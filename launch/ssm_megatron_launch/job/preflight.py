@@ -8,7 +8,7 @@ from typing import Any
 from ssm_megatron import apex, platforms
 from ssm_megatron.mixers.registry import BUILT_IN, kind_of
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.backends import Request, choices
+from ssm_megatron.ops.backends import Backend, BackendError, Request, choices
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder, flat_keys
 from ssm_megatron_launch.data.corpus import Corpus, find_corpora
 from ssm_megatron_launch.errors import UserError
@@ -93,12 +93,10 @@ def check_kernels(recipe: Recipe, platform: platforms.Platform) -> str:
 
     needs = {kind_of(layer).main_operator(layer)[::-1] for layer in recipe.model.layer_settings()}
     requests = [Request(name, platform.type, frozenset(), size) for size, name in sorted(needs, reverse=True)]
-    with dispatch.npu_options(kernels.npu):
-        try:
-            chosen = [dispatch.resolve(kernels.backend, request).name for request in requests]
-        except dispatch.BackendError as error:
-            working = [
-                name for name in dispatch.CONCRETE if not any(dispatch.declines(name, request) for request in requests)
-            ]
-            raise UserError(f"kernels.backend: {error}. On this machine {' or '.join(working)} would work") from None
-    return chosen[0]
+    try:
+        chosen = [dispatch.resolve(kernels.selection, request) for request in requests]
+    except BackendError as error:
+        backends = (Backend(name, kernels.npu) for name in dispatch.CONCRETE)
+        working = [own.name for own in backends if not any(dispatch.declines(own, request) for request in requests)]
+        raise UserError(f"kernels.backend: {error}. On this machine {' or '.join(working)} would work") from None
+    return chosen[0].name

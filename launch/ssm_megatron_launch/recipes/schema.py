@@ -23,7 +23,7 @@ from ssm_megatron.apex import ApexOptions
 from ssm_megatron.errors import SettingsError, UserError
 from ssm_megatron.mixers.kind import LayerKind
 from ssm_megatron.mixers.registry import BUILT_IN, LETTERS, layer_kind, layer_settings
-from ssm_megatron.ops.backends import BackendName, NpuOptions
+from ssm_megatron.ops.backends import Backend, BackendName, NpuOptions
 from ssm_megatron.parallel.layouts import LayoutName
 from ssm_megatron.settings.keys import Section
 from ssm_megatron.settings.layers import LayerName, LayerSections, with_layer_sections
@@ -150,6 +150,11 @@ class Kernels(Section):
     apex: ApexOptions = ApexOptions()
     """Which parts of [apex](training.md#apex) to use. By default each is used where it is present; true makes its
     absence an error."""
+
+    @property
+    def selection(self) -> Backend:
+        """The backend with its switches, as layers and operators take it."""
+        return Backend(self.backend, self.npu)
 
     @model_validator(mode="after")
     def _check_switches(self) -> Self:
