@@ -31,7 +31,7 @@ def _conv_forward(x: Tensor, weight: Tensor, bias: Tensor, *unused: Any) -> Tens
 
 def _conv_backward(x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     dx, segments = rest[3], locate_tokens(x.mT, None, None).segments
-    return dx, *sliding.backward(ConvInputs(x.mT, weight, bias, None), True, segments, dy.mT, dx.mT)[1:]
+    return dx, *sliding.backward(ConvInputs(x.mT, weight, bias, None), True, segments, dy.mT, lambda _: dx.mT)[1:]
 
 
 @functools.cache

@@ -112,6 +112,7 @@ def _advance(
     options: dict[str, Any],
 ) -> Tensor:
     x, batch, cp = tokens["x"], cache.batch, options.pop("cp", None)
+    options.pop("gradient_out", None)  # the kernels get copies of some of the tokens
     states = batch.cache.state(next(cache.keys), shape, x, dtype)
 
     def run(batch: CacheBatch, tokens: Tokens) -> Tensor:
@@ -128,8 +129,8 @@ def _advance(
     if torch.compiler.is_dynamo_compiling() or cp is not None or not batch.is_mixed:
         return run(batch, tokens)
     y = torch.empty_like(x)
-    for part, places in batch.by_length:
-        own = part.table("places", x.device, places.copy)
+    for part, indices in batch.by_length:
+        own = part.table("indices", x.device, indices.copy)
         y[:, own] = run(part, {name: None if t is None else t[:, own] for name, t in tokens.items()})
     return y
 
@@ -174,7 +175,7 @@ def remember(cache: LayerCache, x: Tensor, cp: ContextParallel | None) -> Tensor
 
 
 def token_positions(batch: CacheBatch, device: torch.device) -> Tensor:
-    """Each new token's place in its sequence."""
+    """Each new token's position in its sequence."""
     runs = zip(batch.starts, batch.lengths, strict=True)
     return batch.table(
         "positions", device, lambda: [at for start, length in runs for at in range(start, start + length)]

@@ -12,6 +12,8 @@ Arguments that the sequence operators share:
         end of a sequence, not inside it.
     cp: the tensors are this rank's tokens; `cu_seqlens` and `state` describe the whole sequence.
     backend: "reference", "torch", "triton", "npu" or "auto"; or a `Backend`, which also holds switches.
+    gradient_out: by argument, where backward may write its gradient, from `backends.splitting.split`. It spares
+        the Triton backend a concatenation, and changes no result.
 
 A decode step's cache may be a strided view, of any float type: sums are at least float32, and only what is stored is
 rounded. `slots` [B] gives each row's index among the S of the cache, no index twice; without it S = B. A row with a

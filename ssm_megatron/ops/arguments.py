@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from ssm_megatron.ops.backends.splitting import Destinations
+
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -54,6 +56,12 @@ class Shapes:
         self.check_row_indices("slots", slots)
         if slots is None:
             self.sizes["S"] = self["B"]
+
+    def check_destinations(self, gradient_out: Destinations | None, *names: str) -> Destinations:
+        for name, destination in (gradient_out or {}).items():
+            if name not in names or not (destination is None or callable(destination)):
+                raise self.error(f"gradient_out maps {', '.join(names)} to destinations from `split`; see its {name!r}")
+        return gradient_out or {}
 
     def check_divides(self, part: str, whole: str) -> None:
         if self[whole] % self[part]:

@@ -34,7 +34,7 @@ _TYPES: dict[Any, str] = {
     tuple[float, float] | None: "float[]?",
 }
 _TYPES_BY_NAME = {"cu_seqlens": "Tensor?", "taps": "Tensor"}
-_OBJECTS = ("cp", "tp_group", "convolve")  # which no custom op can take
+_OBJECTS = ("cp", "tp_group", "convolve", "gradient_out")  # which no custom op can take
 
 _tapes: WeakKeyDictionary[torch.UntypedStorage, Tape] = WeakKeyDictionary()
 

@@ -63,9 +63,9 @@ class Mamba1(Mixer, settings=Mamba1Config):
         }
 
     def mix(self, hidden: Tensor, **sequence: Any) -> Tensor:
-        x, z = split(project(self.in_proj, hidden).transpose(0, 1), [self.inner // self.tp_size] * 2)
+        (x, z), (dx, dz) = split(project(self.in_proj, hidden).transpose(0, 1), [self.inner // self.tp_size] * 2)
         weight, bias = self.conv1d()
-        x = cached_ops.causal_conv(x, weight[:, 0], bias, activation="silu", **sequence)
+        x = cached_ops.causal_conv(x, weight[:, 0], bias, activation="silu", gradient_out={"x": dx}, **sequence)
         dt, B, C = self._select(x.transpose(0, 1)).split(self.selection_sizes, -1)
         y = cached_ops.selective_scan(
             x,
@@ -78,6 +78,7 @@ class Mamba1(Mixer, settings=Mamba1Config):
             dt_bias=self.dt_bias,
             dt_softplus=True,
             dt_limit=self.settings.dt_limit,
+            gradient_out={"z": dz},
             **sequence,
         )
         return project(self.out_proj, y.transpose(0, 1).contiguous())

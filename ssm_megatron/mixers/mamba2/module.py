@@ -11,7 +11,7 @@ from ssm_megatron.mixers import cached_ops
 from ssm_megatron.mixers.base import Mixer, Projections, Weights, float32_parameter, project
 from ssm_megatron.mixers.mamba2.settings import Mamba2Config
 from ssm_megatron.mixers.parameters import Fill, ParameterSpec, Split, constant, log_uniform_steps, uniform
-from ssm_megatron.ops.backends.splitting import split
+from ssm_megatron.ops.backends.splitting import Parts, split
 from ssm_megatron.parallel.tensor import gather_from_neighbours
 
 
@@ -59,12 +59,14 @@ class Mamba2(Mixer, settings=Mamba2Config):
         settings = self.settings
         *mlp_sizes, z_size, x_size, B_size, C_size, heads = self.rows.shares(self.tp_size)
         sizes = [sum(mlp_sizes), z_size, x_size + B_size + C_size, heads]
-        mlp, z, xBC, dt = split(project(self.in_proj, hidden), sizes)
+        (mlp, z, xBC, dt), (_, dz, dxBC, d_dt) = split(project(self.in_proj, hidden), sizes)
 
         # The operators take the batch first. These transposes are views.
         weight, bias = self.conv_parameters()
-        xBC = cached_ops.causal_conv(xBC.transpose(0, 1), weight[:, 0], bias, activation="silu", **sequence)
-        x, B, C = self._with_whole_groups(xBC, x_size, B_size)
+        xBC = cached_ops.causal_conv(
+            xBC.transpose(0, 1), weight[:, 0], bias, activation="silu", gradient_out={"x": dxBC}, **sequence
+        )
+        (x, B, C), (dx, dB, dC) = self._with_whole_groups(xBC, x_size, B_size)
         y = cached_ops.ssd(
             x.unflatten(-1, (heads, -1)),
             dt.transpose(0, 1),
@@ -76,6 +78,7 @@ class Mamba2(Mixer, settings=Mamba2Config):
             dt_softplus=True,
             dt_limit=settings.dt_limit,
             chunk_size=settings.chunk_size,
+            gradient_out={"x": dx, "dt": d_dt, "B": dB, "C": dC, "z": dz},
             **sequence,
         )
         y = y.flatten(2).transpose(0, 1)
@@ -91,6 +94,7 @@ class Mamba2(Mixer, settings=Mamba2Config):
                 norm_before_gate=settings.norm == "before_gate",
                 tp_group=self.tp_group if self.tp_size > groups else None,
                 backend=self.backend,
+                gradient_out={"z": dz},
             )
         if mlp_sizes:
             y = torch.cat([ops.swiglu(mlp, self.backend), y], dim=-1)
@@ -99,18 +103,19 @@ class Mamba2(Mixer, settings=Mamba2Config):
     def conv_parameters(self) -> tuple[Tensor, Tensor | None]:
         return self.conv1d()
 
-    def _with_whole_groups(self, xBC: Tensor, x_size: int, keys: int) -> tuple[Tensor, ...]:
-        """x, and all of B and C for this rank's heads.
+    def _with_whole_groups(self, xBC: Tensor, x_size: int, keys: int) -> Parts:
+        """x, and all of B and C for this rank's heads, as `split` gives them.
 
         Ranks that share a group each hold some of its rows. Replicating the rows would spare this exchange,
         but would count their gradient several times in Megatron's clipping norm.
         """
         if self.tp_group is None or self.ranks_per_group == 1:
             return split(xBC, [x_size, keys, keys])
-        x, BC = split(xBC, [x_size, 2 * keys])
+        (x, BC), (dx, _) = split(xBC, [x_size, 2 * keys])
         shares = gather_from_neighbours(BC, self.tp_group, self.ranks_per_group)
         BC = rearrange(shares, "rank b l (part n) -> b l (part rank n)", part=2)
-        return x, *split(BC, [keys * self.ranks_per_group] * 2)
+        (B, C), (dB, dC) = split(BC, [keys * self.ranks_per_group] * 2)
+        return (x, B, C), (dx, dB, dC)
 
 
 def _log_of_uniform(low: float, high: float) -> Fill:

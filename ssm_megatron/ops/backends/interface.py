@@ -1,11 +1,12 @@
 """What the scans' kernels provide and take. Arguments arrive checked; each operator gives their shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from ssm_megatron.ops.backends.splitting import Destinations
 from ssm_megatron.parallel.segments import Segments
 
 Gradients = tuple[Tensor | None, ...]
@@ -73,6 +74,7 @@ class ScanOptions:
     dt_softplus: bool
     dt_limit: tuple[float, float] | None
     chunk_size: int | None
+    gradient_out: Destinations = field(default_factory=dict)
 
 
 def compute_dtype(*tensors: Tensor | None) -> torch.dtype:

@@ -1,35 +1,49 @@
 """A split along the channels whose backward need not concatenate.
 
-The parts' gradients share one buffer, laid out as the whole is. A kernel's backward may claim a part's place in
-it and write there. Gradients that arrive from anywhere else are copied in, so claiming is never required.
+The parts' gradients share one buffer, laid out as the whole is. `split` returns a `Destination` with each part, and
+the caller hands both to an operator, whose backward may then write straight into the buffer:
+
+    (x, z), (dx, dz) = split(projected, [channels, channels])
+    ops.selective_scan(x, ..., z=z, gradient_out={"x": dx, "z": dz})
+
+Gradients that arrive in any other way are copied in, so using a destination is never required.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+# From a view of the part to an unwritten tensor for its gradient, or None if the part cannot serve it.
+Destination = Callable[[Tensor], Tensor | None]
+Destinations = Mapping[str, Destination | None]  # by the name of an operator's argument
+Parts = tuple[Sequence[Tensor], Sequence[Destination | None]]
 
-class _Mirror:
-    """The gradient of one whole, which exists from the first claim until the split's backward hands it on."""
 
-    def __init__(self, whole: Tensor, sizes: Sequence[int]) -> None:
-        self.shape, self.strides, self.dtype, self.offset = (
-            whole.shape,
-            whole.stride(),
-            whole.dtype,
-            whole.storage_offset(),
-        )
-        parts = whole.split(list(sizes), -1)
-        self.parts = {part.storage_offset(): _extent(part) for part in parts if part.numel()}
+def split(whole: Tensor, sizes: Sequence[int]) -> Parts:
+    """`whole.split(sizes, -1)`, and the destination of each part's gradient."""
+    is_wanted = torch.is_grad_enabled() and whole.requires_grad and not torch.compiler.is_dynamo_compiling()
+    if not (is_wanted and whole.stride(-1) == 1 and _extent(whole) == [(1, whole.numel())]):
+        return whole.split(list(sizes), -1), [None] * len(sizes)
+    gradient = _Gradient(whole)
+    parts = _Split.apply(whole, list(sizes), gradient)
+    return parts, [functools.partial(gradient.claim, part.storage_offset(), _extent(part)) for part in parts]
+
+
+class _Gradient:
+    """That of one whole. Its buffer exists from the first claim until the split's backward hands it on."""
+
+    def __init__(self, whole: Tensor) -> None:
+        self.shape, self.strides, self.dtype = whole.shape, whole.stride(), whole.dtype
+        self.offset = whole.storage_offset()
         self.buffer: Tensor | None = None
         self.claimed: set[int] = set()
 
-    def claim(self, view: Tensor) -> Tensor | None:
-        start = int(view.storage_offset())
-        if start in self.claimed or view.dtype != self.dtype or self.parts.get(start) != _extent(view):
+    def claim(self, start: int, extent: list[tuple[int, int]], view: Tensor) -> Tensor | None:
+        """Only once for a part, and only for a view of all its elements."""
+        if start in self.claimed or (view.storage_offset(), _extent(view), view.dtype) != (start, extent, self.dtype):
             return None
         self.claimed.add(start)
         buffer = self.buffer = view.new_empty_strided(self.shape, self.strides) if self.buffer is None else self.buffer
@@ -38,24 +52,6 @@ class _Mirror:
     def release(self) -> Tensor | None:
         buffer, self.buffer, self.claimed = self.buffer, None, set()
         return buffer
-
-
-# By storage, which a part shares with the views that reach a kernel.
-_mirrors: WeakKeyDictionary[torch.UntypedStorage, _Mirror] = WeakKeyDictionary()
-
-
-def split(whole: Tensor, sizes: Sequence[int]) -> tuple[Tensor, ...]:
-    """`whole.split(sizes, -1)`."""
-    is_wanted = torch.is_grad_enabled() and whole.requires_grad and not torch.compiler.is_dynamo_compiling()
-    if not (is_wanted and whole.stride(-1) == 1 and _is_dense(whole)):
-        return whole.split(list(sizes), -1)
-    return _Split.apply(whole, list(sizes))
-
-
-def claim_gradient(view: Tensor) -> Tensor | None:
-    """An unwritten tensor for the gradient of `view`, if that views exactly one part that nothing has claimed."""
-    mirror = _mirrors.get(view.untyped_storage())
-    return None if mirror is None else mirror.claim(view)
 
 
 def _extent(view: Tensor) -> list[tuple[int, int]]:
@@ -69,10 +65,6 @@ def _extent(view: Tensor) -> list[tuple[int, int]]:
     return merged
 
 
-def _is_dense(whole: Tensor) -> bool:
-    return _extent(whole) == [(1, whole.numel())]
-
-
 def _layout(view: Tensor) -> tuple[Any, ...]:
     strides = [stride for stride, size in zip(view.stride(), view.shape, strict=True) if size > 1]
     return id(view.untyped_storage()), view.storage_offset(), strides
@@ -80,18 +72,17 @@ def _layout(view: Tensor) -> tuple[Any, ...]:
 
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
-        ctx.sizes = sizes
-        ctx.mirror = _mirrors[whole.untyped_storage()] = _Mirror(whole, sizes)
+    def forward(ctx: Any, whole: Tensor, sizes: list[int], gradient: _Gradient) -> tuple[Tensor, ...]:
+        ctx.sizes, ctx.gradient = sizes, gradient
         return whole.split(sizes, -1)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        buffer = ctx.mirror.release()
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        buffer = ctx.gradient.release()
         if buffer is None:
-            return torch.cat(gradients, -1), None
-        for place, gradient in zip(buffer.split(ctx.sizes, -1), gradients, strict=True):
-            if place.numel() and _layout(place) != _layout(gradient):
+            return torch.cat(gradients, -1), None, None
+        for part, gradient in zip(buffer.split(ctx.sizes, -1), gradients, strict=True):
+            if part.numel() and _layout(part) != _layout(gradient):
                 aliased = gradient.untyped_storage() is buffer.untyped_storage()
-                place.copy_(gradient.clone() if aliased else gradient)
-        return buffer, None
+                part.copy_(gradient.clone() if aliased else gradient)
+        return buffer, None, None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ssm_megatron.ops.backends.interface import Gradients
+from ssm_megatron.ops.backends.splitting import Destination
 from ssm_megatron.parallel.segments import Segments
 
 
@@ -26,13 +27,16 @@ class Conv(NamedTuple):
     """A convolution, run outside autograd. Forward keeps nothing, so it may run before the entering state is known."""
 
     forward: Callable[[ConvInputs, bool, Segments], Tensor]  # (inputs, silu, segments) to y
-    backward: Callable[[ConvInputs, bool, Segments, Tensor], tuple[Any, ...]]  # those and dy to each input's gradient
+    # Those, dy and where dx may go, to each input's gradient.
+    backward: Callable[[ConvInputs, bool, Segments, Tensor, Destination | None], tuple[Any, ...]]
 
 
 def recomputed(forward: Callable[[ConvInputs, bool, Segments], Tensor]) -> Conv:
     """Of a differentiable function, which backward runs again."""
 
-    def backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor) -> Gradients:
+    def backward(
+        inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx_out: Destination | None
+    ) -> Gradients:
         leaves = [t if t is None else t.detach().requires_grad_() for t in inputs]
         with torch.enable_grad():
             y = forward(ConvInputs._make(leaves), silu, segments)

@@ -7,6 +7,7 @@ from torch.autograd.function import once_differentiable
 from ssm_megatron.ops.arguments import Shapes
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.ops.backends.interface import Gradients
+from ssm_megatron.ops.backends.splitting import Destination, Destinations
 from ssm_megatron.ops.compiling import compilable
 from ssm_megatron.ops.conv.interface import Conv, ConvInputs
 from ssm_megatron.ops.dispatch import Operator
@@ -17,7 +18,7 @@ from ssm_megatron.parallel.halo import Halos, Heads
 
 CAUSAL_CONV = Operator("causal_conv", __package__)
 
-_Call = tuple[Conv, bool, Placement, Halos | None]  # the flag is `silu`
+_Call = tuple[Conv, bool, Placement, Halos | None, Destination | None]  # the flag is `silu`
 
 
 def _empty_state(sequences: int, x: Tensor, weight: Tensor, state: Tensor | None, **others: Any) -> Tensor:
@@ -38,6 +39,7 @@ def causal_conv(
     mask: Tensor | None = None,
     cp: ContextParallel | None = None,
     backend: str | Backend = "auto",
+    gradient_out: Destinations | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """A depthwise causal convolution. Returns (y, leaving state or None).
 
@@ -55,6 +57,7 @@ def causal_conv(
     placement, halo = locate_tokens(x, cu_seqlens, cp), shapes["W"] - 1
     shapes.sizes |= {"S": placement.sequences, "W-1": halo}
     shapes.check_optional("state", state, "S W-1 C")
+    dx_out = shapes.check_destinations(gradient_out, "x").get("x")
     kernels = CAUSAL_CONV.select(backend, x, weight, bias, state)
 
     def convolve(placement: Placement, x: Tensor) -> Result:
@@ -62,7 +65,7 @@ def causal_conv(
         halos = None
         if return_state or (halo and placement.group is not None):
             halos = Halos(placement, halo, state is not None, return_state, x.device)
-        return _Convolution.apply((conv, activation is not None, placement, halos), *arguments, state)
+        return _Convolution.apply((conv, activation is not None, placement, halos, dx_out), *arguments, state)
 
     return run_on_segments(convolve, {"x": x}, mask, placement, cp, halo * shapes["C"] * x.element_size())
 
@@ -76,7 +79,7 @@ class _Convolution(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None) -> Result:
-        conv, silu, placement, halos = ctx.call = call
+        conv, silu, placement, halos, _ = ctx.call = call
         entering = leaving = None
         if state is not None and placement.group is None and weight.shape[1] > 1:
             entering = state.contiguous()
@@ -95,15 +98,17 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_leaving: Tensor | None) -> Gradients:
-        (conv, silu, placement, halos), inputs = ctx.call, ConvInputs(*ctx.saved_tensors)
+        (conv, silu, placement, halos, dx_out), inputs = ctx.call, ConvInputs(*ctx.saved_tensors)
         x, entering = inputs.x, inputs.entering
         with on_device(dy.device):
             if halos:
                 heads, d_heads = halos.heads, None
                 if heads:
-                    d_heads = conv.backward(_of_heads(heads, *inputs), silu, heads.segments, dy[heads.positions])[3]
+                    d_heads = conv.backward(_of_heads(heads, *inputs), silu, heads.segments, dy[heads.positions], None)[
+                        3
+                    ]
                 d_given = halos.send_back(x, d_heads, d_leaving)
-            dx, d_weight, d_bias, d_state = conv.backward(inputs, silu, placement.segments, dy)
+            dx, d_weight, d_bias, d_state = conv.backward(inputs, silu, placement.segments, dy, dx_out)
             if halos:
                 halos.receive_back(dx := dx.to(x.dtype))
                 is_direct = entering is not None and not heads

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ssm_megatron.capture import table_cache
 from ssm_megatron.ops.backends.interface import Gradients, by_channel, compute_dtype
+from ssm_megatron.ops.backends.splitting import Destination
 from ssm_megatron.ops.backends.torch.blocks import blocks
 from ssm_megatron.ops.backends.torch.slots import read_slots, write_slots, zero_padding
 from ssm_megatron.ops.backends.torch.steps import silu_backward
@@ -131,7 +132,7 @@ def _forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
     return layout.collect(y).to(x.dtype)
 
 
-def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor) -> Gradients:
+def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx_out: Destination | None) -> Gradients:
     x, weight, bias, entering = inputs
     layout, dtype = _stream(segments, weight.shape[1] - 1, 1, x.device), compute_dtype(*inputs)
     taps = weight.T.to(dtype).contiguous()

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ssm_megatron.ops.backends.splitting import Destination
+
 
 @dataclass(frozen=True)
 class NormOptions:
@@ -13,3 +15,4 @@ class NormOptions:
     group_size: int  # channels of one group on all ranks
     norm_before_gate: bool
     sum_over_ranks: Callable[[Tensor], Tensor] | None  # differentiable; None where no group spans ranks
+    dz_out: Destination | None = None

@@ -5,6 +5,7 @@ from torch.distributed import ProcessGroup
 
 from ssm_megatron.ops.arguments import Shapes
 from ssm_megatron.ops.backends import Backend
+from ssm_megatron.ops.backends.splitting import Destinations
 from ssm_megatron.ops.compiling import compilable
 from ssm_megatron.ops.dispatch import Operator
 from ssm_megatron.ops.norm.interface import NormOptions
@@ -26,6 +27,7 @@ def gated_rms_norm(
     norm_before_gate: bool = False,
     tp_group: ProcessGroup | None = None,
     backend: str | Backend = "auto",
+    gradient_out: Destinations | None = None,
 ) -> Tensor:
     """`norm(x * silu(z)) * weight + bias`, or with `norm_before_gate`, `(norm(x) * weight + bias) * silu(z)`.
 
@@ -57,7 +59,8 @@ def gated_rms_norm(
             )
         sum_over_ranks = partial(sum_over_neighbours, group=tp_group, span=group_size // channels)
 
-    options = NormOptions(float(eps), min(group_size, channels), group_size, norm_before_gate, sum_over_ranks)
+    dz_out = shapes.check_destinations(gradient_out, "z").get("z")
+    options = NormOptions(float(eps), min(group_size, channels), group_size, norm_before_gate, sum_over_ranks, dz_out)
     kernels = GATED_RMS_NORM.select(backend, x, weight, z, bias)
     with on_device(x.device):
         rows, gate = x.reshape(-1, channels), None if z is None else z.reshape(-1, channels)

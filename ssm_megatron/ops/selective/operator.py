@@ -5,6 +5,7 @@ from torch import Tensor
 from ssm_megatron.ops.arguments import Shapes, checked_limit
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.ops.backends.interface import ScanInputs, ScanOptions, compute_dtype
+from ssm_megatron.ops.backends.splitting import Destinations
 from ssm_megatron.ops.compiling import compilable, state_dtype
 from ssm_megatron.ops.dispatch import Operator
 from ssm_megatron.ops.sequence import Result, run_on_segments, run_scan
@@ -38,6 +39,7 @@ def selective_scan(
     mask: Tensor | None = None,
     cp: ContextParallel | None = None,
     backend: str | Backend = "auto",
+    gradient_out: Destinations | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Mamba-1's scan: the recurrence of `ssd`, with a step for each channel and a rate for each state element.
 
@@ -61,7 +63,8 @@ def selective_scan(
     shapes.sizes["S"] = placement.sequences
     shapes.check_optional("state", state, "S C N")
     inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)
-    options = ScanOptions(bool(dt_softplus), checked_limit(shapes, dt_limit), None)
+    gradient_out = shapes.check_destinations(gradient_out, "x", "dt", "z")
+    options = ScanOptions(bool(dt_softplus), checked_limit(shapes, dt_limit), None, gradient_out)
     kernels = SELECTIVE_SCAN.select(backend, *inputs, state, state_size=shapes["N"])
 
     def scan(placement: Placement, **tokens: Tensor) -> Result:

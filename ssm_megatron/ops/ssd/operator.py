@@ -5,6 +5,7 @@ from torch import Tensor
 from ssm_megatron.ops.arguments import Shapes, checked_limit
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.ops.backends.interface import ScanInputs, ScanOptions, compute_dtype
+from ssm_megatron.ops.backends.splitting import Destinations
 from ssm_megatron.ops.compiling import compilable, state_dtype
 from ssm_megatron.ops.dispatch import Operator
 from ssm_megatron.ops.sequence import Result, run_on_segments, run_scan
@@ -39,6 +40,7 @@ def ssd(
     mask: Tensor | None = None,
     cp: ContextParallel | None = None,
     backend: str | Backend = "auto",
+    gradient_out: Destinations | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Mamba-2's scan. Returns (y, leaving state or None).
 
@@ -67,7 +69,8 @@ def ssd(
     shapes.sizes["S"] = placement.sequences
     shapes.check_optional("state", state, "S H P N")
     inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)
-    options = ScanOptions(bool(dt_softplus), checked_limit(shapes, dt_limit), chunk_size)
+    gradient_out = shapes.check_destinations(gradient_out, "x", "dt", "B", "C", "z")
+    options = ScanOptions(bool(dt_softplus), checked_limit(shapes, dt_limit), chunk_size, gradient_out)
     kernels = SSD.select(backend, *inputs, state, state_size=shapes["N"])
 
     def scan(placement: Placement, **tokens: Tensor) -> Result:

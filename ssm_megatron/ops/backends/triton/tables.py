@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ssm_megatron.capture import table_cache
-from ssm_megatron.ops.backends.splitting import claim_gradient
+from ssm_megatron.ops.backends.splitting import Destination
 from ssm_megatron.parallel.segments import Chunks, Segments, device_table
 
 # Offsets inside a tile, of at most 64 tokens, are 32-bit.
@@ -50,12 +50,12 @@ def like(tokens: Tensor, segments: Segments) -> Tensor:
     return new(rows, length, channels)
 
 
-def gradient_of(tokens: Tensor, segments: Segments) -> Tensor:
-    """Where to store it: among its neighbours' if `tokens` is part of a `split`, and otherwise anew."""
-    place = claim_gradient(tokens)
-    if place is None:
+def gradient_of(tokens: Tensor, segments: Segments, destination: Destination | None) -> Tensor:
+    """Where to store it: at the destination if that can serve, and otherwise anew."""
+    gradient = destination(tokens) if destination else None
+    if gradient is None:
         return like(tokens, segments)
-    return place.zero_() if segments.has_gaps else place
+    return gradient.zero_() if segments.has_gaps else gradient
 
 
 def strided(*tensors: Tensor | None) -> list[Tensor | int | None]:

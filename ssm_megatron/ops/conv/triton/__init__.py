@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ssm_megatron.ops.backends.interface import Gradients, by_channel
+from ssm_megatron.ops.backends.splitting import Destination
 from ssm_megatron.ops.backends.triton.platform import grid
 from ssm_megatron.ops.backends.triton.tables import (
     chunk_table,
@@ -58,7 +59,7 @@ def _forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
     return y
 
 
-def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor) -> Gradients:
+def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx_out: Destination | None) -> Gradients:
     x, weight, bias, entering = inputs
     channels, taps = weight.shape
     dy, lead = with_adjacent_channels(dy), 0 if entering is None else taps - 1
@@ -69,7 +70,7 @@ def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor) ->
         grid(conv_forward, count)(*strided(x, before_activation, dy), weight, bias, entering, SILU=True, **plan)
         dy, silu = before_activation, False
 
-    dx = gradient_of(x, segments)
+    dx = gradient_of(x, segments, dx_out)
     d_entering = None if entering is None else torch.empty_like(entering)
     new = x.new_zeros if arguments["BLOCK_W"] is None else x.new_empty
     sums = new(chunks, taps + 1, channels, dtype=torch.float32)

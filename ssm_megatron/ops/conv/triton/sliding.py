@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ssm_megatron.ops.backends.interface import Gradients
+from ssm_megatron.ops.backends.splitting import Destination
 from ssm_megatron.ops.backends.triton.platform import grid
 from ssm_megatron.ops.backends.triton.tables import chunk_table, gradient_of, like, strided, with_adjacent_channels
 from ssm_megatron.ops.backends.triton.tiles import cdiv, is_interpreted
@@ -38,10 +39,9 @@ def forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
     return y
 
 
-def backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx: Tensor | None = None) -> Gradients:
-    """Fills `dx` if given one."""
+def backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx_out: Destination | None) -> Gradients:
     x, weight, bias, entering = inputs
-    dx = gradient_of(x, segments) if dx is None else dx
+    dx = gradient_of(x, segments, dx_out)
     (channels, taps), (programs, chunks, arguments) = weight.shape, _plan(x, weight, bias, silu, segments, "backward")
     d_entering = None if entering is None else torch.empty_like(entering)
     sums, tokens = x.new_empty(chunks, taps + 1, channels, dtype=torch.float32), (x, with_adjacent_channels(dy), dx)

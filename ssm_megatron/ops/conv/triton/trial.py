@@ -24,7 +24,7 @@ class ConvTrial(Trial):
         conv, x, weight, bias = kernels.causal_conv(*map(tensors.get, ("x", "weight", "bias")))
         call = ConvInputs(x, weight, bias, tensors.get("entering")), self.options["silu"], self.segments
         with torch.no_grad():
-            y, (dx, d_weight, d_bias, d_entering) = conv.forward(*call), conv.backward(*call, dy)
+            y, (dx, d_weight, d_bias, d_entering) = conv.forward(*call), conv.backward(*call, dy, None)
         if len(weight) != len(tensors["weight"]):  # this backend gave each channel a filter of its own
             d_weight = d_weight.unflatten(0, (len(tensors["weight"]), -1)).sum(1)
         return {"y": y, "d_x": dx, "d_weight": d_weight, "d_bias": d_bias, "d_entering": d_entering}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ssm_megatron.ops.backends.interface import Gradients
+from ssm_megatron.ops.backends.splitting import Destination
 from ssm_megatron.ops.backends.triton.platform import grid
 from ssm_megatron.ops.backends.triton.tables import chunk_table, gradient_of, like, strided, with_adjacent_channels
 from ssm_megatron.ops.backends.triton.tiles import cdiv, chunk_size, product_type
@@ -55,13 +56,13 @@ def forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
     return y
 
 
-def backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor) -> Gradients:
+def backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx_out: Destination | None) -> Gradients:
     x, weight, bias, entering = inputs
     (groups, taps), dy = weight.shape, with_adjacent_channels(dy)
     if silu or (bias is not None and segments.has_gaps):  # this also zeroes the gaps
         given, dy = dy, like(dy, segments)
         _convolve(inputs, silu, segments, (x, dy, given))
-    dx, d_entering = gradient_of(x, segments), None if entering is None else torch.empty_like(entering)
+    dx, d_entering = gradient_of(x, segments, dx_out), None if entering is None else torch.empty_like(entering)
     _convolve(inputs, silu, segments, (dy, dx, None), True, d_entering)
 
     programs, constants = _plan(inputs, silu, "products")

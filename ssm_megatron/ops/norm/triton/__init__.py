@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ssm_megatron.ops.backends.interface import Gradients
-from ssm_megatron.ops.backends.splitting import claim_gradient
 from ssm_megatron.ops.backends.triton.platform import grid
 from ssm_megatron.ops.backends.triton.tables import contiguous, with_adjacent_channels
 from ssm_megatron.ops.backends.triton.tiles import cdiv
@@ -83,8 +82,8 @@ class _GatedRmsNorm(torch.autograd.Function):
         count, groups = inverse_rms.shape
         constants = _choice(x, weight, z, bias, ctx.options)["backward"]
         walkers = max(1, min(cdiv(count, constants["TILE"]), _BACKWARD_PROGRAMS // groups))
-        dx, dz = x.new_empty(x.shape), None if z is None else claim_gradient(z)
-        if z is not None and dz is None:
+        dx, dz, dz_out = x.new_empty(x.shape), None, ctx.options.dz_out
+        if z is not None and (dz_out is None or (dz := dz_out(z)) is None):
             dz = z.new_empty(z.shape)
         d_weight = inverse_rms.new_empty(walkers, len(weight))
         d_bias = None if bias is None else torch.empty_like(d_weight)

@@ -83,7 +83,8 @@ def backward(
     launcher.launch(selective_walk, (launcher.z, None, dy), kept[0], states, d_states, total_step, 1)
     d_states = reach_chunks(d_states, launcher.A[:, None], total_step, table, relay, reverse=True)
 
-    dx, d_dt, dz = (t if t is None else gradient_of(t, segments) for t in (launcher.x, launcher.dt, launcher.z))
+    named = {"x": launcher.x, "dt": launcher.dt, "z": launcher.z}.items()
+    dx, d_dt, dz = (t if t is None else gradient_of(t, segments, options.gradient_out.get(name)) for name, t in named)
     new = launcher.A.new_zeros if segments.has_gaps else launcher.A.new_empty
     d_keys = new(rows, length, groups, launcher.blocks["gradients"] // groups, 2, state_size)
     sums = launcher.A.new_empty(table.chunks, state_size + 2, channels)

@@ -40,7 +40,7 @@ class _Launcher:
     """The buffers and arguments that the kernels have in common."""
 
     def __init__(self, inputs: ScanInputs, options: ScanOptions, segments: Segments, decays: Tensor | None) -> None:
-        self.segments = segments
+        self.segments, self.gradient_out = segments, options.gradient_out
         self.heads, self.head_dim = inputs.x.shape[2:]
         self.groups, self.state_size = inputs.B.shape[2:]
         self.x, self.B, self.C, self.dt = map(with_adjacent_channels, (inputs.x, inputs.B, inputs.C, inputs.dt))
@@ -63,6 +63,9 @@ class _Launcher:
 
     def floats(self, *shape: int) -> Tensor:
         return self.x.new_empty(shape, dtype=torch.float32)
+
+    def gradient(self, name: str) -> Tensor:
+        return gradient_of(getattr(self, name), self.segments, self.gradient_out.get(name))
 
     def reaching(self, states: Tensor | None, gaps: Tensor | None, incoming: Tensor | None) -> tuple[Any, ...]:
         """Without `states` the kernels get a pointer that they do not follow."""
@@ -127,7 +130,7 @@ class _Launcher:
         self, values: Tensor, keys: Tensor, others: Tensor, span_states: Tensor, d_scores: Tensor, readers: bool
     ) -> tuple[Tensor, Tensor]:
         """That of `keys`, and the sums of the paths that leave each span, or for `readers` enter it."""
-        gradient = by_team = gradient_of(keys, self.segments)
+        gradient = by_team = self.gradient("C" if readers else "B")
         if self.teams > 1:
             new = keys.new_zeros if self.segments.has_gaps else keys.new_empty
             by_team = new(*keys.shape[:2], self.groups * self.teams * self.state_size)
@@ -163,7 +166,7 @@ def backward(
     spans, span, (heads, head_dim) = launcher.spans.chunks, launcher.tiles.span, inputs.x.shape[2:]
     reaching, dz = launcher.reaching(kept[1], kept[2], entering), None
     if launcher.z is not None:
-        dz, gated, dy = gradient_of(launcher.z, segments), dy, like(dy, segments)
+        dz, gated, dy = launcher.gradient("z"), dy, like(dy, segments)
         launcher.walk(dz, reaching, gated, dy)
     d_reaching = launcher.summarize(relay, dy, C, reverse=True)
 
@@ -178,7 +181,7 @@ def backward(
 
     # One buffer holds the states' gradients, and then the states.
     span_states = x.new_empty(spans, heads, head_dim, launcher.state_size, dtype=launcher.tiles.dtype)
-    dx = gradient_of(x, segments)
+    dx = launcher.gradient("x")
     d_reaching = launcher.reaching(d_reaching[0], d_reaching[1], relay.receive())
     tokens = (dy, C, B, dx, None, None, None)
     launcher.by_chunk(walk_outputs, tokens, *launcher.skip, span_states, *d_reaching, REVERSE=True)
@@ -188,7 +191,7 @@ def backward(
     launcher.by_chunk(replay_states, (x, B), span_states, passing, *reaching)
     dC, ending = launcher.key_gradient(dy, C, B, span_states, d_scores, readers=True)
 
-    d_dt, parameter_sums = gradient_of(launcher.dt, segments), launcher.floats(spans, 2, heads)
+    d_dt, parameter_sums = launcher.gradient("dt"), launcher.floats(spans, 2, heads)
     arguments = (*strided(launcher.dt, d_dt), within, starting, ending, passing, parameter_sums)
     launcher.by_span(gather_step_gradients, *arguments, BLOCKS=launcher.blocks, PARTS=launcher.parts)
     dA, d_dt_bias = parameter_sums.sum(0)
