@@ -1,5 +1,6 @@
 """Every change that ssm_megatron makes to another package. Importing this changes nothing; `apply` does."""
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Sequence
@@ -7,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ssm_megatron import platforms
-from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.backends import NpuOptions
+from ssm_megatron.ops.backends import Backend, NpuOptions
 from ssm_megatron.settings.graft import GraftSettings, graft_settings
+from ssm_megatron_patches import defaults, multi_tensor, optimizer, optional
 from ssm_megatron_patches import flags as command_line
-from ssm_megatron_patches import multi_tensor, optimizer, optional
 from ssm_megatron_patches.declaration import Patch, PatchError, PatchWarning
 from ssm_megatron_patches.deferred import install_with_deferred
 from ssm_megatron_patches.registry import Handle, status
@@ -25,13 +25,13 @@ def apply(
 ) -> Handle:
     """Applies all patches or none. The handle's `undo()`, or leaving it as a `with` block, restores the originals.
 
-    Stock Megatron models then build our mixers. On a machine with no GPU, megatron-core is also adapted to its
-    NPUs or its CPU. `backend` becomes the backend of operators that are called with "auto".
+    Stock Megatron models then build our mixers. On a machine with no GPU, megatron-core is also adapted to the
+    device that it has. `backend` becomes the backend of operators that are called with "auto".
 
     docs/grafting.md lists the settings. They come from the YAML file `config`, then the arguments, then `flags`,
     each over the last. `flags` is by default the process's command line.
     """
-    dispatch.check_name(backend)
+    Backend(backend)  # checks the name
     words = sys.argv[1:] if flags is None else flags
     arguments = settings if backend == "auto" else settings | {"backend": backend}
     chosen = graft_settings(*([config] if config else []), arguments, *command_line.settings_in(words))
@@ -50,9 +50,14 @@ def adapt(**settings: Any) -> Handle:
 
 def _apply(settings: GraftSettings, words: Sequence[str]) -> Handle:
     optional.hide_broken_packages()
-    return install_with_deferred(
-        for_this_megatron(_declared(settings, words)), allow_clashes=settings.on_clash == "warn"
-    )
+    patches = for_this_megatron(_declared(settings, words))
+    with contextlib.ExitStack() as releases:
+        for field, value, unset in (("name", settings.backend, "auto"), ("npu", settings.npu, NpuOptions())):
+            if value != unset:
+                releases.callback(defaults.hold(field, value))
+        handle = install_with_deferred(patches, allow_clashes=settings.on_clash == "warn")
+        handle.also_undo(releases.pop_all().close)
+    return handle
 
 
 def _declared(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
@@ -69,12 +74,6 @@ def _declared(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
     patches = [*optimizer.PATCHES, *multi_tensor.PATCHES, *optional.PATCHES, *command_line.patches(words)]
     patches += adam.patches(settings.apex_adam)
     patches += importlib.import_module(f"ssm_megatron_patches.devices.{platforms.current().type}").patches()
-    if settings.npu != NpuOptions():
-        reason = f"the npu backend has {settings.npu}"
-        patches.append(Patch("ssm_megatron.ops.dispatch:NPU", lambda _: settings.npu, reason))
-    if settings.backend != "auto":
-        backend = settings.backend
-        patches.append(Patch("ssm_megatron.ops.dispatch:DEFAULT", lambda _: backend, f"the backend is {backend}"))
     if settings.drop_ins != "never":
         patches += dropins.patches(always=settings.drop_ins == "always")
     if settings.graft:

@@ -1,10 +1,12 @@
 import abc
 import argparse
 import importlib.util
+import re
 import subprocess
 import sys
 import types
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +17,10 @@ import ssm_megatron_patches as patches
 from ssm_megatron import ops
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.versions import StockStack
+from ssm_megatron.ops import dispatch
 from ssm_megatron_patches.declaration import Patch
 from ssm_megatron_patches.deferred import install_with_deferred
+from ssm_megatron_patches.devices.meta import adapt_to_meta
 from ssm_megatron_patches.registry import install
 
 pytestmark = pytest.mark.each_megatron
@@ -227,8 +231,32 @@ def test_backend_stands_in_for_auto():
     with patches.apply("triton"):
         with pytest.raises(ops.BackendError, match="the triton backend"):
             ops.gated_rms_norm(*torch.ones(2, 3, dtype=torch.float64))
-        with pytest.raises(patches.PatchError, match="already patched because the backend is triton"):
+        with pytest.raises(patches.PatchError, match="has set the backend's name to triton"):
             patches.apply("torch")
+
+
+def test_the_defaults_last_until_their_last_handle_is_undone():
+    before, switches = dispatch.default(), {"fft": True}
+    first, second, third = patches.apply("torch"), patches.apply("torch"), patches.apply(npu=switches)
+    first.undo()
+    assert dispatch.default() == ops.Backend("torch", ops.NpuOptions(**switches))
+    second.undo()
+    with pytest.raises(patches.PatchError, match="has set the backend's npu"):
+        patches.apply("npu", npu={"swiglu": False})
+    assert dispatch.default() == ops.Backend("auto", ops.NpuOptions(**switches))
+    third.undo()
+    assert dispatch.default() == before
+
+
+@pytest.mark.xfail(strict=True, reason="the graft patches GraftedStack.graft_for")
+def test_no_patch_aims_at_our_own_code():
+    """The sources also show the targets for other devices and other versions of Megatron."""
+    for install_all in (lambda: patches.apply(**EVERYTHING, npu={"fft": True}), adapt_to_meta):
+        with install_all():
+            targets = [entry.target for entry in patches.status()]
+        assert targets and [target for target in targets if target.startswith("ssm_megatron")] == []
+    for source in Path(patches.__file__).parent.rglob("*.py"):
+        assert not re.search(r"[\"']ssm_megatron[\w.]*:", source.read_text()), source
 
 
 def test_a_missing_target_applies_nothing():

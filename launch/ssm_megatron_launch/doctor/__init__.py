@@ -7,8 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ssm_megatron import platforms
-from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.backends import choices
+from ssm_megatron.ops.backends import Backend, choices
 from ssm_megatron_launch.doctor import machine
 from ssm_megatron_launch.doctor.collectives import check_collectives
 from ssm_megatron_launch.doctor.operators import check_operators
@@ -21,9 +20,9 @@ from ssm_megatron_launch.recipes.schema import DTYPES
 __all__ = ["examine", "self_test"]
 
 
-def examine(backend: str, npu_switches: Sequence[str]) -> int:
+def examine(backend_name: str, switches: Sequence[str]) -> int:
     """Prints the report, and returns the exit status."""
-    kernels, platform = checked_kernels(backend, parse_switches(npu_switches)), platforms.current()
+    backend, platform = checked_kernels(backend_name, parse_switches(switches)).selection, platforms.current()
     in_job, leads = "RANK" in os.environ, os.environ.get("RANK", "0") == "0"
 
     def show(text: str) -> None:
@@ -35,24 +34,23 @@ def examine(backend: str, npu_switches: Sequence[str]) -> int:
     if cached := machine.cached_choices():
         show(cached)
     choices.configure(False)  # no model has the checks' shapes
-    with dispatch.npu_options(kernels.npu):
-        show(machine.backend_choices(kernels.backend, platform))
-        machine.require_backend(kernels.backend, platform)
-        if in_job and not dist.is_initialized():
-            join_job()
-        outcomes = worst_of_ranks(check_operators(kernels.backend, platform.local_device(), list(DTYPES.values())))
-        show(outcome_table("Operators, against the float64 reference on the CPU", outcomes))
-        if in_job:
-            exchanges = worst_of_ranks(check_collectives(kernels.backend, platform.local_device()))
-            show(outcome_table(f"Collectives of {dist.get_world_size()} ranks over {platform.collectives}", exchanges))
-            outcomes += exchanges
-            dist.destroy_process_group()
+    show(machine.backend_choices(backend, platform))
+    machine.require_backend(backend, platform)
+    if in_job and not dist.is_initialized():
+        join_job()
+    outcomes = worst_of_ranks(check_operators(backend, platform.local_device(), list(DTYPES.values())))
+    show(outcome_table("Operators, against the float64 reference on the CPU", outcomes))
+    if in_job:
+        exchanges = worst_of_ranks(check_collectives(backend, platform.local_device()))
+        show(outcome_table(f"Collectives of {dist.get_world_size()} ranks over {platform.collectives}", exchanges))
+        outcomes += exchanges
+        dist.destroy_process_group()
     failed = sum(not outcome.passed for outcome in outcomes)
     show(f"{failed} of {len(outcomes)} checks failed." if failed else f"All {len(outcomes)} checks passed.")
     return int(failed > 0)
 
 
-def self_test(backend: str, precision: str) -> None:
+def self_test(backend: str | Backend, precision: str) -> None:
     """Raises on every rank of the job if any rank's device gives wrong results."""
     choices.configure(False)  # no model has the checks' shapes
     device, dtypes = platforms.current().local_device(), list(dict.fromkeys([torch.float32, DTYPES[precision]]))

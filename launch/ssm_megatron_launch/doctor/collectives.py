@@ -7,22 +7,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ssm_megatron.ops.backends import Backend
+from ssm_megatron.ops.samples import Problem, SequenceProblem, every_problem
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron.parallel.layouts import LayoutName
-from ssm_megatron_launch.doctor.problems import Problem, sequence_problems
 from ssm_megatron_launch.doctor.results import Outcome, Tensors, compare
 
 _LAYOUTS: dict[LayoutName, str] = {"zigzag": "under CP", "contiguous": "under CP, contiguous"}
 
 
 def _values(rank: int, rows: int) -> Tensor:
-    """Small integers that tell ranks and places apart, and whose sums every type holds closely."""
+    """Small integers that tell ranks and positions apart, and whose sums every type holds closely."""
     return ((torch.arange(rows * 3, device="cpu").view(rows, 3) * 7 + rank * 3) % 11).float()
 
 
 # Each takes a function that puts a tensor on the device, and returns what arrived and what should have.
-Place = Callable[[Tensor], Tensor]
+Upload = Callable[[Tensor], Tensor]
 
 
 def _uneven(source: int, target: int) -> int:
@@ -35,30 +36,30 @@ def _to_the_next(source: int, target: int) -> int:
     return 2 * (target == source + 1)
 
 
-def _all_to_all(count: Callable[[int, int], int], place: Place, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
+def _all_to_all(count: Callable[[int, int], int], upload: Upload, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
     counts = [[count(source, target) for target in range(ranks)] for source in range(ranks)]
     sent = [_values(source, sum(row)) for source, row in enumerate(counts)]
-    arrived = Transfer(place(sent[rank]), counts[rank], [row[rank] for row in counts], _world()).wait()
+    arrived = Transfer(upload(sent[rank]), counts[rank], [row[rank] for row in counts], _world()).wait()
     return arrived, torch.cat([rows.split(row)[rank] for rows, row in zip(sent, counts, strict=True)])
 
 
-def _all_reduce(place: Place, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-    dist.all_reduce(total := place(_values(rank, 4)))
+def _all_reduce(upload: Upload, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
+    dist.all_reduce(total := upload(_values(rank, 4)))
     return total, torch.stack([_values(other, 4) for other in range(ranks)]).sum(0)
 
 
-def _all_gather(place: Place, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-    dist.all_gather_into_tensor(whole := place(torch.zeros(2 * ranks, 3)), place(_values(rank, 2)))
+def _all_gather(upload: Upload, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
+    dist.all_gather_into_tensor(whole := upload(torch.zeros(2 * ranks, 3)), upload(_values(rank, 2)))
     return whole, torch.cat([_values(other, 2) for other in range(ranks)])
 
 
-def _reduce_scatter(place: Place, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-    dist.reduce_scatter_tensor(share := place(torch.zeros(2, 3)), place(_values(rank, 2 * ranks)))
-    return share, torch.stack([_values(other, 2 * ranks) for other in range(ranks)]).sum(0).chunk(ranks)[rank]
+def _reduce_scatter(upload: Upload, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
+    dist.reduce_scatter_tensor(shard := upload(torch.zeros(2, 3)), upload(_values(rank, 2 * ranks)))
+    return shard, torch.stack([_values(other, 2 * ranks) for other in range(ranks)]).sum(0).chunk(ranks)[rank]
 
 
-def _ring(place: Place, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-    sent, arrived, before = place(_values(rank, 2)), place(torch.zeros(2, 3)), (rank - 1) % ranks
+def _ring(upload: Upload, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
+    sent, arrived, before = upload(_values(rank, 2)), upload(torch.zeros(2, 3)), (rank - 1) % ranks
     if ranks == 1:  # there is nobody to send to
         return sent, _values(rank, 2)
     sends = [dist.P2POp(dist.isend, sent, (rank + 1) % ranks), dist.P2POp(dist.irecv, arrived, before)]
@@ -90,7 +91,7 @@ def _exchanged(
 
 
 def _split_over_ranks(
-    problem: Problem, truth: Tensors, layout: LayoutName, backend: str, device: torch.device
+    problem: Problem, truth: Tensors, layout: LayoutName, backend: str | Backend, device: torch.device
 ) -> tuple[Tensors, Tensors]:
     cp = ContextParallel(_world(), layout)
     found = problem.solve(backend, device, torch.float32, cp)
@@ -101,14 +102,16 @@ def _split_over_ranks(
     return found, {name: t if name in shared else cp.shard(t) for name, t in truth.items()}
 
 
-def check_collectives(backend: str, device: torch.device) -> list[Outcome]:
+def check_collectives(backend: str | Backend, device: torch.device) -> list[Outcome]:
     outcomes = [
         compare(name, dtype, partial(_exchanged, collective, device, dtype))
         for name, collective in _COLLECTIVES.items()
         for dtype in (torch.float32, torch.bfloat16, torch.float16)
     ]
     pieces = 2 * dist.get_world_size()
-    for name, problem in sequence_problems(pieces * max(1, 48 // pieces), packed=False).items():
+    for name, problem in every_problem(pieces * max(1, 48 // pieces)).items():
+        if not isinstance(problem, SequenceProblem):
+            continue
         truth = problem.truth()
         for layout, title in _LAYOUTS.items():
             check = partial(_split_over_ranks, problem, truth, layout, backend, device)

@@ -3,12 +3,14 @@
 import importlib.metadata
 import itertools
 import platform as python_platform
+from dataclasses import replace
 
 import torch
 
 from ssm_megatron import apex, platforms
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.backends import Request, choices
+from ssm_megatron.ops.backends import Backend, Request, choices
+from ssm_megatron.ops.samples import every_problem
 from ssm_megatron_launch.doctor.results import table
 from ssm_megatron_launch.errors import UserError
 
@@ -19,17 +21,6 @@ _PACKAGES = (
     "numpy",
     *(name for own in platforms.ALL for name in own.packages),
 )
-_OPERATORS = (
-    "causal_conv",
-    "ssd",
-    "selective_scan",
-    "modal_conv",
-    "gated_rms_norm",
-    "conv_update",
-    "scan_update",
-    "modal_update",
-)
-_ONLY_ASCEND = ("attention", "long_conv", "swiglu")  # no other backend has kernels of its own for these
 
 
 def _version(package: str) -> str:
@@ -62,38 +53,35 @@ def cached_choices() -> str | None:
     return "\n".join(lines) or None
 
 
-def _request(operator: str, platform: platforms.Platform) -> Request:
-    return Request(operator, platform.type, frozenset())
+def backend_choices(backend: Backend, platform: platforms.Platform) -> str:
+    requests = (Request(name, platform.type) for name in sorted({name.partition(",")[0] for name in every_problem(1)}))
+    rows = [["operator", "backend", "why"], *([own.operator, *_choice(backend, own)] for own in requests)]
+    others = [[name, reason or "usable"] for name, reason in _obstacles(backend, platform).items()]
+    if dispatch.declines("npu", Request("gated_rms_norm", platform.type)) is None:
+        switches = vars(backend.npu or dispatch.default().npu)
+        others.append(["npu switches", ", ".join(f"{name}={str(on).lower()}" for name, on in switches.items())])
+    return f"{table('Backends', others)}\n\n{table(f'Choices for backend {backend.name}', rows)}"
 
 
-def backend_choices(backend: str, platform: platforms.Platform) -> str:
-    rows = [
-        ["operator", "backend", "why"],
-        *([name, *_choice(backend, _request(name, platform))] for name in _OPERATORS),
-        *([name, *_ascend_choice(backend, _request(name, platform))] for name in _ONLY_ASCEND),
-    ]
-    others = [[name, dispatch.declines(name, _request("ssd", platform)) or "usable"] for name in dispatch.CONCRETE]
-    if dispatch.declines("npu", _request("gated_rms_norm", platform)) is None:
-        others.append(["npu switches", ", ".join(f"{k}={str(on).lower()}" for k, on in vars(dispatch.NPU).items())])
-    return f"{table('Backends', others)}\n\n{table(f'Choices for backend {backend}', rows)}"
+def _choice(backend: Backend, request: Request) -> tuple[str, str]:
+    is_named = backend.name != "auto"
+    wanted = backend.name if is_named else platforms.of(request.device_type).preferred_backend
+    first, *others = dispatch.candidates(backend, request)
+    if reason := dispatch.declines(replace(backend, name=first), request):
+        return next(iter(others), "none"), f"{first} declines: {reason}"
+    if first != wanted:
+        return first, f"it has no {wanted} kernels"
+    return first, "it was named" if is_named else f"the first choice on {request.device_type}"
 
 
-def _choice(backend: str, request: Request) -> tuple[str, str]:
-    wanted = platforms.of(request.device_type).preferred_backend if backend == "auto" else backend
-    reason = dispatch.declines(wanted, request)
-    if reason is None:
-        return wanted, f"the first choice on {request.device_type}" if backend == "auto" else "it was named"
-    return "torch" if backend == "auto" and wanted != "npu" else "none", f"{wanted} declines: {reason}"
+def _obstacles(backend: Backend, platform: platforms.Platform) -> dict[str, str | None]:
+    """Why each backend cannot run a scan here, if it cannot."""
+    request = Request("ssd", platform.type)
+    return {name: dispatch.declines(replace(backend, name=name), request) for name in dispatch.CONCRETE}
 
 
-def _ascend_choice(backend: str, request: Request) -> tuple[str, str]:
-    if backend == "npu" or (backend in ("auto", "triton") and request.device_type == "npu"):
-        return _choice("npu" if backend == "npu" else "auto", request)
-    return "torch", "only the npu backend has its own"
-
-
-def require_backend(backend: str, platform: platforms.Platform) -> None:
-    request = _request("ssd", platform)
-    if backend != "auto" and (reason := dispatch.declines(backend, request)):
-        working = " or ".join(name for name in dispatch.CONCRETE if not dispatch.declines(name, request))
-        raise UserError(f"the {backend} backend cannot run here: {reason}. On this machine {working} would work")
+def require_backend(backend: Backend, platform: platforms.Platform) -> None:
+    obstacles = _obstacles(backend, platform)
+    if reason := obstacles.get(backend.name):
+        working = " or ".join(name for name, obstacle in obstacles.items() if not obstacle)
+        raise UserError(f"the {backend.name} backend cannot run here: {reason}. On this machine {working} would work")

@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from ssm_megatron.ops import dispatch
+from ssm_megatron import ops
 from ssm_megatron.ops.attention import products
-from ssm_megatron.ops.backends import NpuOptions
 from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron_launch import cli, load_model
 from ssm_megatron_launch.errors import UserError
@@ -30,7 +29,8 @@ def _switched_off():
         tensors = [t for t in tensors if t.is_floating_point()] or tensors
         seen.update((name, str(t.dtype).removeprefix("torch.")) for t in tensors)
 
-    with dispatch.npu_options(NpuOptions(fusion_attention=False)), device.recording(record):
+    ops.set_npu_options(fusion_attention=False)
+    with device.recording(record):
         for layout in LAYOUTS:
             for (rows, lengths), dtype in zip(problems_for(layout), (torch.float32, torch.bfloat16), strict=True):
                 check("npu", lengths, rows=rows, layout=layout, dtype=dtype)

@@ -13,9 +13,9 @@ import torch
 import ssm_megatron
 from ssm_megatron import ops
 from ssm_megatron.ops import dispatch, swiglu
+from ssm_megatron.ops.attention import npu as fused
 from ssm_megatron.ops.attention.operator import causal_attention
 from ssm_megatron.ops.backends import Backend, NpuOptions
-from ssm_megatron.ops.backends import npu as fused
 from ssm_megatron.ops.long_conv import npu as long_conv
 from ssm_megatron.ops.norm.npu import rms_norm
 from ssm_megatron.parallel.context import locate_tokens
@@ -45,14 +45,14 @@ def test_the_wheels_schemas_reject_a_wrong_call():
 @pytest.mark.parametrize("off", [None, *SWITCHES])
 def test_each_switch_turns_off_one_operator_and_results_stay_right(off):
     operators.calls.clear()
-    with dispatch.npu_options(NpuOptions(**({off: False} if off else {}))):
-        outcomes = check_operators("npu", torch.device("cpu"), [torch.float32, torch.bfloat16, torch.float16])
+    backend = Backend("npu", NpuOptions(**({off: False} if off else {})))
+    outcomes = check_operators(backend, torch.device("cpu"), [torch.float32, torch.bfloat16, torch.float16])
     assert [outcome for outcome in outcomes if not outcome.passed] == []
     assert operators.calls.keys() == {name for switch, name in SWITCHES.items() if switch != off}
 
 
-def test_switches_can_be_set_from_python(monkeypatch):
-    monkeypatch.setattr(dispatch, "NPU", NpuOptions())
+def test_switches_can_be_set_from_python(request):
+    request.addfinalizer(ops.set_npu_options)
     ops.set_npu_options(rms_norm=False)
     operators.calls.clear()
     norm_problem().check(("npu", "cpu"))
@@ -99,7 +99,7 @@ def test_a_breach_of_a_limit_names_it_and_the_switch():
             "head size of at most 768, not 769; set kernels.npu.fusion_attention to false",
         ),
         (lambda: attend(4, heads=257), "at most 256 heads"),
-        (lambda: fused.causal_attention(long, long, long, 0), "1 to 1,048,576 keys"),
+        (lambda: fused._fused_attention(long, long, long, 0), "1 to 1,048,576 keys"),
         (lambda: swiglu(torch.ones(2, 3), "npu"), "an even last dimension"),
         (lambda: rms_norm(torch.ones(2, 4), torch.ones(2, 4), 0), "a gamma of"),
         (lambda: ssd_problem().solve("npu"), "no float64"),
@@ -112,8 +112,10 @@ def test_a_breach_of_a_limit_names_it_and_the_switch():
 @pytest.mark.parametrize("fft", [False, True])
 def test_a_long_filter_needs_no_fft_unless_asked(fft, monkeypatch):
     monkeypatch.setattr(long_conv, "_BLOCK_ELEMENTS", 3 * 64 * 15)  # three channels at a time
-    with dispatch.npu_options(NpuOptions(fft=fft)), torch.profiler.profile() as profile:
-        long_conv_problem(documents=[70, 0, 3]).rounded(torch.float32).check(("npu", "cpu"))
+    with torch.profiler.profile() as profile:
+        long_conv_problem(documents=[70, 0, 3]).rounded(torch.float32).check(
+            (Backend("npu", NpuOptions(fft=fft)), "cpu")
+        )
     assert any("fft" in event.name for event in profile.events()) == fft
 
 
