@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ssm_megatron import ops
 from ssm_megatron.dropins.documents import Documents, check_boundaries
-from ssm_megatron.ops import conv_update
 from ssm_megatron.ops.arguments import Shapes
 
 
@@ -80,7 +79,7 @@ def causal_conv1d_update(
     rows = "B" if conv_state_indices is None else "S"
     shapes.check("conv_state", conv_state, f"{rows} C W-1", f"{rows} C T")
     tokens = x[:, None] if x.dim() == 2 else x.mT
-    y = conv_update(
+    y = ops.conv_update(
         conv_state.mT, tokens, weight, bias, activation=activation, positions=cache_seqlens, slots=conv_state_indices
     )
     return y[:, 0].contiguous() if x.dim() == 2 else _laid_out_like(x, y)

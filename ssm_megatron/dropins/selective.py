@@ -8,7 +8,6 @@ from einops import rearrange
 from torch import Tensor
 
 from ssm_megatron import ops
-from ssm_megatron.ops import scan_update
 from ssm_megatron.ops.arguments import Shapes
 
 
@@ -117,7 +116,7 @@ def selective_state_update(
     x, dt, z [B,H,P]. A [H,P,N]. B, C [B,G,N]. D, dt_bias [H,P]. Each may omit an H or G of 1, and y does if `state`
     does. `state_batch_indices` [B] picks rows of the state; a negative one is padding.
     """
-    y = scan_update(
+    y = ops.scan_update(
         _with_heads(state, 1, 4),
         _with_heads(x, 1, 3),
         _with_heads(dt, 1, 3),

@@ -68,14 +68,14 @@ class _Layout:
         return self.by_group(carry.finish(None if incoming is None else incoming.unflatten(1, (self.groups, -1))))
 
     def rolled(self, tokens: Tensor, sign: int) -> Tensor:
-        """With a sign of 1, a short chunk's last token moves to the last place, which `write` takes it to be in."""
+        """With a sign of 1, a short chunk's last token moves to the last index, which `write` takes it to be in."""
         short, size = self.chunks.short, self.chunks.size
         if not short.numel():
             return tokens
-        places = (torch.arange(size, device=tokens.device) + sign * self.chunks.sizes[short, None]) % size
+        indices = (torch.arange(size, device=tokens.device) + sign * self.chunks.sizes[short, None]) % size
         by_channel = tokens.view(-1, self.chunks.count, size)
         ends = by_channel[:, short]
-        return by_channel.index_copy(1, short, ends.gather(2, places.expand_as(ends))).view(tokens.shape)
+        return by_channel.index_copy(1, short, ends.gather(2, indices.expand_as(ends))).view(tokens.shape)
 
 
 def _transposed(matrices: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ _CPU_STRETCH, _ACCELERATOR_STRETCH = 24, 16
 # State elements that one operation advances: enough to hide its cost on a CPU, or to fill an accelerator.
 _CPU_WIDTH, _ACCELERATOR_WIDTH = 2**14, 2**22
 
-_Place = tuple[slice, slice]  # tokens, chunks
+_Tile = tuple[slice, slice]  # tokens, chunks
 
 
 class _Scratch:
@@ -87,26 +87,26 @@ class _Chunked:
         torch.mul(by_channel, by_element, out=self._scratch[key].whole)
         return self._scratch[key]
 
-    def decays(self, place: _Place) -> _Scratch:
-        decays = self.product("decays", self.steps[place], self._rates)
+    def decays(self, tile: _Tile) -> _Scratch:
+        decays = self.product("decays", self.steps[tile], self._rates)
         self._exp_(decays.whole)
         return decays
 
-    def walk(self, place: _Place, decays: _Scratch, state: Tensor) -> Tensor:
+    def walk(self, tile: _Tile, decays: _Scratch, state: Tensor) -> Tensor:
         """The states of a stretch, from the one that enters it."""
-        states = self.product("states", self.written[place], self.B[place])
+        states = self.product("states", self.written[tile], self.B[tile])
         _advance((state.flatten(), *states.by_token), decays.by_token)
         return states.whole
 
-    def walk_back(self, place: _Place, decays: _Scratch, dy: Tensor, d_state: Tensor) -> tuple[Tensor, Tensor]:
+    def walk_back(self, tile: _Tile, decays: _Scratch, dy: Tensor, d_state: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of a stretch's states and of the state that enters it."""
-        d_states = self.product("d_states", dy[place], self.C[place])
+        d_states = self.product("d_states", dy[tile], self.C[tile])
         d_states.by_token[-1].add_(d_state.flatten())
         _advance(d_states.by_token[::-1], decays.by_token[:0:-1])
         return d_states.whole, d_states.whole[0] * decays.whole[0]
 
-    def after(self, place: _Place, state: Tensor) -> Tensor:
-        return self.walk(place, self.decays(place), state)[-1].clone()
+    def after(self, tile: _Tile, state: Tensor) -> Tensor:
+        return self.walk(tile, self.decays(tile), state)[-1].clone()
 
     def reaching(self, relay: Relay, dy: Tensor | None = None) -> Tensor:
         """The state that enters each chunk or, given `dy`, the gradient of the one that leaves it."""
@@ -115,10 +115,8 @@ class _Chunked:
         for lanes in self.blocks if self.chunks.links or relay.wants_summary else ():
             state = carry.added[lanes].zero_()
             for stretch in self._stretches[::-1] if reverse else self._stretches:
-                place = (stretch, lanes)
-                state = (
-                    self.after(place, state) if dy is None else self.walk_back(place, self.decays(place), dy, state)[1]
-                )
+                tile = (stretch, lanes)
+                state = self.after(tile, state) if dy is None else self.walk_back(tile, self.decays(tile), dy, state)[1]
             carry.added[lanes] = state
         if relay.wants_summary:
             relay.send(
@@ -136,9 +134,9 @@ def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay:
         state = entering[lanes]
         for leg, stretches in enumerate(data.legs):
             leg_states[leg, lanes] = state
-            for place in ((stretch, lanes) for stretch in stretches):
-                states = data.walk(place, data.decays(place), state)
-                y[place], state = data.C[place].mT @ states, states[-1].clone()
+            for tile in ((stretch, lanes) for stretch in stretches):
+                states = data.walk(tile, data.decays(tile), state)
+                y[tile], state = data.C[tile].mT @ states, states[-1].clone()
     if inputs.D is not None:
         y.addcmul_(data.x, inputs.D.to(data.dtype).reshape(data.groups, 1, -1))
     if inputs.z is not None:
@@ -166,23 +164,23 @@ def backward(
     for lanes in data.blocks:
         d_state = d_leaving[lanes]
         for leg in reversed(range(len(data.legs))):
-            places, starts = [(stretch, lanes) for stretch in data.legs[leg]], [leg_states[leg, lanes]]
-            for place in places[:-1]:
-                starts.append(data.after(place, starts[-1]))
-            for place, start in zip(places[::-1], starts[::-1], strict=True):
-                decays = data.decays(place)
-                states = data.walk(place, decays, start)
+            tiles, starts = [(stretch, lanes) for stretch in data.legs[leg]], [leg_states[leg, lanes]]
+            for tile in tiles[:-1]:
+                starts.append(data.after(tile, starts[-1]))
+            for tile, start in zip(tiles[::-1], starts[::-1], strict=True):
+                decays = data.decays(tile)
+                states = data.walk(tile, decays, start)
                 if z is not None:
-                    y[place] = data.C[place].mT @ states
-                dC[place] = dy[place] @ states.mT
-                d_states, d_state = data.walk_back(place, decays, dy, d_state)
-                dB[place] = data.written[place] @ d_states.mT
-                d_written[place] = data.B[place].mT @ d_states
+                    y[tile] = data.C[tile].mT @ states
+                dC[tile] = dy[tile] @ states.mT
+                d_states, d_state = data.walk_back(tile, decays, dy, d_state)
+                dB[tile] = data.written[tile] @ d_states.mT
+                d_written[tile] = data.B[tile].mT @ d_states
                 d_log_decays = d_states.mul_(decays.whole)
                 d_log_decays[0].mul_(start)
                 d_log_decays[1:].mul_(states[:-1])
-                d_steps[place] = torch.mul(d_log_decays, data.A, out=states).sum(3, keepdim=True)
-                dA += d_log_decays.mul_(data.steps[place]).sum((0, 1))
+                d_steps[tile] = torch.mul(d_log_decays, data.A, out=states).sum(3, keepdim=True)
+                dA += d_log_decays.mul_(data.steps[tile]).sum((0, 1))
 
     slopes = data.channels(step_slopes(inputs.dt, inputs.dt_bias, options, data.dtype))
     d_steps.addcmul_(d_written, data.x).mul_(slopes)

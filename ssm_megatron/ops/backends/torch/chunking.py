@@ -13,7 +13,7 @@ from ssm_megatron.parallel.transitions import Decay
 
 
 class Chunking:
-    """K chunks of Q tokens. A chunk never crosses a segment's end; its unused places hold zeros."""
+    """K chunks of Q tokens. A chunk never crosses a segment's end; its unused entries hold zeros."""
 
     def __init__(self, segments: Segments, size: int, device: torch.device) -> None:
         chunks = Chunks(segments, size)
@@ -36,16 +36,16 @@ class Chunking:
         self.in_order = segments.whole_rows or (segments.equal_pieces > 0 and segments.longest % size == 0)
         if not self.in_order:
             positions = chunks.start[:, None] + np.arange(size)
-            chunk, place = np.nonzero(positions < chunks.end[:, None])
-            self.places = (device_table(chunk, device), device_table(place, device))
-            self.tokens = (device_table(chunks.row[chunk], device), device_table(positions[chunk, place], device))
+            chunk, index = np.nonzero(positions < chunks.end[:, None])
+            self.indices = (device_table(chunk, device), device_table(index, device))
+            self.tokens = (device_table(chunks.row[chunk], device), device_table(positions[chunk, index], device))
 
     def rows(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
         """[B,L,...] to [K,Q,...], which may be a view."""
         rest = tokens.shape[2:]
         if not self.in_order:
             by_chunk = tokens.new_zeros(self.count, self.size, *rest)
-            by_chunk[self.places] = tokens[self.tokens]
+            by_chunk[self.indices] = tokens[self.tokens]
             return by_chunk.to(dtype)
         if padding := self.count // self.segments.rows * self.size - self.segments.length:
             tokens = F.pad(tokens, (0, 0) * len(rest) + (0, padding))
@@ -57,7 +57,7 @@ class Chunking:
         if self.in_order:
             return by_chunk.to(dtype).reshape(shape[0], -1, *shape[2:])[:, : shape[1]].contiguous()
         tokens = by_chunk.new_zeros(shape, dtype=dtype)
-        tokens[self.tokens] = by_chunk[self.places].to(dtype)
+        tokens[self.tokens] = by_chunk[self.indices].to(dtype)
         return tokens
 
     def sum_by_segment(self, values: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class Chunking:
 class Carry:
     """A state that passes through each segment's chunks, each of which does `state = decay * state + added`.
 
-    The caller fills `added` [K,...]. It lies one place along from the result, so the states take no second array.
+    The caller fills `added` [K,...]. It lies one chunk along from the result, so the states take no second array.
     """
 
     def __init__(self, chunks: Chunking, decay: Decay, shape: Sequence[int], reverse: bool = False) -> None:

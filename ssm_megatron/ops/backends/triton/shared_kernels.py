@@ -93,20 +93,20 @@ def gather(pointer, index, mask, SIZE: tl.constexpr):
 
 
 @helper
-def tile_pointers(pointer, first, token_stride, places, channels):
-    """Tokens `first + places`. Only the tile's origin needs 64 bits, which saves many registers."""
-    return pointer + tl.cast(first, tl.int64) * token_stride + (places[:, None] * token_stride + channels[None, :])
+def tile_pointers(pointer, first, token_stride, index, channels):
+    """Tokens `first + index`. Only the tile's origin needs 64 bits, which saves many registers."""
+    return pointer + tl.cast(first, tl.int64) * token_stride + (index[:, None] * token_stride + channels[None, :])
 
 
 @helper
-def load_tile(pointer, first, token_stride, places, channels, mask):
-    return tl.load(tile_pointers(pointer, first, token_stride, places, channels), mask=mask, other=0.0)
+def load_tile(pointer, first, token_stride, index, channels, mask):
+    return tl.load(tile_pointers(pointer, first, token_stride, index, channels), mask=mask, other=0.0)
 
 
 @helper
-def store_tile(pointer, first, token_stride, places, channels, mask, values):
+def store_tile(pointer, first, token_stride, index, channels, mask, values):
     values = rounded(values, pointer.dtype.element_ty)
-    tl.store(tile_pointers(pointer, first, token_stride, places, channels), values, mask=mask)
+    tl.store(tile_pointers(pointer, first, token_stride, index, channels), values, mask=mask)
 
 
 @helper
@@ -184,7 +184,7 @@ def step_sizes(raw, valid, dt_min, dt_max, SOFTPLUS: tl.constexpr):
 @helper
 def sums_from_each_on(values):
     if ASCEND:  # it scans in one direction only
-        place = tl.arange(0, values.shape[1])
-        return matmul(values, tl.where(place[:, None] >= place[None, :], 1.0, 0.0), tl.float32, "ieee")
+        index = tl.arange(0, values.shape[1])
+        return matmul(values, tl.where(index[:, None] >= index[None, :], 1.0, 0.0), tl.float32, "ieee")
     else:
         return tl.cumsum(values, 1, reverse=True)

@@ -23,9 +23,9 @@ from ssm_megatron.ops.conv.triton.tiled_kernels import channel_block, inputs_fro
 
 
 @helper
-def _wide(place):
+def _wide(index):
     """For addresses. Runs lie further apart than the tokens of a tile, whose offsets are 32-bit."""
-    return place.to(tl.int64)
+    return index.to(tl.int64)
 
 
 @helper
@@ -40,24 +40,24 @@ def _parameters(weight, bias, c, C: tl.constexpr, W: tl.constexpr):
 
 
 @helper
-def _window_before(x, x_token, entering, segment, start, end, first, place, c, C: tl.constexpr, W: tl.constexpr):
+def _window_before(x, x_token, entering, segment, start, end, first, index, c, C: tl.constexpr, W: tl.constexpr):
     """W tiles, of which the oldest is there only to be pushed out."""
-    window = (tl.zeros([place.shape[0], c.shape[0]], tl.float32),)
+    window = (tl.zeros([index.shape[0], c.shape[0]], tl.float32),)
     for tap in tl.static_range(W - 1):
         source = first + (tap - (W - 1))
         window = window + (
-            inputs_from(x, x_token, entering, segment, start, end, source, _wide(place), c, (c < C)[None, :], C, W),
+            inputs_from(x, x_token, entering, segment, start, end, source, _wide(index), c, (c < C)[None, :], C, W),
         )
     return window
 
 
 @helper
-def _loaded(pointer, token_stride, first, end, place, c, C: tl.constexpr, COUNT: tl.constexpr):
+def _loaded(pointer, token_stride, first, end, index, c, C: tl.constexpr, COUNT: tl.constexpr):
     """The next COUNT tokens of each run, in flight together."""
     tiles = ()
     for step in tl.static_range(COUNT):
-        mask = tile_mask(place < end - first - step, c, C)
-        tiles = tiles + (load_tile(pointer, first + step, token_stride, _wide(place), c, mask),)
+        mask = tile_mask(index < end - first - step, c, C)
+        tiles = tiles + (load_tile(pointer, first + step, token_stride, _wide(index), c, mask),)
     return tiles
 
 
@@ -88,18 +88,18 @@ def slide_forward(
     chunk, c = channel_block(first_program, C, BLOCK_C)
     row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
     start, end = segment_bounds(table, chunk)
-    x, y, place = x + row * x_row, y + row * y_row, tl.arange(0, RUNS) * run
+    x, y, index = x + row * x_row, y + row * y_row, tl.arange(0, RUNS) * run
     taps, offset = _parameters(weight, bias, c, C, W)
-    window = _window_before(x, x_token, entering, segment, start, end, chunk_start, place, c, C, W)
+    window = _window_before(x, x_token, entering, segment, start, end, chunk_start, index, c, C, W)
     for first in range(bound(chunk_start), bound(tl.minimum(chunk_start + run, chunk_end)), UNROLL):
-        inputs = _loaded(x, x_token, first, chunk_end, place, c, C, UNROLL)
+        inputs = _loaded(x, x_token, first, chunk_end, index, c, C, UNROLL)
         for step in tl.static_range(UNROLL):
             window = _pushed(window, inputs[step].to(tl.float32), W)
             out = _filtered(window, taps, offset, W)
             if SILU:
                 out *= sigmoid(out)
-            own = tile_mask(place < chunk_end - first - step, c, C)
-            store_tile(y, first + step, y_token, _wide(place), c, own, out)
+            own = tile_mask(index < chunk_end - first - step, c, C)
+            store_tile(y, first + step, y_token, _wide(index), c, own, out)
 
 
 @helper
@@ -129,34 +129,34 @@ def slide_backward(
     chunk, c = channel_block(first_program, C, BLOCK_C)
     row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
     start, end = segment_bounds(table, chunk)
-    x, dy, dx, place = x + row * x_row, dy + row * dy_row, dx + row * dx_row, tl.arange(0, RUNS) * run
+    x, dy, dx, index = x + row * x_row, dy + row * dy_row, dx + row * dx_row, tl.arange(0, RUNS) * run
     taps, offset = _parameters(weight, bias, c, C, W)
-    window = _window_before(x, x_token, entering, segment, start, end, chunk_start, place, c, C, W)
+    window = _window_before(x, x_token, entering, segment, start, end, chunk_start, index, c, C, W)
     d_window = ()
     for _ in tl.static_range(W):
         d_window = d_window + (window[0],)
     d_taps = d_window + (window[0],)
 
     # These tokens complete the inputs before the run, which are its own only if they are the entering state.
-    leading = _loaded(x, x_token, chunk_start, end, place, c, C, W - 1)
-    d_leading = _loaded(dy, dy_token, chunk_start, end, place, c, C, W - 1)
+    leading = _loaded(x, x_token, chunk_start, end, index, c, C, W - 1)
+    d_leading = _loaded(dy, dy_token, chunk_start, end, index, c, C, W - 1)
     for step in tl.static_range(W - 1):
-        own = within(chunk_start + place, start, start + 1, (c < C)[None, :])
+        own = within(chunk_start + index, start, start + 1, (c < C)[None, :])
         window, d_window, d_input, d_taps = _step_back(
             window, d_window, leading[step], d_leading[step], taps, offset, d_taps, own, SILU, W
         )
         if entering is not None:
-            store_tile(d_entering, segment * (W - 1) + step, C, place * 0, c, own, d_input)
+            store_tile(d_entering, segment * (W - 1) + step, C, index * 0, c, own, d_input)
 
     for first in range(bound(chunk_start), bound(tl.minimum(chunk_start + run, chunk_end)), UNROLL):
-        inputs = _loaded(x, x_token, first + (W - 1), end, place, c, C, UNROLL)
-        d_outs = _loaded(dy, dy_token, first + (W - 1), end, place, c, C, UNROLL)
+        inputs = _loaded(x, x_token, first + (W - 1), end, index, c, C, UNROLL)
+        d_outs = _loaded(dy, dy_token, first + (W - 1), end, index, c, C, UNROLL)
         for step in tl.static_range(UNROLL):
             window, d_window, d_input, d_taps = _step_back(
                 window, d_window, inputs[step], d_outs[step], taps, offset, d_taps, True, SILU, W
             )
-            in_run = tile_mask(place < chunk_end - first - step, c, C)
-            store_tile(dx, first + step, dx_token, _wide(place), c, in_run, d_input)
+            in_run = tile_mask(index < chunk_end - first - step, c, C)
+            store_tile(dx, first + step, dx_token, _wide(index), c, in_run, d_input)
 
-    for index in tl.static_range(W + 1):
-        tl.store(sums + (chunk * (W + 1) + index) * C + c, tl.sum(d_taps[index], 0), mask=c < C)
+    for tap in tl.static_range(W + 1):
+        tl.store(sums + (chunk * (W + 1) + tap) * C + c, tl.sum(d_taps[tap], 0), mask=c < C)

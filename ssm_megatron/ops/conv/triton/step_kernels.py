@@ -10,7 +10,7 @@ from ssm_megatron.ops.backends.triton.slot_kernels import floats, put, slot_of
 
 @triton.jit(do_not_specialize=["slot_count", "token"])
 def conv_step(
-    state, state_slot, state_place, state_channel,
+    state, state_slot, state_token, state_channel,
     x, x_row, x_channel,
     y, y_row,
     weight, bias, positions, token, slots, slot_count, first_program,
@@ -27,23 +27,23 @@ def conv_step(
     total = current * gather(weight, taps + (W - 1), inside, C // PER_FILTER * W).to(tl.float32)
 
     if CAPACITY > 0:
-        newest = CAPACITY - 1  # the place for this token
+        newest = CAPACITY - 1  # this token's index
         if positions is not None:
             newest = ((tl.load(positions + row).to(tl.int32) + token) % CAPACITY + CAPACITY) % CAPACITY
         for start in range(0, CAPACITY, TILE):
-            places = start + tl.arange(0, TILE)
-            pointers = own + places[:, None] * state_place + channels[None, :] * state_channel
-            held = (places < CAPACITY)[:, None] & inside[None, :]
+            index = start + tl.arange(0, TILE)
+            pointers = own + index[:, None] * state_token + channels[None, :] * state_channel
+            held = (index < CAPACITY)[:, None] & inside[None, :]
             old = floats(pointers, held)
-            age = CAPACITY - places if positions is None else (newest - 1 - places + 2 * CAPACITY) % CAPACITY + 1
+            age = CAPACITY - index if positions is None else (newest - 1 - index + 2 * CAPACITY) % CAPACITY + 1
             met = held & (age < W)[:, None]
             factors = gather(weight, taps[None, :] + (W - 1 - age)[:, None], met, C // PER_FILTER * W).to(tl.float32)
             total += tl.sum(tl.where(met, old * factors, 0.0), 0)
             if positions is None:
                 if active:
-                    put(pointers - state_place, old, held & (places > 0)[:, None])
+                    put(pointers - state_token, old, held & (index > 0)[:, None])
         if active:
-            put(own + newest * state_place + channels * state_channel, current, inside)
+            put(own + newest * state_token + channels * state_channel, current, inside)
 
     if bias is not None:
         total += floats(bias + channels, inside)

@@ -29,12 +29,12 @@ def within(tokens, start, end, channel_mask):
 
 
 @helper
-def inputs_from(x, x_token, entering, segment, start, end, first, place, c, ours, C: tl.constexpr, W: tl.constexpr):
+def inputs_from(x, x_token, entering, segment, start, end, first, index, c, ours, C: tl.constexpr, W: tl.constexpr):
     """The inputs from token `first` on. Those before the segment's start come from its entering state."""
-    values = load_tile(x, first, x_token, place, c, within(first + place, start, end, ours)).to(tl.float32)
+    values = load_tile(x, first, x_token, index, c, within(first + index, start, end, ours)).to(tl.float32)
     if entering is not None:
-        in_state = within(first + place, start - (W - 1), start, ours)
-        values += load_tile(entering, (segment + 1) * (W - 1) + first - start, C, place, c, in_state).to(tl.float32)
+        in_state = within(first + index, start - (W - 1), start, ours)
+        values += load_tile(entering, (segment + 1) * (W - 1) + first - start, C, index, c, in_state).to(tl.float32)
     return values
 
 
@@ -46,16 +46,16 @@ def tap_of(weight, tap, c, C, W: tl.constexpr):
 # fmt: off
 @helper
 def _convolve(
-    x, x_token, weight, bias, entering, segment, start, end, first, place, c,
+    x, x_token, weight, bias, entering, segment, start, end, first, index, c,
     C: tl.constexpr, W: tl.constexpr,
 ):
     # fmt: on
-    total = tl.zeros([place.shape[0], c.shape[0]], tl.float32)
+    total = tl.zeros([index.shape[0], c.shape[0]], tl.float32)
     if bias is not None:
         total += tl.load(bias + c, mask=c < C, other=0.0).to(tl.float32)[None, :]
     for tap in range(W):
         source = first + (tap - (W - 1))
-        shifted = inputs_from(x, x_token, entering, segment, start, end, source, place, c, (c < C)[None, :], C, W)
+        shifted = inputs_from(x, x_token, entering, segment, start, end, source, index, c, (c < C)[None, :], C, W)
         total += shifted * tap_of(weight, tap, c, C, W)
     return total
 
@@ -73,16 +73,16 @@ def conv_forward(
     row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
     start, end = segment_bounds(table, chunk)
     x += row * x_row
-    place = tl.arange(0, TILE)
+    index = tl.arange(0, TILE)
     for first in tl.range(bound(chunk_start), bound(chunk_end), TILE, disable_licm=True):
-        tokens = first + place
+        tokens = first + index
         in_chunk = within(tokens, start, chunk_end, (c < C)[None, :])
-        out = _convolve(x, x_token, weight, bias, entering, segment, start, end, first, place, c, C, W)
+        out = _convolve(x, x_token, weight, bias, entering, segment, start, end, first, index, c, C, W)
         if SILU:
             out, slope = silu_and_slope(out)
             if dy is not None:
-                out = slope * load_tile(dy + row * dy_row, first, dy_token, place, c, in_chunk).to(tl.float32)
-        store_tile(y + row * y_row, first, y_token, place, c, in_chunk, out)
+                out = slope * load_tile(dy + row * dy_row, first, dy_token, index, c, in_chunk).to(tl.float32)
+        store_tile(y + row * y_row, first, y_token, index, c, in_chunk, out)
 
 
 # fmt: off
@@ -95,7 +95,7 @@ def conv_backward(
     # fmt: on
     """Walks input positions, the entering state's included. `sums` [chunks,W+1,C] takes d_weight, then d_bias.
 
-    Without BLOCK_W, d_weight is added to `sums` tile by tile. No two programs add to the same place.
+    Without BLOCK_W, d_weight is added to `sums` tile by tile. No two programs add to the same address.
     """
     chunk, c = channel_block(first_program, C, BLOCK_C)
     row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
@@ -105,18 +105,18 @@ def conv_backward(
         taps = tl.arange(0, BLOCK_W)
         d_weight = tl.zeros([BLOCK_W, BLOCK_C], tl.float32)
     d_bias = tl.zeros([BLOCK_C], tl.float32)
-    place = tl.arange(0, TILE)
+    index = tl.arange(0, TILE)
     for first in tl.range(bound(chunk_start), bound(chunk_end), TILE, disable_licm=True):
-        tokens = first + place
+        tokens = first + index
         in_chunk = within(tokens, start, chunk_end, (c < C)[None, :])
-        inputs = inputs_from(x, x_token, entering, segment, start, end, first, place, c, (c < C)[None, :], C, W)
+        inputs = inputs_from(x, x_token, entering, segment, start, end, first, index, c, (c < C)[None, :], C, W)
         d_inputs = tl.zeros([TILE, BLOCK_C], tl.float32)
         for tap in range(W):
             reader = first + (W - 1 - tap)
-            reading = within(reader + place, start, end, (c < C)[None, :]) & (tokens < chunk_end)[:, None]
-            d_out = load_tile(dy + row * dy_row, reader, dy_token, place, c, reading).to(tl.float32)
+            reading = within(reader + index, start, end, (c < C)[None, :]) & (tokens < chunk_end)[:, None]
+            d_out = load_tile(dy + row * dy_row, reader, dy_token, index, c, reading).to(tl.float32)
             if SILU:
-                out = _convolve(x, x_token, weight, bias, entering, segment, start, end, reader, place, c, C, W)
+                out = _convolve(x, x_token, weight, bias, entering, segment, start, end, reader, index, c, C, W)
                 d_out *= silu_and_slope(out)[1]
             d_inputs += d_out * tap_of(weight, tap, c, C, W)
             if BLOCK_W is None:
@@ -125,10 +125,10 @@ def conv_backward(
                 d_weight += tl.where(taps[:, None] == tap, tl.sum(d_out * inputs, 0)[None, :], 0.0)
             if tap == W - 1:
                 d_bias += tl.sum(d_out, 0)
-        store_tile(dx + row * dx_row, first, dx_token, place, c, in_chunk, d_inputs)
+        store_tile(dx + row * dx_row, first, dx_token, index, c, in_chunk, d_inputs)
         if entering is not None:
             in_state = tile_mask((tokens < start) & (tokens < chunk_end), c, C)
-            store_tile(d_entering, (segment + 1) * (W - 1) + first - start, C, place, c, in_state, d_inputs)
+            store_tile(d_entering, (segment + 1) * (W - 1) + first - start, C, index, c, in_state, d_inputs)
 
     sums += chunk * (W + 1) * C
     if BLOCK_W is not None:

@@ -26,10 +26,10 @@ def tabulate_toeplitz(
     weight, blocks, W: tl.constexpr, REVERSE: tl.constexpr, SHIFTS: tl.constexpr, TILE: tl.constexpr, first_program
 ):
     """`blocks` is [groups,SHIFTS,TILE,TILE]. The inputs start W-1 tokens before the outputs, or in REVERSE at them."""
-    program, place = program_index(first_program), tl.arange(0, TILE)
-    ahead = program % SHIFTS * TILE + place[None, :] - place[:, None]
+    program, index = program_index(first_program), tl.arange(0, TILE)
+    ahead = program % SHIFTS * TILE + index[None, :] - index[:, None]
     taps = gather(weight + program // SHIFTS * W, W - 1 - ahead if REVERSE else ahead, (ahead >= 0) & (ahead < W), W)
-    entries = blocks + program.to(tl.int64) * (TILE * TILE) + (place[:, None] * TILE + place[None, :])
+    entries = blocks + program.to(tl.int64) * (TILE * TILE) + (index[:, None] * TILE + index[None, :])
     tl.store(entries, rounded(taps, blocks.dtype.element_ty))
 
 
@@ -39,31 +39,31 @@ def _position(
     program, C: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, RUNS: tl.constexpr, BLOCK_C: tl.constexpr
 ):
     # fmt: on
-    """Chunk and group. Then, for a tile, each token's place, each channel, and which of those belong to the group."""
+    """Chunk and group. Then, for a tile, each token's index, each channel, and which of those belong to the group."""
     blocks: tl.constexpr = (WIDTH + BLOCK_C - 1) // BLOCK_C
     per_chunk: tl.constexpr = C // WIDTH * blocks
-    group, place, columns = program % per_chunk // blocks, tl.arange(0, TILE)[:, None], tl.arange(0, RUNS * BLOCK_C)
+    group, index, columns = program % per_chunk // blocks, tl.arange(0, TILE)[:, None], tl.arange(0, RUNS * BLOCK_C)
     if RUNS > 1:
-        place, columns = place + (columns // BLOCK_C * TILE)[None, :], columns % BLOCK_C
+        index, columns = index + (columns // BLOCK_C * TILE)[None, :], columns % BLOCK_C
     within = (program % blocks * BLOCK_C + columns)[None, :]
-    return (program // per_chunk).to(tl.int64), group, place, group * WIDTH + within, within < WIDTH
+    return (program // per_chunk).to(tl.int64), group, index, group * WIDTH + within, within < WIDTH
 
 
 @helper
-def _between(pointer, token_stride, first, start, end, place, c, ours):
+def _between(pointer, token_stride, first, start, end, index, c, ours):
     """Pointers to the tile from token `first` on, and a mask of the tokens from `start` to `end`."""
-    offsets = (place.to(tl.int64) if place.shape[1] > 1 else place) * token_stride + c
+    offsets = (index.to(tl.int64) if index.shape[1] > 1 else index) * token_stride + c
     pointers = pointer + tl.cast(first, tl.int64) * token_stride + offsets
-    return pointers, (first + place >= start) & (first + place < end) & ours
+    return pointers, (first + index >= start) & (first + index < end) & ours
 
 
 @helper
-def _inputs(x, x_token, entering, segment, first, start, end, place, c, ours, C: tl.constexpr, W: tl.constexpr):
+def _inputs(x, x_token, entering, segment, first, start, end, index, c, ours, C: tl.constexpr, W: tl.constexpr):
     """Those before the segment's start come from its entering state."""
-    pointers, mask = _between(x, x_token, first, start, end, place, c, ours)
+    pointers, mask = _between(x, x_token, first, start, end, index, c, ours)
     values = tl.load(pointers, mask, 0.0)
     if entering is not None:
-        pointers, mask = _between(entering + (segment + 1) * ((W - 1) * C), C, first - start, 1 - W, 0, place, c, ours)
+        pointers, mask = _between(entering + (segment + 1) * ((W - 1) * C), C, first - start, 1 - W, 0, index, c, ours)
         values = values.to(tl.float32) + tl.load(pointers, mask, 0.0).to(tl.float32)
     return values
 
@@ -81,7 +81,7 @@ def wide_conv_outputs(
 
     In REVERSE it takes that gradient to dx. Chunks then cover the entering state too, and fill `d_entering`.
     """
-    chunk, group, place, c, ours = _position(program_index(first_program), C, WIDTH, TILE, RUNS, BLOCK_C)
+    chunk, group, index, c, ours = _position(program_index(first_program), C, WIDTH, TILE, RUNS, BLOCK_C)
     row, first, chunk_end, segment = chunk_bounds(table, chunk)
     start, end = segment_bounds(table, chunk)
     side = tl.arange(0, TILE)
@@ -89,22 +89,22 @@ def wide_conv_outputs(
     out = tl.zeros([TILE, RUNS * BLOCK_C], tl.float32)
     for shift in tl.range(0, SHIFTS * TILE, TILE, num_stages=STAGES):
         source = first + (shift if REVERSE else shift - (W - 1))
-        inputs = _inputs(x + row * x_row, x_token, entering, segment, source, start, end, place, c, ours, C, W)
+        inputs = _inputs(x + row * x_row, x_token, entering, segment, source, start, end, index, c, ours, C, W)
         out += matmul(tl.load(blocks + shift * TILE + (side[:, None] * TILE + side[None, :])), inputs, DTYPE, PRECISION)
     if bias is not None:
         out += tl.load(bias + c, ours, 0.0).to(tl.float32)
     if SILU:
         out, slope = silu_and_slope(out)
     if dy is not None:
-        pointers, mask = _between(dy + row * dy_row, dy_token, first, start, chunk_end, place, c, ours)
+        pointers, mask = _between(dy + row * dy_row, dy_token, first, start, chunk_end, index, c, ours)
         out = tl.load(pointers, mask, 0.0).to(tl.float32)
         if SILU:
             out *= slope
-    pointers, mask = _between(y + row * y_row, y_token, first, start, chunk_end, place, c, ours)
+    pointers, mask = _between(y + row * y_row, y_token, first, start, chunk_end, index, c, ours)
     tl.store(pointers, rounded(out, y.dtype.element_ty), mask)
     if d_entering is not None:
         d_entering += (segment + 1) * ((W - 1) * C)
-        pointers, mask = _between(d_entering, C, first - start, 1 - W, 0, place, c, ours)
+        pointers, mask = _between(d_entering, C, first - start, 1 - W, 0, index, c, ours)
         tl.store(pointers, rounded(out, d_entering.dtype.element_ty), mask)
 
 
@@ -122,15 +122,15 @@ def wide_conv_products(
     Shifts vary fastest, since they share their tokens in the cache.
     """
     program, shift = program_index(first_program) // SHIFTS, program_index(first_program) % SHIFTS * TILE
-    walker, _group, place, c, ours = _position(program, C, WIDTH, TILE, RUNS, BLOCK_C)
+    walker, _group, index, c, ours = _position(program, C, WIDTH, TILE, RUNS, BLOCK_C)
     total, side = tl.zeros([TILE, TILE], tl.float32), tl.arange(0, TILE)
     for chunk in range(bound(walker.to(tl.int32)), bound(chunks), bound(walkers)):
         row, chunk_start, chunk_end, segment = chunk_bounds(table, chunk)
         start, end = segment_bounds(table, chunk)
         for first in tl.range(bound(chunk_start), bound(chunk_end), RUNS * TILE, num_stages=STAGES):
             source = shift + (first - (W - 1))
-            inputs = _inputs(x + row * x_row, x_token, entering, segment, source, start, end, place, c, ours, C, W)
-            pointers, mask = _between(dy + row * dy_row, dy_token, first, start, chunk_end, place, c, ours)
+            inputs = _inputs(x + row * x_row, x_token, entering, segment, source, start, end, index, c, ours, C, W)
+            pointers, mask = _between(dy + row * dy_row, dy_token, first, start, chunk_end, index, c, ours)
             total += matmul(tl.load(pointers, mask, 0.0), tl.trans(inputs), DTYPE, PRECISION)
     products += program.to(tl.int64) * (TILE * SHIFTS * TILE) + shift
     tl.store(products + (side[:, None] * (SHIFTS * TILE) + side[None, :]), total)

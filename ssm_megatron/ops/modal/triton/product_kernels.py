@@ -49,7 +49,7 @@ def tabulate_powers(
 
 @helper
 def _position(first_program, table, chunks, C: tl.constexpr, BLOCK_C: tl.constexpr):
-    """The program's place among those of its channels, and these. Then each lane's chunk, row, start and size."""
+    """The program's index among those of its channels, and these. Then each lane's chunk, row, start and size."""
     blocks: tl.constexpr = (C + BLOCK_C - 1) // BLOCK_C
     bundle, block = program_index(first_program) // blocks, program_index(first_program) % blocks
     lanes = bundle * LANES + tl.arange(0, LANES)

@@ -21,14 +21,14 @@ def norm_forward(
     # fmt: on
     program = program_index(first_program)
     group = program % groups
-    first, place = (program // groups).to(tl.int64) * TILE, tl.arange(0, TILE)
-    valid, inside = first + place < count, tl.arange(0, BLOCK_C) < WIDTH
+    first, index = (program // groups).to(tl.int64) * TILE, tl.arange(0, TILE)
+    valid, inside = first + index < count, tl.arange(0, BLOCK_C) < WIDTH
     c = group * WIDTH + tl.arange(0, BLOCK_C)
-    slots, mask = (first + place) * groups + group, valid[:, None] & inside[None, :]
+    slots, mask = (first + index) * groups + group, valid[:, None] & inside[None, :]
 
-    values = load_tile(x, first, x_token, place, c, mask).to(tl.float32)
+    values = load_tile(x, first, x_token, index, c, mask).to(tl.float32)
     if z is not None:
-        gate, _ = silu_and_slope(load_tile(z, first, z_token, place, c, mask).to(tl.float32))
+        gate, _ = silu_and_slope(load_tile(z, first, z_token, index, c, mask).to(tl.float32))
         if GATE_FIRST:
             values *= gate
     squares = tl.load(sums + slots, mask=valid, other=0.0) if SUMS_GIVEN else tl.sum(values * values, 1)
@@ -42,7 +42,7 @@ def norm_forward(
             out += tl.load(bias + c, mask=inside, other=0.0).to(tl.float32)[None, :]
         if z is not None and not GATE_FIRST:
             out *= gate
-        store_tile(y, first, groups * WIDTH, place, c, mask, out)
+        store_tile(y, first, groups * WIDTH, index, c, mask, out)
 
 
 # fmt: off
@@ -62,16 +62,16 @@ def norm_backward(
     weight_sum, bias_sum = tl.zeros([TILE, BLOCK_C], tl.float32), tl.zeros([TILE, BLOCK_C], tl.float32)
 
     for tile in range(bound(walker), bound(tl.cdiv(count, TILE)), bound(walkers)):
-        first, place = tl.cast(tile, tl.int64) * TILE, tl.arange(0, TILE)
-        valid, slots = first + place < count, (first + place) * groups + group
+        first, index = tl.cast(tile, tl.int64) * TILE, tl.arange(0, TILE)
+        valid, slots = first + index < count, (first + index) * groups + group
         mask = valid[:, None] & inside[None, :]
         scale = tl.load(inverse_rms + slots, mask=valid, other=0.0)[:, None]
         gain = tl.load(weight + c, mask=inside, other=0.0).to(tl.float32)[None, :]
-        values = load_tile(x, first, x_token, place, c, mask).to(tl.float32)
-        d_out = load_tile(dy, first, dy_token, place, c, mask).to(tl.float32)
+        values = load_tile(x, first, x_token, index, c, mask).to(tl.float32)
+        d_out = load_tile(dy, first, dy_token, index, c, mask).to(tl.float32)
         normed = values * scale
         if z is not None:
-            gate, slope = silu_and_slope(load_tile(z, first, z_token, place, c, mask).to(tl.float32))
+            gate, slope = silu_and_slope(load_tile(z, first, z_token, index, c, mask).to(tl.float32))
             if GATE_FIRST:
                 normed *= gate
             else:
@@ -79,7 +79,7 @@ def norm_backward(
                     out = normed * gain
                     if bias is not None:
                         out += tl.load(bias + c, mask=inside, other=0.0).to(tl.float32)[None, :]
-                    store_tile(dz, first, dz_token, place, c, mask, d_out * out * slope)
+                    store_tile(dz, first, dz_token, index, c, mask, d_out * out * slope)
                 d_out *= gate
         aligned = tl.load(sums + slots, mask=valid, other=0.0) if SUMS_GIVEN else tl.sum(d_out * gain * normed, 1)
         if SUMS_ONLY:
@@ -89,9 +89,9 @@ def norm_backward(
             bias_sum += d_out
             d_values = (d_out * gain - normed * (aligned / group_size)[:, None]) * scale
             if z is not None and GATE_FIRST:
-                store_tile(dz, first, dz_token, place, c, mask, d_values * values * slope)
+                store_tile(dz, first, dz_token, index, c, mask, d_values * values * slope)
                 d_values *= gate
-            store_tile(dx, first, groups * WIDTH, place, c, mask, d_values)
+            store_tile(dx, first, groups * WIDTH, index, c, mask, d_values)
 
     if not SUMS_ONLY:
         tl.store(d_weight + walker * (groups * WIDTH) + c, tl.sum(weight_sum, 0), mask=inside)

@@ -41,12 +41,12 @@ def tabulate_keys(
     blocks: tl.constexpr = (N + KEYS - 1) // KEYS
     program = program_index(first_program).to(tl.int64)
     row, start, end, _ = chunk_bounds(tiles, program // (G * blocks))
-    place, own = tl.arange(0, TILE), program_index(first_program) % (G * blocks)
+    index, own = tl.arange(0, TILE), program_index(first_program) % (G * blocks)
     n = own % blocks * KEYS + tl.arange(0, KEYS)
-    mask = tile_mask(place < end - start, n, N)
-    entries = keys + program * (KEYS * 2 * TILE) + (tl.arange(0, KEYS)[:, None] * (2 * TILE) + place[None, :])
-    B_tile = load_tile(B + row * B_row + own // blocks * N, start, B_token, place, n, mask)
-    C_tile = load_tile(C + row * C_row + own // blocks * N, start, C_token, place, n, mask)
+    mask = tile_mask(index < end - start, n, N)
+    entries = keys + program * (KEYS * 2 * TILE) + (tl.arange(0, KEYS)[:, None] * (2 * TILE) + index[None, :])
+    B_tile = load_tile(B + row * B_row + own // blocks * N, start, B_token, index, n, mask)
+    C_tile = load_tile(C + row * C_row + own // blocks * N, start, C_token, index, n, mask)
     tl.store(entries, tl.trans(B_tile.to(tl.float32)))
     tl.store(entries + TILE, tl.trans(C_tile.to(tl.float32)))
 
@@ -219,9 +219,9 @@ def selective_gradients(
     d_skip, d_bias = tl.zeros(c.shape, tl.float32), tl.zeros(c.shape, tl.float32)
     for count in tl.range(bound(tiles), num_stages=1, disable_licm=True):
         tl.debug_barrier()
-        tile, place = tiles - 1 - count, tl.arange(0, TILE)
+        tile, index = tiles - 1 - count, tl.arange(0, TILE)
         first, entered = start + tile * TILE, states + (chunk + first_tile + tile) * (N * C)
-        inside = (place[:, None, None] < end - first) & valid
+        inside = (index[:, None, None] < end - first) & valid
         raw = load_tokens(dt + row * dt_row, first, dt_token, c, inside)
         values = load_tokens(x + row * x_row, first, x_token, c, inside)
         d_out = load_tokens(dy + row * dy_row, first, dy_token, c, inside)
@@ -249,9 +249,9 @@ def selective_gradients(
                 dC = _summed_into(dC, (found + added) * d_out, n, PRECISION)
                 dB = _summed_into(dB, d_left * written, n, PRECISION)
             columns = keys_before + tl.arange(0, KEYS)
-            exist = tile_mask(place < end - first, columns, N)
-            store_tile(d_keys, first, d_keys_token, place, columns, exist, dB)
-            store_tile(d_keys + N, first, d_keys_token, place, columns, exist, dC)
+            exist = tile_mask(index < end - first, columns, N)
+            store_tile(d_keys, first, d_keys_token, index, columns, exist, dB)
+            store_tile(d_keys + N, first, d_keys_token, index, columns, exist, dC)
 
         # Loading these again spares the loop their registers.
         raw = load_tokens(dt + row * dt_row, first, dt_token, c, inside)

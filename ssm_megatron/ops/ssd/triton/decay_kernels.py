@@ -24,13 +24,13 @@ STEPS, OPENING, CLOSING, RUNNING, REMAINDER = (tl.constexpr(row) for row in rang
 
 
 @helper
-def steps_of_heads(dt, dt_token, dt_bias, dt_min, dt_max, first, end, place, heads, H, SOFTPLUS: tl.constexpr):
+def steps_of_heads(dt, dt_token, dt_bias, dt_min, dt_max, first, end, index, heads, H, SOFTPLUS: tl.constexpr):
     """`step_sizes` as [heads,tokens]."""
-    raw = tl.trans(load_tile(dt, first, dt_token, place, heads, tile_mask(place < end - first, heads, H)))
+    raw = tl.trans(load_tile(dt, first, dt_token, index, heads, tile_mask(index < end - first, heads, H)))
     raw = raw.to(tl.float32)
     if dt_bias is not None:
         raw += tl.load(dt_bias + heads, mask=heads < H, other=0.0).to(tl.float32)[:, None]
-    return step_sizes(raw, (heads < H)[:, None] & (place < end - first)[None, :], dt_min, dt_max, SOFTPLUS)
+    return step_sizes(raw, (heads < H)[:, None] & (index < end - first)[None, :], dt_min, dt_max, SOFTPLUS)
 
 
 @helper
@@ -53,12 +53,12 @@ def tabulate_decays(
     """
     span, heads = span_and_heads(first_program, H, BLOCK_H)
     row, start, end, _ = chunk_bounds(spans, span)
-    place, inside = tl.arange(0, TILE), (heads < H)[:, None]
+    index, inside = tl.arange(0, TILE), (heads < H)[:, None]
     rates = tl.load(A + heads, mask=heads < H, other=0.0).to(tl.float32)[:, None] * LOG2_E
     coarse_before, fine_before = tl.zeros([BLOCK_H, 1], tl.float32), tl.zeros([BLOCK_H, 1], tl.float32)
     for offset in range(0, SPAN, TILE):
         steps, _slope = steps_of_heads(
-            dt + row * dt_row, dt_token, dt_bias, dt_min, dt_max, start + offset, end, place, heads, H, SOFTPLUS
+            dt + row * dt_row, dt_token, dt_bias, dt_min, dt_max, start + offset, end, index, heads, H, SOFTPLUS
         )
         log_decay = tl.where(steps * rates < -127, -127.0, steps * rates)
         coarse_terms = tl.floor(log_decay * 16 + 0.5) / 16
@@ -66,7 +66,7 @@ def tabulate_decays(
         coarse, fine = tl.cumsum(coarse_terms, 1), tl.cumsum(fine_terms, 1)
         coarse_total, fine_total = tl.sum(coarse_terms, 1)[:, None], tl.sum(fine_terms, 1)[:, None]
 
-        entries = decays + span * (H * ROWS * SPAN) + offset + (heads[:, None] * (ROWS * SPAN) + place[None, :])
+        entries = decays + span * (H * ROWS * SPAN) + offset + (heads[:, None] * (ROWS * SPAN) + index[None, :])
         tl.store(entries + STEPS * SPAN, steps, mask=inside)
         tl.store(entries + OPENING * SPAN, tl.exp2(coarse + fine), mask=inside)
         tl.store(entries + CLOSING * SPAN, tl.exp2((coarse_total - coarse) + (fine_total - fine)), mask=inside)
@@ -86,15 +86,15 @@ def tile_entry(decays, offset, H, ROWS: tl.constexpr, SPAN: tl.constexpr, TILE: 
 
 
 @helper
-def tabulated(entry, ROW: tl.constexpr, place, SPAN: tl.constexpr):
-    return tl.load(entry + ROW * SPAN + place)
+def tabulated(entry, ROW: tl.constexpr, index, SPAN: tl.constexpr):
+    return tl.load(entry + ROW * SPAN + index)
 
 
 @helper
-def from_span_start(entry, place, ROWS: tl.constexpr, SPAN: tl.constexpr):
-    log_decay = tabulated(entry, RUNNING, place, SPAN)
+def from_span_start(entry, index, ROWS: tl.constexpr, SPAN: tl.constexpr):
+    log_decay = tabulated(entry, RUNNING, index, SPAN)
     if ROWS > REMAINDER:
-        log_decay += tabulated(entry, REMAINDER, place, SPAN)
+        log_decay += tabulated(entry, REMAINDER, index, SPAN)
     return tl.exp2(log_decay)
 
 

@@ -67,18 +67,18 @@ def sum_score_gradients(
     span, group, first_member, last_member = _team(team, teams, G, H // G * blocks)
     row, start, end, _ = chunk_bounds(spans, span)
     writers, readers = quarter // 2 * HALF, (quarter + 1) // 2 * HALF
-    place, lanes = tl.arange(0, HALF), tl.arange(0, BLOCK_P)
-    writing, reading = place < end - start - writers, place < end - start - readers
-    j, i = (writers + place)[:, None], (readers + place)[None, :]
+    index, lanes = tl.arange(0, HALF), tl.arange(0, BLOCK_P)
+    writing, reading = index < end - start - writers, index < end - start - readers
+    j, i = (writers + index)[:, None], (readers + index)[None, :]
 
     scores = tl.zeros([HALF, HALF], tl.float32)
     for first in range(0, N, BLOCK_N):
         n, keys = first + tl.arange(0, BLOCK_N), group * N
-        B_tile = load_tile(B + row * B_row + keys, start + writers, B_token, place, n, tile_mask(writing, n, N))
-        C_tile = load_tile(C + row * C_row + keys, start + readers, C_token, place, n, tile_mask(reading, n, N))
+        B_tile = load_tile(B + row * B_row + keys, start + writers, B_token, index, n, tile_mask(writing, n, N))
+        C_tile = load_tile(C + row * C_row + keys, start + readers, C_token, index, n, tile_mask(reading, n, N))
         scores += matmul(B_tile, tl.trans(C_tile), DTYPE, PRECISION)
     scores = rounded(scores, DTYPE)
-    earlier = rounded(tl.where(writers + place[None, :] < readers + place[:, None], 1.0, 0.0), DTYPE)
+    earlier = rounded(tl.where(writers + index[None, :] < readers + index[:, None], 1.0, 0.0), DTYPE)
 
     starts_at = tl.where(quarter == 1, 2 * SPAN, writers)
     crosses_at = tl.where(quarter == 1, 2 * SPAN, SPAN) + readers
@@ -87,16 +87,16 @@ def sum_score_gradients(
         head, p = member // blocks, member % blocks * BLOCK_P + lanes
         entry = decays + (span * H + head) * (ROWS * SPAN)
         x_mask, dy_mask = tile_mask(writing, p, P), tile_mask(reading, p, P)
-        x_tile = load_tile(x + row * x_row + head * P, start + writers, x_token, place, p, x_mask)
-        dy_tile = load_tile(dy + row * dy_row + head * P, start + readers, dy_token, place, p, dy_mask)
+        x_tile = load_tile(x + row * x_row + head * P, start + writers, x_token, index, p, x_mask)
+        dy_tile = load_tile(dy + row * dy_row + head * P, start + readers, dy_token, index, p, dy_mask)
         steps = tabulated(entry, STEPS, j, SPAN)
         pairs = matmul(spare(x_tile), tl.trans(dy_tile), DTYPE, PRECISION) * between(entry, j, i, ROWS, SPAN)
         total += pairs * steps
         paths = pairs * scores.to(tl.float32)
         starting, from_earlier = tl.sum(paths, 1), matmul(spare(earlier, member), paths * steps, DTYPE, PRECISION)
-        sums = within + (span * H * blocks + member) * (3 * SPAN) + place
+        sums = within + (span * H * blocks + member) * (3 * SPAN) + index
         tl.store(sums + starts_at, starting)
-        tl.store(sums + crosses_at, tl.sum(tl.where(place[:, None] <= place[None, :], from_earlier, 0.0), 1))
+        tl.store(sums + crosses_at, tl.sum(tl.where(index[:, None] <= index[None, :], from_earlier, 0.0), 1))
         if dD is not None:
             if quarter != 1:
                 if PER_CHANNEL:
@@ -104,7 +104,7 @@ def sum_score_gradients(
                     skipped = tl.sum(tl.where(lanes[:, None] == lanes[None, :], skipped, 0.0), 1)
                     tl.store(dD + ((span * 2 + quarter // 2) * H + head) * P + p, skipped, mask=p < P)
                 else:
-                    own = tl.sum(tl.sum(tl.where(place[:, None] == place[None, :], pairs, 0.0), 1), 0)
+                    own = tl.sum(tl.sum(tl.where(index[:, None] == index[None, :], pairs, 0.0), 1), 0)
                     tl.store(dD + (span * 2 + quarter // 2) * (H * blocks) + member, own)
     tl.store(d_scores + team.to(tl.int64) * (SPAN * SPAN) + (j * SPAN + i), rounded(total, DTYPE))
 
@@ -128,38 +128,38 @@ def sum_key_gradients(
     team, part = program_index(first_program) // parts, program_index(first_program) % parts
     span, group, first_member, last_member = _team(team, teams, G, H // G * blocks)
     row, start, end, _ = chunk_bounds(spans, span)
-    place, n = tl.arange(0, SPAN), part * BLOCK_N + tl.arange(0, BLOCK_N)
-    valid = place < end - start
+    index, n = tl.arange(0, SPAN), part * BLOCK_N + tl.arange(0, BLOCK_N)
+    valid = index < end - start
     in_state = tile_mask(valid, n, N)
 
-    d_scores_tile = tl.load(d_scores + team.to(tl.int64) * (SPAN * SPAN) + (place[:, None] * SPAN + place[None, :]))
+    d_scores_tile = tl.load(d_scores + team.to(tl.int64) * (SPAN * SPAN) + (index[:, None] * SPAN + index[None, :]))
     if READERS:
-        d_scores_tile = tl.where(place[:, None] >= place[None, :], tl.trans(d_scores_tile), 0.0)
+        d_scores_tile = tl.where(index[:, None] >= index[None, :], tl.trans(d_scores_tile), 0.0)
     else:
-        d_scores_tile = tl.where(place[:, None] <= place[None, :], d_scores_tile, 0.0)
-    C_tile = load_tile(C + row * C_row + group * N, start, C_token, place, n, in_state)
+        d_scores_tile = tl.where(index[:, None] <= index[None, :], d_scores_tile, 0.0)
+    C_tile = load_tile(C + row * C_row + group * N, start, C_token, index, n, in_state)
     total = matmul(d_scores_tile, C_tile, DTYPE, PRECISION)
-    B_tile = load_tile(B + row * B_row + group * N, start, B_token, place, n, in_state)
+    B_tile = load_tile(B + row * B_row + group * N, start, B_token, index, n, in_state)
     for member in tl.range(bound(first_member), bound(last_member), num_stages=STAGES, disable_licm=True):
         head, p = member // blocks, member % blocks * BLOCK_P + tl.arange(0, BLOCK_P)
         entry = decays + (span * H + head) * (ROWS * SPAN)
-        decay = from_span_start(entry, place, ROWS, SPAN) if READERS else between(entry, place, SPAN - 1, ROWS, SPAN)
-        weights = decay if READERS else decay * tabulated(entry, STEPS, place, SPAN)
-        x_tile = load_tile(x + row * x_row + head * P, start, x_token, place, p, tile_mask(valid, p, P))
+        decay = from_span_start(entry, index, ROWS, SPAN) if READERS else between(entry, index, SPAN - 1, ROWS, SPAN)
+        weights = decay if READERS else decay * tabulated(entry, STEPS, index, SPAN)
+        x_tile = load_tile(x + row * x_row + head * P, start, x_token, index, p, tile_mask(valid, p, P))
         pointers, mask = state_tile(span_states, span * H + head, 1, p, n, P, N)
         through_state = matmul(x_tile, tl.load(pointers, mask=mask, other=0.0), DTYPE, PRECISION)
         total += through_state * weights[:, None]
         paths = tl.sum(through_state * B_tile.to(tl.float32), 1) * decay
-        tl.store(beyond + ((span * H * blocks + member) * parts + part) * SPAN + place, paths)
-    store_tile(dB + row * dB_row + (group * teams + team % teams) * N, start, dB_token, place, n, in_state, total)
+        tl.store(beyond + ((span * H * blocks + member) * parts + part) * SPAN + index, paths)
+    store_tile(dB + row * dB_row + (group * teams + team % teams) * N, start, dB_token, index, n, in_state, total)
 
 
 @helper
-def _over_parts(sums, heads, place, mask, PARTS: tl.constexpr, STRIDE: tl.constexpr):
+def _over_parts(sums, heads, index, mask, PARTS: tl.constexpr, STRIDE: tl.constexpr):
     """[heads,tokens], from a span's rows, of which each head has PARTS that lie STRIDE apart."""
-    total = tl.zeros([heads.shape[0], place.shape[0]], tl.float32)
+    total = tl.zeros([heads.shape[0], index.shape[0]], tl.float32)
     for part in range(PARTS):
-        total += tl.load(sums + part * STRIDE + (heads[:, None] * (PARTS * STRIDE) + place[None, :]), mask, 0.0)
+        total += tl.load(sums + part * STRIDE + (heads[:, None] * (PARTS * STRIDE) + index[None, :]), mask, 0.0)
     return total
 
 
@@ -176,10 +176,10 @@ def gather_step_gradients(
     """Makes d_dt from the sums of paths. `parameter_sums` [spans,2,H] takes dA and d_dt_bias."""
     span, heads = span_and_heads(first_program, H, BLOCK_H)
     row, start, end, _ = chunk_bounds(spans, span)
-    place, used = tl.arange(0, SPAN), heads < tl.where(end > start, H, 0)  # no walk has written an empty span's sums
+    index, used = tl.arange(0, SPAN), heads < tl.where(end > start, H, 0)  # no walk has written an empty span's sums
     inside = used[:, None]
     steps, slope = steps_of_heads(
-        dt + row * dt_row, dt_token, dt_bias, dt_min, dt_max, start, end, place, heads, H, SOFTPLUS
+        dt + row * dt_row, dt_token, dt_bias, dt_min, dt_max, start, end, index, heads, H, SOFTPLUS
     )
     within += span * (H * BLOCKS * 3 * SPAN)
     starting += span * (H * BLOCKS * PARTS * SPAN)
@@ -187,15 +187,15 @@ def gather_step_gradients(
     decays += span * (H * ROWS * SPAN)
     entries = decays + heads * (ROWS * SPAN)
 
-    has_previous, first_half = inside & (place >= 1)[None, :], (place < SPAN // 2)[None, :]
-    previous_steps = _over_parts(decays + STEPS * SPAN - 1, heads, place, has_previous, 1, ROWS * SPAN)
-    previous = _over_parts(starting - 1, heads, place, has_previous, BLOCKS * PARTS, SPAN)
+    has_previous, first_half = inside & (index >= 1)[None, :], (index < SPAN // 2)[None, :]
+    previous_steps = _over_parts(decays + STEPS * SPAN - 1, heads, index, has_previous, 1, ROWS * SPAN)
+    previous = _over_parts(starting - 1, heads, index, has_previous, BLOCKS * PARTS, SPAN)
     d_log_decay = tl.cumsum(previous * previous_steps, 1)
-    between_halves = _over_parts(within + 2 * SPAN, heads, place, inside, BLOCKS, 3 * SPAN)
-    previous = _over_parts(within + 2 * SPAN - 1, heads, place, has_previous, BLOCKS, 3 * SPAN)
+    between_halves = _over_parts(within + 2 * SPAN, heads, index, inside, BLOCKS, 3 * SPAN)
+    previous = _over_parts(within + 2 * SPAN - 1, heads, index, has_previous, BLOCKS, 3 * SPAN)
     d_log_decay += tl.where(first_half, tl.cumsum(previous * previous_steps, 1), between_halves)
-    d_log_decay += _over_parts(within + SPAN, heads, place, inside, BLOCKS, 3 * SPAN)
-    d_log_decay += sums_from_each_on(_over_parts(ending, heads, place, inside, BLOCKS * PARTS, SPAN))
+    d_log_decay += _over_parts(within + SPAN, heads, index, inside, BLOCKS, 3 * SPAN)
+    d_log_decay += sums_from_each_on(_over_parts(ending, heads, index, inside, BLOCKS * PARTS, SPAN))
     across = tl.zeros([BLOCK_H], tl.float32)
     for block in range(BLOCKS):
         across += tl.load(passing + (span * H + heads) * BLOCKS + block, mask=used, other=0.0)
@@ -204,11 +204,11 @@ def gather_step_gradients(
         whole += tl.load(entries + (REMAINDER * SPAN + SPAN - 1), mask=heads < H, other=0.0)
     d_log_decay += (across * tl.exp2(whole))[:, None]
 
-    d_steps = _over_parts(within, heads, place, inside, BLOCKS, 3 * SPAN) + tl.where(first_half, between_halves, 0.0)
-    d_steps += _over_parts(starting, heads, place, inside, BLOCKS * PARTS, SPAN)
+    d_steps = _over_parts(within, heads, index, inside, BLOCKS, 3 * SPAN) + tl.where(first_half, between_halves, 0.0)
+    d_steps += _over_parts(starting, heads, index, inside, BLOCKS * PARTS, SPAN)
     d_steps = (d_steps + d_log_decay * tl.load(A + heads, mask=heads < H, other=0.0).to(tl.float32)[:, None]) * slope
-    mask = tile_mask(place < end - start, heads, H)
-    store_tile(d_dt + row * d_dt_row, start, d_dt_token, place, heads, mask, tl.trans(d_steps))
+    mask = tile_mask(index < end - start, heads, H)
+    store_tile(d_dt + row * d_dt_row, start, d_dt_token, index, heads, mask, tl.trans(d_steps))
     sums = parameter_sums + span * (2 * H) + heads
     tl.store(sums, tl.sum(d_log_decay * steps, 1), mask=heads < H)
     tl.store(sums + H, tl.sum(d_steps, 1), mask=heads < H)

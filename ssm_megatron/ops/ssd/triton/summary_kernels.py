@@ -25,9 +25,9 @@ from ssm_megatron.ops.ssd.triton.walk_kernels import advanced, program_position,
 @helper
 def _written(x, x_token, B, B_token, first, end, p, n, P: tl.constexpr, N: tl.constexpr, TILE: tl.constexpr):
     """One tile's values and keys, as `advanced` takes them."""
-    place = tl.arange(0, TILE)
-    values = load_tile(x, first, x_token, place, p, tile_mask(place < end - first, p, P))
-    return tl.trans(values), load_tile(B, first, B_token, place, n, tile_mask(place < end - first, n, N))
+    index = tl.arange(0, TILE)
+    values = load_tile(x, first, x_token, index, p, tile_mask(index < end - first, p, P))
+    return tl.trans(values), load_tile(B, first, B_token, index, n, tile_mask(index < end - first, n, N))
 
 
 # fmt: off

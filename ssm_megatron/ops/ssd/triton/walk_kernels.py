@@ -1,7 +1,7 @@
 """Mamba-2's scan: the walk that makes its outputs, and in reverse its input's gradient.
 
 A program takes one chunk of one head and walks it tile by tile with the state in registers. A chunk is whole spans,
-and a span whole tiles. Token j writes and token i reads. In reverse the two change places: dy is written through C,
+and a span whole tiles. Token j writes and token i reads. In reverse the two swap roles: dy is written through C,
 and dx is read through B.
 
 The state [P,N] is the left operand of its product, so it never leaves the registers, and outputs are [P,tokens] until
@@ -67,11 +67,11 @@ def advanced(
 ):
     # fmt: on
     """The state after one more tile, whose `values` are [P,tokens]."""
-    place = tl.arange(0, TILE)[None, :]
+    index = tl.arange(0, TILE)[None, :]
     if REVERSE:
-        weights = tabulated(entry, OPENING, place, SPAN)
+        weights = tabulated(entry, OPENING, index, SPAN)
     else:
-        weights = tabulated(entry, STEPS, place, SPAN) * tabulated(entry, CLOSING, place, SPAN)
+        weights = tabulated(entry, STEPS, index, SPAN) * tabulated(entry, CLOSING, index, SPAN)
     state *= tabulated(entry, OPENING, TILE - 1, SPAN)
     return state + matmul(values.to(tl.float32) * weights, B_tile, DTYPE, PRECISION)
 
@@ -93,7 +93,7 @@ def walk_outputs(
     """
     chunk, head, block = program_position(first_program, H, P, BLOCK_P)
     row, start, end, segment = chunk_bounds(table, chunk)
-    p, n, place = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, TILE)
+    p, n, index = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, TILE)
     x += row * x_row + head * P
     y += row * y_row + head * P
     B += row * B_row + head // heads_per_group * N
@@ -108,11 +108,11 @@ def walk_outputs(
     for count in tl.range(bound(tiles), num_stages=STAGES, disable_licm=True):
         offset = (tiles - 1 - count if REVERSE else count) * TILE
         first, entry = start + offset, tile_entry(decays, offset, H, ROWS, SPAN, TILE)
-        valid, j, i = place < end - first, place[:, None], place[None, :]
+        valid, j, i = index < end - first, index[:, None], index[None, :]
         in_head, in_state = tile_mask(valid, p, P), tile_mask(valid, n, N)
-        values = tl.trans(load_tile(x, first, x_token, place, p, in_head))
-        B_tile = load_tile(B, first, B_token, place, n, in_state)
-        C_tile = load_tile(C, first, C_token, place, n, in_state)
+        values = tl.trans(load_tile(x, first, x_token, index, p, in_head))
+        B_tile = load_tile(B, first, B_token, index, n, in_state)
+        C_tile = load_tile(C, first, C_token, index, n, in_state)
         operand = rounded(state, DTYPE)
         if span_states is not None:
             if (first + TILE >= end) | (offset % SPAN == SPAN - TILE):
@@ -137,12 +137,12 @@ def walk_outputs(
 
         out = tl.trans(out)
         if z is not None:
-            z_tile = load_tile(z + row * z_row + head * P, first, z_token, place, p, in_head)
+            z_tile = load_tile(z + row * z_row + head * P, first, z_token, index, p, in_head)
             gate, slope = silu_and_slope(z_tile.to(tl.float32))
             if dy is not None:
-                dy_tile = load_tile(dy + row * dy_row + head * P, first, dy_token, place, p, in_head).to(tl.float32)
+                dy_tile = load_tile(dy + row * dy_row + head * P, first, dy_token, index, p, in_head).to(tl.float32)
                 before_gate = ungated + row * ungated_row + head * P
-                store_tile(before_gate, first, ungated_token, place, p, in_head, gate * dy_tile)
+                store_tile(before_gate, first, ungated_token, index, p, in_head, gate * dy_tile)
                 gate = slope * dy_tile
             out *= gate
-        store_tile(y, first, y_token, place, p, in_head, out)
+        store_tile(y, first, y_token, index, p, in_head, out)
