@@ -13,7 +13,7 @@ from ssm_megatron.ops.backends.interface import Gradients, Scan, compute_dtype
 from ssm_megatron.parallel.context import ContextParallel, Placement, without_padding
 from ssm_megatron.parallel.regroup import regrouping
 from ssm_megatron.parallel.state_scan import LocalRelay, StateScan
-from ssm_megatron.parallel.transitions import Rate
+from ssm_megatron.parallel.transitions import Transition
 
 Result = tuple[Tensor, Tensor | None]
 
@@ -47,18 +47,25 @@ def on_device(device: torch.device) -> Iterator[None]:
 
 
 def run_scan(
-    scan: Scan, inputs: Any, options: Any, rate: Rate, state: Tensor | None, return_state: bool, placement: Placement
+    scan: Scan,
+    inputs: Any,
+    options: Any,
+    transition: Transition,
+    state: Tensor | None,
+    return_state: bool,
+    placement: Placement,
 ) -> Result:
-    """`inputs` is the scan's named tuple. `rate` broadcasts to one sequence's state."""
+    """`inputs` is the scan's named tuple. Its backward gives all gradients, those of the transition's fields too."""
     dtype = compute_dtype(*inputs, state)
     if dtype != compute_dtype(*inputs):  # only the state is float64
         inputs = inputs._make([inputs[0], inputs[1].to(dtype), *inputs[2:]])
-    call = (scan, type(inputs), options, rate.map(lambda values: values.detach().to(dtype)), return_state, placement)
+    transition = transition.map(lambda values: values.detach().to(dtype))
+    call = (scan, type(inputs), options, transition, return_state, placement)
     return _Scan.apply(call, None if state is None else state.to(dtype), *inputs)
 
 
-def _relay(placement: Placement, *arguments: Any) -> LocalRelay | StateScan:
-    return LocalRelay(*arguments) if placement.group is None else StateScan(placement, *arguments)
+def _relay(placement: Placement, device: torch.device, *arguments: Any) -> LocalRelay | StateScan:
+    return LocalRelay(*arguments) if placement.group is None else StateScan(placement, device, *arguments)
 
 
 class _Scan(torch.autograd.Function):
@@ -66,11 +73,12 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], state: Tensor | None, *tensors: Tensor | None) -> Result:
-        scan, inputs_type, options, rate, return_state, placement = call
-        ctx.call = scan, inputs_type, options, placement
-        relay = _relay(placement, rate, state, return_state)
-        y, kept = scan.forward(inputs_type(*tensors), options, placement.segments, relay)
-        ctx.save_for_backward(rate.real, rate.turn, relay.received, relay.total_step, *tensors, *kept)
+        scan, inputs_type, options, transition, return_state, placement = call
+        inputs, fields = inputs_type(*tensors), vars(transition).values()
+        ctx.call = scan, inputs_type, options, type(transition), len(fields), placement
+        relay = _relay(placement, inputs[0].device, transition, state, return_state)
+        y, kept = scan.forward(inputs, options, placement.segments, relay)
+        ctx.save_for_backward(relay.received, relay.effect, *fields, *inputs, *kept)
         ctx.has_state = state is not None
         # Autograd forbids changing an output in place if it is a view, and detaching hides that.
         return y.detach(), None if relay.result is None else relay.result.detach()
@@ -78,11 +86,11 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_leaving: Tensor | None) -> Gradients:
-        scan, inputs_type, options, placement = ctx.call
-        real, turn, entering, total_step, *saved = ctx.saved_tensors
-        count = len(inputs_type._fields)
-        inputs, kept = inputs_type(*saved[:count]), tuple(saved[count:])
-        relay = _relay(placement, Rate(real, turn).transposed(), d_leaving, ctx.has_state, total_step)
+        scan, inputs_type, options, transition_type, fields, placement = ctx.call
+        entering, effect, *saved = ctx.saved_tensors
+        end = fields + len(inputs_type._fields)
+        inputs, kept = inputs_type(*saved[fields:end]), tuple(saved[end:])
+        relay = _relay(placement, dy.device, transition_type(*saved[:fields]), d_leaving, ctx.has_state, effect)
         with on_device(dy.device):
             gradients = scan.backward(inputs, options, placement.segments, relay, entering, kept, dy)
         return None, relay.result, *gradients

@@ -1,6 +1,6 @@
 """The state scan: turns each segment's summary into each segment's entering state.
 
-The decay is diagonal, so every row of the state folds independently, and rank r folds slice r of the rows
+The transition cuts the state into rows that fold independently, and rank r folds slice r of the rows
 for all segments. Backward is the same fold in reverse order. Given its true entering state and the true
 gradient of its leaving state, a segment computes all its gradients alone, so autograd never sees this.
 """
@@ -17,33 +17,41 @@ from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
 from ssm_megatron.parallel.segments import device_table
-from ssm_megatron.parallel.transitions import Rate
+from ssm_megatron.parallel.transitions import Multiplier, Transition
 
 
 class LocalRelay:
     """The `Relay` of one rank, where segments are whole sequences.
 
-    Forward, `given` is the entering state and `result` the leaving one. Backward, they are the gradients
-    of the leaving and of the entering state.
+    Forward, `given` is the entering state and `result` the leaving one. Backward, they are the gradients of the
+    leaving and of the entering state, and `effect` is the one that the forward relay ended with.
     """
 
-    def __init__(self, rate: Rate, given: Tensor | None, wants_result: bool, total_step: Tensor | None = None) -> None:
-        self.rate, self.given, self.wants_summary, self.total_step = rate, given, wants_result, total_step
+    def __init__(
+        self, transition: Transition, given: Tensor | None, wants_result: bool, effect: Tensor | None = None
+    ) -> None:
+        self.transition, self.given, self.wants_summary, self.effect = transition, given, wants_result, effect
+        self.reverse = effect is not None
         self.received = given
         self.result: Tensor | None = None
 
-    def send(self, summary: Tensor, total_step: Tensor | None = None) -> None:
-        self.total_step = self.total_step if total_step is None else total_step
+    def send(self, summary: Tensor, effect: Tensor | None = None) -> None:
+        self.effect = self.effect if effect is None else effect
         self.result = summary
         if self.given is not None:
-            assert self.total_step is not None
-            self.result = self.rate.over(self.total_step).advance(self.given, summary)
+            self.result = _multiplier(self.transition, self.effect, self.reverse).advance(self.given, summary)
 
     def pass_on(self) -> None:
         """Nothing travels."""
 
     def receive(self) -> Tensor | None:
         return self.given
+
+
+def _multiplier(transition: Transition, effect: Tensor | None, reverse: bool) -> Multiplier:
+    assert effect is not None
+    multiplier = transition.over(effect)
+    return multiplier.transposed() if reverse else multiplier
 
 
 class _Side(NamedTuple):
@@ -85,7 +93,7 @@ def _plan(layout: Layout, rank: int, has_state: bool, return_state: bool, device
 
 
 class StateScan:
-    """The `Relay` of a context-parallel group, with the attributes of `LocalRelay`. Backward passes `total_step`.
+    """The `Relay` of a context-parallel group, with the attributes of `LocalRelay`.
 
     Forward, `given` and `result` are the same on all ranks. Backward, each is this rank's share of a sum.
     """
@@ -93,31 +101,33 @@ class StateScan:
     def __init__(
         self,
         placement: Placement,
-        rate: Rate,
+        device: torch.device,
+        transition: Transition,
         given: Tensor | None,
         wants_result: bool,
-        total_step: Tensor | None = None,
+        effect: Tensor | None = None,
     ) -> None:
         assert placement.group is not None
         self.group, self.ranks, self.rank = placement.group, placement.layout.ranks, placement.rank
-        self.rate, self.given, self.wants_result, self.total_step = rate, given, wants_result, total_step
+        self.transition, self.given, self.wants_result, self.effect = transition, given, wants_result, effect
         self.received: Tensor | None = None
         self.result: Tensor | None = None
-        self.reverse = total_step is not None
+        self.reverse = effect is not None
         has_given = given is not None
         has_state, return_state = (wants_result, has_given) if self.reverse else (has_given, wants_result)
-        self.plan = plan = _plan(placement.layout, self.rank, has_state, return_state, rate.real.device)
+        self.plan = plan = _plan(placement.layout, self.rank, has_state, return_state, device)
         self.senders, self.receivers = (plan.entries, plan.exits) if self.reverse else (plan.exits, plan.entries)
         self.wants_summary = plan.documents > 0
         self.round_two: Transfer | None = None
 
-    def send(self, summary: Tensor, total_step: Tensor | None = None) -> None:
+    def send(self, summary: Tensor, effect: Tensor | None = None) -> None:
         """Round one: slice r of each summary goes to rank r."""
         self.shape = summary.shape
         outgoing = self._slices(summary[self.senders.local])
-        if total_step is not None:  # it rides along as one more column
-            by_row = total_step[self.senders.local].expand(-1, *self.shape[1:-1], 1)
-            outgoing = torch.cat([outgoing, self._slices(by_row)], dim=-1)
+        if effect is not None:  # it rides along as more columns
+            by_row = self.transition.effect_rows(effect[self.senders.local], self.shape[1:], self.ranks)
+            self.columns = [outgoing.shape[-1], by_row.shape[-1]]
+            outgoing = torch.cat([outgoing, self._by_rank(by_row)], dim=-1)
         extra = 0
         if self.reverse and self.given is not None:
             outgoing, extra = torch.cat([outgoing, self._slices(self.given)], dim=1), self.plan.documents
@@ -158,9 +168,11 @@ class StateScan:
         """This rank's slice of every summary, and of what each document's fold starts from."""
         arrived = self.round_one.wait()
         if not self.reverse:
-            self.total_step = arrived.new_zeros(self.plan.depth, self.plan.documents, arrived.shape[1], 1)
-            self.total_step[self.senders.slots] = arrived[..., -1:]
-            return arrived[..., :-1], None if self.given is None else self._slices(self.given)[self.rank]
+            summaries, effects = arrived.split(self.columns, -1)
+            shape = (self.plan.depth, self.plan.documents, *effects.shape[1:])
+            self.effect = self.transition.no_effect(effects).expand(shape).clone()
+            self.effect[self.senders.slots] = effects
+            return summaries, None if self.given is None else self._slices(self.given)[self.rank]
         if self.given is None:
             return arrived, None
         parts = arrived.split([size for count in self.senders.counts for size in (count, self.plan.documents)])
@@ -168,9 +180,8 @@ class StateScan:
 
     def _fold(self, summaries: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
         """What reaches each (depth, document), and what comes out at the end. Empty slots pass states through."""
-        assert self.total_step is not None
-        rate = self.rate.map(lambda values: self._slices(values.expand(1, *self.shape[1:-1], -1))[self.rank])
-        decay = rate.over(self.total_step)
+        own = self.transition.map(lambda values: self._slices(values.expand(1, *self.shape[1:-1], -1))[self.rank])
+        multiplier = _multiplier(own, self.effect, self.reverse)
         states = summaries.new_zeros(self.plan.depth + 1, self.plan.documents, *summaries.shape[1:])
         before, after = (states[1:], states[:-1]) if self.reverse else (states[:-1], states[1:])
         order = range(self.plan.depth)[::-1] if self.reverse else range(self.plan.depth)
@@ -178,15 +189,17 @@ class StateScan:
         if start is not None:
             before[order[0]] = start
         for depth in order:
-            decay[depth].advance(before[depth], after[depth], out=after[depth])
+            multiplier[depth].advance(before[depth], after[depth], out=after[depth])
         return before, after[order[-1]]
 
     def _slices(self, states: Tensor) -> Tensor:
-        """[S,...,N] to [ranks,S,rows of a slice,N], padded where the ranks do not divide the rows."""
-        rows = states.flatten(1, -2)
-        return F.pad(rows, (0, 0, 0, -rows.shape[1] % self.ranks)).unflatten(1, (self.ranks, -1)).transpose(0, 1)
+        return self._by_rank(self.transition.rows(states, self.ranks))
+
+    def _by_rank(self, rows: Tensor) -> Tensor:
+        """[S,R,...] to [ranks,S,rows of a slice,...], padded where the ranks do not divide the rows."""
+        padded = F.pad(rows, (0, 0) * (rows.dim() - 2) + (0, -rows.shape[1] % self.ranks))
+        return padded.unflatten(1, (self.ranks, -1)).transpose(0, 1)
 
     def _joined(self, slices: Tensor) -> Tensor:
         """The inverse of `_slices`."""
-        rows = slices.transpose(0, 1).flatten(1, 2)[:, : self.shape[1:-1].numel()]
-        return rows.unflatten(1, self.shape[1:-1])
+        return self.transition.states(slices.transpose(0, 1).flatten(1, 2), self.shape[1:])

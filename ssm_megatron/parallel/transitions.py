@@ -1,35 +1,79 @@
-"""The diagonal decay of a state, real or complex, without a complex type.
+"""How a recurrence carries a state across a segment: `leaving = transition(entering) + summary`.
 
-A complex state keeps each real part beside its imaginary part along its last dimension.
+`Rate` is the diagonal transition of Mamba and Hyena, and `Dense` is the matrix of a delta rule. The state scan is
+written against `Transition` alone. S counts segments, R rows.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
 
+class Multiplier(Protocol):
+    """What the entering states of some segments are multiplied by."""
+
+    def __getitem__(self, index: Tensor | slice | int) -> Self: ...
+
+    def transposed(self) -> Self:
+        """What the gradients of their leaving states are multiplied by."""
+
+    def advance(self, state: Tensor, added: Tensor, out: Tensor | None = None) -> Tensor:
+        """The product with `state`, plus `added`, outside autograd. `out` may be `added`, but not `state`."""
+
+
+class Transition(Protocol):
+    """A kind of recurrence. It is a dataclass whose fields are tensors that broadcast to one state, or None.
+
+    Beside each segment's summary, a kernel reports the segment's `effect`: the least that gives its multiplier.
+    """
+
+    def over(self, effect: Tensor) -> Multiplier:
+        """It takes effects in the form of states or in the form of rows."""
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """With `function` applied to each field."""
+
+    def rows(self, states: Tensor, ranks: int) -> Tensor:
+        """[S,...] to [S,R,...], cut into rows that advance independently. That many ranks will share them."""
+
+    def states(self, rows: Tensor, shape: torch.Size) -> Tensor:
+        """The inverse of `rows`, where one state has `shape`. Rows past the last are padding."""
+
+    def effect_rows(self, effect: Tensor, shape: torch.Size, ranks: int) -> Tensor:
+        """The effect on each row. It differs from the rows in its last size alone."""
+
+    def no_effect(self, like: Tensor) -> Tensor:
+        """That of a segment without tokens. It broadcasts to the effects `like`."""
+
+
 @dataclass(frozen=True)
 class Decay:
+    """A diagonal `Multiplier`. A complex state keeps each real part beside its imaginary part along its last axis."""
+
     same: Tensor  # multiplies each element
     swapped: Tensor | None = None  # multiplies the other part of its complex number
 
     def __getitem__(self, index: Tensor | slice | int) -> "Decay":
         return Decay(self.same[index], None if self.swapped is None else self.swapped[index])
 
+    def transposed(self) -> "Decay":
+        return self if self.swapped is None else Decay(self.same, -self.swapped)
+
     def times(self, state: Tensor) -> Tensor:
         return self.same * state if self.swapped is None else self.same * state + self.swapped * _swap(state)
 
     def advance(self, state: Tensor, added: Tensor, out: Tensor | None = None) -> Tensor:
-        """`decay * state + added`, outside autograd. `out` may be `added`, but not `state`."""
         result = torch.addcmul(added, self.same, state, out=out)
         return result if self.swapped is None else result.addcmul_(self.swapped, _swap(state))
 
 
 @dataclass(frozen=True)
 class Rate:
-    """The logarithm of the decay over one unit step."""
+    """A diagonal `Transition`: the logarithm of the decay over a unit step. An effect is a sum of steps, [S,...,1]."""
 
     real: Tensor
     turn: Tensor | None = None  # the imaginary part, negated at each real position
@@ -49,15 +93,76 @@ class Rate:
         """The rate of a state's gradient."""
         return self if self.turn is None else Rate(self.real, -self.turn)
 
-    def over(self, total_step: Tensor) -> Decay:
-        size = torch.exp(self.real * total_step)
+    def over(self, effect: Tensor) -> Decay:
+        size = torch.exp(self.real * effect)
         if self.turn is None:
             return Decay(size)
         # An angle of thousands of radians would round badly. A short leading part multiplies exactly.
         leading = torch.round(self.turn.detach() * 64) / 64
-        coarse, fine = leading * total_step, (self.turn - leading) * total_step
+        coarse, fine = leading * effect, (self.turn - leading) * effect
         cos, sin, fine_cos, fine_sin = coarse.cos(), coarse.sin(), fine.cos(), fine.sin()
         return Decay(size * (cos * fine_cos - sin * fine_sin), size * (sin * fine_cos + cos * fine_sin))
+
+    def rows(self, states: Tensor, ranks: int) -> Tensor:
+        return states.flatten(1, -2)
+
+    def states(self, rows: Tensor, shape: torch.Size) -> Tensor:
+        return rows[:, : shape[:-1].numel()].unflatten(1, shape[:-1])
+
+    def effect_rows(self, effect: Tensor, shape: torch.Size, ranks: int) -> Tensor:
+        return effect.expand(-1, *shape[:-1], 1).flatten(1, -2)
+
+    def no_effect(self, like: Tensor) -> Tensor:
+        return like.new_zeros(1)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A dense `Multiplier`."""
+
+    values: Tensor  # [...,K,K]
+
+    def __getitem__(self, index: Tensor | slice | int) -> "Matrix":
+        return Matrix(self.values[index])
+
+    def transposed(self) -> "Matrix":
+        return Matrix(self.values.mT)
+
+    def advance(self, state: Tensor, added: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.add(added, self.values @ state, out=out)
+
+
+@dataclass(frozen=True)
+class Dense:
+    """The `Transition` of states [S,H,K,V] that a matrix multiplies from the left. An effect is that matrix, [S,H,K,K].
+
+    A row is a head. Where there are too few heads for the ranks, it is a block of a head's V columns, and every block
+    needs the head's whole matrix.
+    """
+
+    def over(self, effect: Tensor) -> Matrix:
+        return Matrix(effect)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Dense":
+        return self
+
+    def rows(self, states: Tensor, ranks: int) -> Tensor:
+        return states.unflatten(3, (_blocks(states.shape[1:], ranks), -1)).transpose(2, 3).flatten(1, 2)
+
+    def states(self, rows: Tensor, shape: torch.Size) -> Tensor:
+        heads, blocks = shape[0], shape[2] // rows.shape[3]
+        return rows[:, : heads * blocks].unflatten(1, (heads, blocks)).transpose(2, 3).flatten(3)
+
+    def effect_rows(self, effect: Tensor, shape: torch.Size, ranks: int) -> Tensor:
+        return effect.repeat_interleave(_blocks(shape, ranks), 1)
+
+    def no_effect(self, like: Tensor) -> Tensor:
+        return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+
+
+def _blocks(shape: torch.Size, ranks: int) -> int:
+    heads, _, columns = shape
+    return math.gcd(columns, max(1, ranks // heads))
 
 
 def _swap(state: Tensor) -> Tensor:
