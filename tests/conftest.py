@@ -23,7 +23,8 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def pytest_addoption(pluginmanager):
+def pytest_addoption(parser, pluginmanager):
+    parser.addoption("--all", action="store_true", help="also run the tests marked slow")
     # No other hook comes before the conftest files further down, which import the kernels.
     importlib.import_module("support.gpus").choose_devices(pluginmanager)
     if not torch.cuda.is_available():
@@ -37,6 +38,16 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "gpu" and collection_path.name in NEED_MEGATRON:
         return importlib.util.find_spec("megatron") is None or None
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """Plain `pytest` leaves out the slow tests. Whoever names tests, by a path, -k or -m, gets all of them."""
+    is_plain = config.args_source is config.ArgsSource.TESTPATHS and not (
+        config.option.keyword or config.option.markexpr
+    )
+    if is_plain and not config.option.all:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -5,9 +5,11 @@ import gzip
 import json
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import tokenizers
+from huggingface_hub.errors import LocalEntryNotFoundError
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
@@ -91,10 +93,11 @@ def test_another_tokenizer_does_not_inherit_the_end_token_of_init_from(tmp_path)
 
 
 def test_tokenizer_by_its_hub_name():
-    try:
-        tokenizer = load_tokenizer("openai-community/gpt2")
-    except UserError as error:
-        pytest.skip(f"needs the Hugging Face hub: {error}")
+    try:  # only the hub's own client decides on a skip, so an error of ours fails the test
+        huggingface_hub.hf_hub_download("openai-community/gpt2", "config.json")
+    except LocalEntryNotFoundError as error:
+        pytest.skip(f"the Hugging Face hub cannot be reached: {error}")
+    tokenizer = load_tokenizer("openai-community/gpt2")
     assert (tokenizer.eod, tokenizer.encode_many(["Hello world"])[0].tolist()) == (50256, [15496, 995])
 
 

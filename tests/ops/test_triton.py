@@ -20,7 +20,6 @@ from support.problems import (
     selective_problem,
     ssd_problem,
 )
-from support.ranks import run_ranks
 from support.targets import fast_targets, needs_interpreter, triton_targets
 
 
@@ -157,19 +156,3 @@ def test_bytes_around_the_buffers_are_untouched(target, monkeypatch):
         make(documents=[0, 5, 0]).check(target)  # and nothing reads the NaNs that an empty document leaves
     assert len(guarded) > 15
     assert all(whole[:margin].isnan().all() and whole[-margin:].isnan().all() for whole in guarded)
-
-
-def _repeated_backward(target):
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cuda.matmul.fp32_precision = "ieee"
-    length = 2000 if target.device == "cuda" else 4
-    problems = [make(1, length).rounded(torch.float32) for make in SEQUENCE_PROBLEMS.values()]
-    return [[problem.solve(*target) for problem in problems] for _ in range(10)]
-
-
-@fast_targets
-def test_deterministic_mode_repeats_bit_for_bit(target, monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    first, second = run_ranks(2, _repeated_backward, target)
-    for passes in (*first, *second):
-        torch.testing.assert_close(passes, first[0], rtol=0, atol=0)

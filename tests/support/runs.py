@@ -39,10 +39,11 @@ def metrics(folder):
     return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
 
 
-def assert_same_run(found, expected, tolerance=1e-4):
+def assert_same_run(found, expected, tolerance=6e-6):
+    """The README promises this tolerance for every layout."""
     assert [line["step"] for line in found] == [line["step"] for line in expected]
     assert "validation_loss" in found[-1]
-    for name in ("loss", "grad_norm"):  # `pytest -s` shows the figures that docs/results.md quotes
+    for name in ("loss", "grad_norm"):  # `pytest -s` shows the figures that the docs quote
         print(f"{name} differs by {max(abs(a[name] - b[name]) for a, b in zip(found, expected, strict=True)):.1e}")
     for ours, theirs in zip(found, expected, strict=True):
         for name in theirs.keys() - MEASURED:
