@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ssm_megatron import platforms
 from ssm_megatron.capture import refuse_capture
 
 
@@ -121,6 +122,6 @@ def device_table(values: Any, device: torch.device, dtype: torch.dtype = torch.i
     refuse_capture(device, "the upload of a table. Make the same call once just before the capture")
     with torch.inference_mode(False):
         table = torch.as_tensor(np.ascontiguousarray(values), dtype=dtype, device="cpu")
-        if device.type == "npu":  # torch-npu waits for its stream after a copy from memory that is not pinned
+        if platforms.of(device).pins_uploads:
             table = table.pin_memory()
         return table.to(device, non_blocking=True)

@@ -7,6 +7,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ssm_megatron import platforms
 from ssm_megatron.capture import table_cache
 from ssm_megatron.parallel.collectives import exchange
 from ssm_megatron.parallel.context import Placement
@@ -28,7 +29,7 @@ def _order(layout: Layout, device: torch.device) -> _Order:
 
 
 class _Permute(torch.autograd.Function):
-    """Reorders tokens. `index_select`'s own backward adds into zeros, which Ascend does not document for bfloat16."""
+    """Reorders tokens. `index_select`'s own backward adds into zeros, which not every device can do in bfloat16."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
@@ -68,7 +69,7 @@ def gather_pasts(x: Tensor, placement: Placement) -> Tensor:
     if placement.group is None:
         return x
     arrived = _in_rank_order(x.expand(placement.layout.ranks, *x.shape), placement)
-    if x.device.type == "npu":  # as for `_Permute`, but a token can be taken twice
+    if platforms.of(x.device).index_adds_in_float32:  # as for `_Permute`, but a token can be taken twice
         arrived = arrived.float()
     return arrived.index_select(1, _pasts(placement.layout, placement.rank, x.device)).to(x.dtype)
 
