@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssm_megatron import platforms
 from ssm_megatron_patches.declaration import Patch
 
 
@@ -16,9 +17,7 @@ def _norm_on_device(original: Callable[..., Any]) -> Callable[..., Any]:
     def norm(chunk_size: int, noop_flag: Tensor, tensor_lists: list[list[Tensor]], *rest: Any) -> Any:
         if not (tensors := list(itertools.chain(*tensor_lists))):
             return original(chunk_size, noop_flag, tensor_lists, *rest)
-        if tensors[0].is_cpu:  # torch's norm adds serially there, and is 0.2% short at 16M elements; its sum is not
-            return torch.stack([t.float().square().sum() for t in tensors]).sum().sqrt().reshape(1), None
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)).float()).reshape(1), None
+        return platforms.of(tensors[0].device).norm(tensors).reshape(1), None
 
     return norm
 

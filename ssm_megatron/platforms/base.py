@@ -86,6 +86,10 @@ class Platform:
         total = self.runtime.get_device_properties(device).total_memory
         return Memory(total, self.runtime.max_memory_allocated(device))
 
+    def norm(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        """The 2-norm of all their elements, in float32."""
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)).float())
+
     def manual_seed(self, seed: int) -> None:
         """Seeds the current device's generator, and no other."""
         self.runtime.manual_seed(seed)

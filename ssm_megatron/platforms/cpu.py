@@ -29,6 +29,10 @@ class Cpu(Platform):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return Memory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), peak)
 
+    def norm(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        """torch's own norm adds serially here, and is 0.2% short at 16M elements. Its sum adds in a tree."""
+        return torch.stack([tensor.float().square().sum() for tensor in tensors]).sum().sqrt()
+
     def manual_seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 

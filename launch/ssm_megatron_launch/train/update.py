@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssm_megatron import platforms
 from ssm_megatron.mcore import versions
 
 
@@ -28,7 +29,7 @@ class Update:
         gradients = [gradient for part in self._parts for gradient in versions.gradients_for_norm(part)]
         if not gradients:
             return torch.zeros((), device=device)
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        norm = platforms.of(device).norm(gradients)
         return norm * norm
 
     @torch.no_grad()
