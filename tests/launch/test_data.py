@@ -1,6 +1,9 @@
+import bz2
 import gzip
+import io
 import lzma
 import os
+import tarfile
 
 import pytest
 import torch
@@ -26,6 +29,12 @@ def documents(part):
     return [bytes(dataset[index].tolist()) for index in part.sequences]
 
 
+def tar_archive(compression):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode=f"w:{compression}") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+    return content.getvalue()
+
+
 def write_prefix(prefix, sequences):
     builder = IndexedDatasetBuilder(f"{prefix}.bin")
     for sequence in sequences:
@@ -45,8 +54,13 @@ def write_prefix(prefix, sequences):
         ("a.fna.gz", gzip.compress("\n; note\n>a\rac gt\rAC".encode("utf-16")), ["ACGTAC"]),
         ("a.jsonl.gz", gzip.compress(b'{"text": "one"}\n{"text": "two"}\n'), ["one", "two"]),
         ("a.fa", b">first\nACGT\nac\n\n>empty\n>second x\r\nGG\r\n", ["ACGTAC", "GG"]),
+        ("a.txt", gzip.compress(b"one\n") + gzip.compress(b"two"), ["one\ntwo"]),
+        ("a.txt.gz", b"unzipped by a browser", ["unzipped by a browser"]),
+        ("a.jsonl.xz", lzma.compress(b'{"text": "one"}\n{"text": "two"}\n'), ["one", "two"]),
+        ("a.fa.bz2", bz2.compress(b">a\nacgt\nAC"), ["ACGTAC"]),
+        ("a.fa.zst", b"(\xb5/\xfd \nQ\0\0>a\nacgt\nAC", ["ACGTAC"]),
     ],
-    ids=["text", "bom-crlf", "utf-16", "jsonl", "joined-jsonl", "gzip-utf-16-cr", "gzip", "fasta"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_documents_of_each_format(tmp_path, name, content, expected):
     (tmp_path / name).write_bytes(content)
@@ -63,7 +77,11 @@ def test_documents_of_each_format(tmp_path, name, content, expected):
         ("a.txt", "one\ntwo".encode("utf-16")[:-1], "line 2: this is not UTF-16"),
         ("a.txt", "plain text".encode("utf-16-le"), "line 1: the zero bytes suggest"),
         ("a.fa", ">a\nACGT".encode("utf-32"), "line 1: the zero bytes suggest"),
-        ("a.txt.xz", lzma.compress(b"text"), "xz file"),
+        ("a.txt", "\ufffd is valid\n".encode() + b"caf\xe9", "line 2: this is not UTF-8"),
+        ("a.tar.xz", tar_archive("xz"), r"a\.tar\.xz is a tar archive"),
+        ("a.tgz", tar_archive("gz"), r"a\.tgz is a tar archive"),
+        ("a.txt.xz", lzma.compress(b"text")[:-9], "cannot read"),
+        ("a.txt.gz", gzip.compress(b"text")[:10] + b"\xff" * 20, "cannot read"),
         ("a.fa", b">a\nACGT\nAC>b\nGG", "line 3: part of a sequence stands before a '>' header"),
         ("a.fa", ">a\nACGT\n\ufeff>b\nGG".encode(), "line 3: a byte-order mark stands before"),
         ("a.jsonl", b'{"text": null}', "line 1: no text under the key 'text'; it holds null"),

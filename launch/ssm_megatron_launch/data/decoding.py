@@ -1,72 +1,45 @@
-"""A raw file as text: unzipped and decoded, with any byte-order mark dropped and every line ending a newline."""
+"""A raw file as text: decompressed and decoded, with any byte-order mark dropped and every line ending a newline."""
 
 import codecs
-import contextlib
-import gzip
 import io
-import zlib
+import json
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, cast
+from typing import Any
+
+from xopen import xopen
 
 from ssm_megatron_launch.errors import UserError
 
-BLOCK = 1 << 20
-_OTHER_FORMATS = {
-    b"\x28\xb5\x2f\xfd": "Zstandard",
-    b"\xfd7zXZ": "xz",
-    b"BZh91AY": "bzip2",
-    b"PK\x03\x04": "zip",
-    b"PAR1": "Parquet",
-}
+Tracker = Callable[[Any], Any]  # wraps a binary file, to show how much of it has been read
+
+_FAULT = "\ud800"  # half of a surrogate pair, which no valid text decodes to
+codecs.register_error("mark_fault", lambda error: (_FAULT, error.end))  # type: ignore[attr-defined]
 
 
-def read_pieces(path: Path, on_read: Callable[[int], object], cut: Callable[[IO[str]], Iterator[str]]) -> Iterator[str]:
-    """What `cut` makes of the text. `on_read` is told of each run of bytes taken from the file."""
+def read_text(path: Path, block: int = 0, track: Tracker = lambda file: file, errors: str = "strict") -> Iterator[str]:
+    """Line by line, or in pieces of `block` characters."""
     try:
-        with _opened(path) as (file, stream, encoding):
-            text, reported = io.TextIOWrapper(stream, encoding), 0
-            for count, piece in enumerate(cut(text)):
-                if count == 0 and "\0" in piece[:2]:
-                    raise UserError(
-                        f"{path}, line 1: the zero bytes suggest UTF-32, or UTF-16 without a byte-order mark; "
-                        "save it as UTF-8"
-                    )
-                yield piece
-                if count % 1024 == 0 or len(piece) >= BLOCK // 64:
-                    on_read(file.tell() - reported)
-                    reported = file.tell()
-            on_read(file.tell() - reported)
+        with (
+            open(os.open(path, os.O_RDONLY), "rb", buffering=0) as file,  # nameless, so xopen goes by the content
+            xopen(io.BufferedReader(track(file)), "rb", threads=0) as content,
+        ):
+            start = content.peek(512)  # type: ignore[attr-defined]
+            text = io.TextIOWrapper(content, encoding := json.detect_encoding(start), errors)
+            if start[256:262] == b"\0ustar":  # its headers would decode, and be taken for text
+                raise UserError(f"{path} is a tar archive; unpack it and give the files")
+            if encoding not in ("utf-8", "utf-8-sig", "utf-16"):  # a guess, which a binary file would fit too
+                raise UserError(f"{path}, line 1: the zero bytes suggest {encoding.upper()}; save it as UTF-8")
+            yield from iter(lambda: text.read(block), "") if block else text
     except UnicodeDecodeError as error:
-        raise UserError(_undecodable(path, error)) from None
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[IO[bytes], io.BufferedReader, str]]:
-    """The file, its content, and that content's encoding."""
-    try:
-        with path.open("rb") as file:
-            stream = cast(io.BufferedReader, gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file)
-            wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            yield file, stream, "utf-16" if wide else "utf-8-sig"
-    except (OSError, EOFError, zlib.error) as error:
+        line = next((n for n, marked in enumerate(read_text(path, errors="mark_fault"), 1) if _FAULT in marked), 1)
+        context = error.object[max(0, error.start - 20) : error.end]
+        raise UserError(
+            f"{path}, line {line}: this is not {error.encoding.upper()} text: {error.reason} at the end of "
+            f"{context!r}; give the text itself, saved as UTF-8, and not a zip or Parquet file"
+        ) from None
+    except UserError:
+        raise
+    except Exception as error:  # each decompressor has its own
         raise UserError(f"cannot read {path}: {error}") from None
-
-
-def _undecodable(path: Path, error: UnicodeDecodeError) -> str:
-    """Reads the file again, to count the lines before the fault."""
-    with _opened(path) as (_, stream, encoding):
-        for signature, name in _OTHER_FORMATS.items():
-            if stream.peek(len(signature)).startswith(signature):
-                return f"{path}: {name} files are not read; give the text, plain or gzipped"
-        decoder, line = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True), 1
-        try:
-            while block := stream.read(BLOCK):
-                line += decoder.decode(block).count("\n")
-        except UnicodeDecodeError as fault:
-            line += io.StringIO(fault.object[: fault.start].decode(fault.encoding), None).read().count("\n")
-    context = error.object[max(0, error.start - 20) : error.end]
-    return (
-        f"{path}, line {line}: this is not {error.encoding.upper()} text: {error.reason} at the end of {context!r}; "
-        "save the file as UTF-8"
-    )

@@ -2,12 +2,14 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ssm_megatron_launch.data.decoding import BLOCK, read_pieces
+from ssm_megatron_launch.data.decoding import Tracker, read_text
 from ssm_megatron_launch.errors import UserError
 
+_BLOCK = 1 << 20  # characters
 _MARK = "\ufeff"  # of byte order; files that were joined end to end have one at each start
 _FASTA_SUFFIXES = {".fa", ".fasta", ".fna", ".faa", ".ffn", ".fas"}
 _JSONL_SUFFIXES = {".jsonl", ".ndjson", ".json"}
@@ -17,7 +19,7 @@ Lines = Iterator[tuple[int, str]]  # with their numbers
 
 
 def file_format(path: Path) -> str:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = Path(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.name.lower())).suffix
     return "fasta" if suffix in _FASTA_SUFFIXES else "jsonl" if suffix in _JSONL_SUFFIXES else "text"
 
 
@@ -25,30 +27,29 @@ def listed(files: Sequence[Path]) -> str:
     return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
 
 
-def read_documents(path: Path, text_key: str, on_read: Callable[[int], object] = int) -> Iterator[Document]:
-    """`on_read` is told of each run of bytes taken from the file."""
+def read_documents(path: Path, text_key: str, track: Tracker = lambda file: file) -> Iterator[Document]:
     kind = file_format(path)
     if kind == "text":
-        yield read_pieces(path, on_read, lambda text: iter(lambda: text.read(BLOCK), ""))
+        yield read_text(path, _BLOCK, track)
     elif kind == "jsonl":
-        yield from (text for _, text in _jsonl_texts(path, _filled_lines(path, on_read), text_key))
+        yield from (text for _, text in _jsonl_texts(path, _filled(read_text(path, track=track)), text_key))
     else:
-        yield from _fasta_records(path, _filled_lines(path, on_read))
+        yield from _fasta_records(path, _filled(read_text(path, track=track)))
 
 
 def read_texts_by_line(path: Path, text_key: str) -> Lines:
     """What each line gives to the documents, for finding a fault in them."""
     kind = file_format(path)
     if kind == "text":
-        return enumerate(read_pieces(path, int, iter), 1)
-    lines = _filled_lines(path, int)
+        return enumerate(read_text(path), 1)
+    lines = _filled(read_text(path))
     if kind == "jsonl":
         return _jsonl_texts(path, lines, text_key)
     return ((number, _letters(line)) for number, line in lines if not line.lstrip().startswith((">", ";")))
 
 
-def _filled_lines(path: Path, on_read: Callable[[int], object]) -> Lines:
-    return ((number, line) for number, line in enumerate(read_pieces(path, on_read, iter), 1) if line.strip())
+def _filled(lines: Iterator[str]) -> Lines:
+    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
 def _jsonl_texts(path: Path, lines: Lines, text_key: str) -> Lines:

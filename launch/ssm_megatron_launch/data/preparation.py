@@ -3,7 +3,7 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from ssm_megatron.storage.files import sync
+from ssm_megatron_launch.data.decoding import Tracker
 from ssm_megatron_launch.data.documents import Document, listed, read_documents, read_texts_by_line
 from ssm_megatron_launch.data.indexed import write_index
 from ssm_megatron_launch.data.publishing import clear_workspaces, turn_to_write, workspace
@@ -33,7 +34,7 @@ def write_tokens(files: Sequence[Path], target: Path, tokenizer: Tokenizer, text
         Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty()) as bar,
     ):
         task = bar.add_task("Tokenizing", total=sum(path.stat().st_size for path in files))
-        for tokens in _token_runs(files, tokenizer, text_key, lambda count: bar.advance(task, count)):
+        for tokens in _token_runs(files, tokenizer, text_key, lambda file: bar.wrap_file(file, task_id=task)):
             if tokens is not None:
                 written += stream.write(tokens.astype(dtype).data) // dtype.itemsize
             elif written > ends[-1]:
@@ -45,12 +46,12 @@ def write_tokens(files: Sequence[Path], target: Path, tokenizer: Tokenizer, text
 
 
 def _token_runs(
-    files: Sequence[Path], tokenizer: Tokenizer, text_key: str, on_read: Callable[[int], object]
+    files: Sequence[Path], tokenizer: Tokenizer, text_key: str, track: Tracker
 ) -> Iterator[np.ndarray | None]:
     """None ends a document."""
     for path in files:
         try:
-            yield from _encoded(read_documents(path, text_key, on_read), tokenizer)
+            yield from _encoded(read_documents(path, text_key, track), tokenizer)
         except NoTokenError as error:
             line = _line_without_token(path, tokenizer, text_key)
             raise UserError(f"{path}, line {line}: {error}" if line else f"{path}: {error}") from None
