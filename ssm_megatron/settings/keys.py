@@ -6,7 +6,7 @@ import logging
 import re
 import reprlib
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -61,19 +61,16 @@ def all_keys(section: Any, prefix: str = "") -> Iterator[str]:
             yield from all_keys(section_in(annotation), f"{prefix}{name}.")
 
 
-def checked_keys(
-    raw: dict[Any, Any], origin: str | Locations, schema: Any, also_known: Sequence[str] = ()
-) -> dict[str, Any]:
+def checked_keys(raw: dict[Any, Any], origin: str | Locations, schema: Any) -> dict[str, Any]:
     """`raw` with its empty sections as mappings, and its values spelled as the schema takes them."""
     locations = Locations.all_at(origin, {}) if isinstance(origin, str) else origin
-    return _Checker(locations, schema, also_known).section(raw, schema, "")
+    return _Checker(locations, schema).section(raw, schema, "")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Checker:
     locations: Locations
     schema: Any
-    also_known: Sequence[str]
 
     def section(self, raw: dict[Any, Any], section: Any, prefix: str) -> dict[str, Any]:
         try:
@@ -104,7 +101,7 @@ class _Checker:
 
     def _unknown(self, name: Any, value: Any, prefix: str, fields: dict[str, Any]) -> str:
         key = _whole_key(joined(prefix, name), value)[:200]
-        known = [*all_keys(self.schema), *self.also_known, *(joined(prefix, field) for field in fields)]
+        known = [*all_keys(self.schema), *(joined(prefix, field) for field in fields)]
         if key in known and "." in str(name):
             return f"write {key} as nested keys; dots join keys only on the command line"
         if re.match(r"\w+[:=]", str(name)):

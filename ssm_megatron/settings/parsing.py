@@ -1,15 +1,15 @@
 """YAML 1.2 as plain data, within limits, with the location of every key."""
 
+import itertools
 import re
 import reprlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.events import AliasEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
@@ -19,6 +19,7 @@ from ssm_megatron.settings.locations import Location, joined
 DEEPEST_NESTING = 32
 MOST_ALIASED_VALUES = 100_000
 
+_TOO_DEEP = f"values are nested beyond the limit of {DEEPEST_NESTING} levels"
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = re.compile(r"[-+]?\d[\d,.]*(?:[eE][-+]?\d+)?%?")
 _HINTS = {
@@ -34,14 +35,18 @@ _HINTS = {
 def parse_yaml(text: str, where: Callable[[int], str], key: str = "") -> tuple[Any, dict[str, Location]]:
     """The value of `key`, and the locations of all that is in it. `where` names a line of the text, counted from 1."""
     yaml = YAML(typ="safe", pure=True)  # YAML 1.2: 3e-3 is a number, and `off` is a word
-    yaml.Composer, yaml.Constructor = _LimitedComposer, _PlainConstructor
+    yaml.Constructor, yaml.max_depth = _PlainConstructor, DEEPEST_NESTING
+    yaml.composer.warn_double_anchors = False  # YAML allows them
     try:
         roots = [root for root in yaml.compose_all(text) if not _is_empty(root)]
         if len(roots) > 1:
             raise _refusal("a second document starts here; remove the '---' before it", roots[1])
         if not roots:
             return None, {key: Location(where(1), is_section=True)}
+        _check(roots[0])
         value = yaml.constructor.construct_document(roots[0])
+    except MaxDepthExceededError as error:
+        raise SettingsError(f"{where(error.problem_mark.line + 1)}: {_TOO_DEEP}") from None
     except MarkedYAMLError as error:
         raise SettingsError(_worded(error, where) + _hidden_space(text)) from None
     except ReaderError as error:
@@ -52,45 +57,31 @@ def parse_yaml(text: str, where: Callable[[int], str], key: str = "") -> tuple[A
     return value, dict(_locations(roots[0], key, roots[0], where))
 
 
-class _LimitedComposer(Composer):
-    """Measures each node as it is made, so that nothing beyond a limit is ever built."""
-
-    def __init__(self, loader: Any = None) -> None:
-        super().__init__(loader)
-        self.warn_double_anchors = False  # YAML allows them
-        self.level = self.aliased = 0
-        self.extents: dict[Node, tuple[int, int]] = {}  # the values in each finished node, and their depth
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.parser.peek_event()
-        self.level += 1
-        self._check_depth(self.level, event)
-        node = super().compose_node(parent, index)
-        self.level -= 1
-        if isinstance(event, AliasEvent):
-            self._count_alias(node, event)
-            return node
+def _check(root: Node) -> None:
+    """Follows every alias before any value is built. ruamel.yaml limits only the nesting that is written out."""
+    seen: set[Node] = set()
+    for count, path in enumerate(_paths((root,))):
+        node, latest = path[-1], max(path, key=lambda step: step.start_mark.line)  # an alias comes after its anchor
+        if node in path[:-1]:
+            raise _refusal(f"the alias *{node.anchor} is inside the value that it stands for", latest)
+        if len(path) > DEEPEST_NESTING:
+            raise _refusal(_TOO_DEEP, latest)
+        if count - len(seen) > MOST_ALIASED_VALUES:
+            raise _refusal(f"aliases expand to more than the limit of {MOST_ALIASED_VALUES:,} values", latest)
         if isinstance(node, MappingNode):
             _rejoin_numbers(node)
             _check_duplicates(node)
         elif node.tag in (f"{_TAG}timestamp", f"{_TAG}value"):  # types of YAML 1.1; 2024-06-01 may name a folder
             node.tag = f"{_TAG}str"
-        inner = [self.extents[child] for child in _children(node)]
-        self.extents[node] = 1 + sum(size for size, _ in inner), 1 + max((depth for _, depth in inner), default=0)
-        return node
+        seen.add(node)
 
-    def _count_alias(self, node: Node, event: AliasEvent) -> None:
-        if node not in self.extents:
-            raise _refusal(f"the alias *{event.anchor} is inside the value that it stands for", event)
-        size, depth = self.extents[node]
-        self._check_depth(self.level + depth, event)
-        self.aliased += size
-        if self.aliased > MOST_ALIASED_VALUES:
-            raise _refusal(f"aliases expand to more than the limit of {MOST_ALIASED_VALUES:,} values", event)
 
-    def _check_depth(self, depth: int, event: Any) -> None:
-        if depth > DEEPEST_NESTING:
-            raise _refusal(f"values are nested beyond the limit of {DEEPEST_NESTING} levels", event)
+def _paths(path: tuple[Node, ...]) -> Iterator[tuple[Node, ...]]:
+    """From the root to each node, in the order of the text."""
+    yield path
+    if not isinstance(node := path[-1], ScalarNode):
+        for child in itertools.chain(*node.value) if isinstance(node, MappingNode) else node.value:
+            yield from _paths((*path, child))
 
 
 class _PlainConstructor(SafeConstructor):
@@ -100,12 +91,6 @@ class _PlainConstructor(SafeConstructor):
         except (ValueError, LookupError, TypeError, AssertionError):
             what = reprlib.repr(node.value) if isinstance(node, ScalarNode) else "this"
             raise _refusal(f"{what} cannot be read as {node.tag.removeprefix(_TAG)}", node) from None
-
-
-def _children(node: Node) -> list[Node]:
-    if isinstance(node, MappingNode):
-        return [child for pair in node.value for child in pair]
-    return node.value if isinstance(node, SequenceNode) else []
 
 
 def _is_empty(node: Node) -> bool:
