@@ -1,14 +1,20 @@
 """A run's folder: which checkpoints it has, and whether a recipe may resume from them."""
 
 import contextlib
+import errno
 import itertools
 import json
+import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+import socket
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from ssm_megatron.convert.settings import flattened
 from ssm_megatron.mixers.registry import BUILT_IN
 from ssm_megatron.storage.files import DamagedError, reading, sync, write_atomically, write_file
 from ssm_megatron.storage.manifest import Entry, has_manifest, verify, write_manifest
@@ -23,6 +29,8 @@ from ssm_megatron_launch.recipes.stored import (
 )
 from ssm_megatron_launch.recipes.tokenizers import COMPANIONS, JsonTokenizer
 
+_log = logging.getLogger(__name__)
+_LOCK_SECONDS = 2.0  # a job that was just killed may still be closing its files
 # What a resumed run must share with its checkpoint: the model, and the order of the data.
 _FIXED = ("init_from", "model.", "data.", "training.seed", "training.global_batch_size")
 _FREE = ("model.dropout", "data.path", "data.tokenizer")
@@ -86,7 +94,7 @@ class RunFolder:
         checkpoint = self.checkpoint(step)
         description = read_checkpoint_description(checkpoint)
         verify(checkpoint, tensors=False)
-        saved, asked = (dict(flat_keys(r.model_dump())) for r in (_recipe_of(checkpoint), self.recipe))
+        saved, asked = (flattened(r.model_dump()) for r in (_recipe_of(checkpoint), self.recipe))
         keys = [key for key in saved | asked if key.startswith(_FIXED) and asked.get(key) != saved.get(key)]
         keys = [key for key in keys if key not in (*_FREE, *_SPEED_ONLY)]
         changes = [f"{key} was {saved.get(key)} and is {asked.get(key)}" for key in keys]
@@ -99,6 +107,22 @@ class RunFolder:
             raise UserError(f"{self.path} is at step {step}, past training.steps={self.recipe.training.steps}")
         self.origin = description.get("origin", {})
         return description
+
+    def lock(self) -> contextlib.AbstractContextManager[Any]:
+        """Makes the folder if needed, and keeps other jobs out. The system ends the lock with its process."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        path = self.path / ".lock"  # it stays, since removing it would let two jobs lock two files
+        try:
+            return FileLock(path, preserve_lock_file=True, on_acquired=_name_holder).acquire(_LOCK_SECONDS)
+        except Timeout:
+            holder = path.read_text(errors="replace") or "unknown process"
+            advice = "Stop it, or choose another output"
+            raise UserError(f"{self.path} is in use by another job ({holder}). {advice}") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            _log.warning("warning: %s cannot be locked (%s), so start no second job", self.path, error.strerror)
+            return contextlib.nullcontext()
 
     def clear_leftovers(self) -> None:
         """Removes what a stopped job left half written or half removed."""
@@ -160,6 +184,12 @@ class RunFolder:
             shutil.rmtree(old, ignore_errors=True)
 
 
+def _name_holder(descriptor: int) -> None:
+    with contextlib.suppress(OSError):  # only for a message; a full disk may yet be cleared
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
 def _recipe_of(checkpoint: Path) -> Recipe:
     try:
         return load_recipe(checkpoint / "recipe.yaml")
@@ -167,11 +197,3 @@ def _recipe_of(checkpoint: Path) -> Recipe:
         if has_manifest(checkpoint):  # which has shown the file to be as it was written
             raise
         raise DamagedError(f"{checkpoint} is damaged at recipe.yaml: {error}") from None
-
-
-def flat_keys(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        if isinstance(value, dict):
-            yield from flat_keys(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

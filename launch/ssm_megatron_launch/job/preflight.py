@@ -6,10 +6,11 @@ from importlib.util import find_spec
 from typing import Any
 
 from ssm_megatron import apex, platforms
+from ssm_megatron.convert.settings import flattened
 from ssm_megatron.mixers.registry import BUILT_IN, kind_of
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends import Backend, BackendError, Request, choices
-from ssm_megatron_launch.checkpointing.run_folder import RunFolder, flat_keys
+from ssm_megatron_launch.checkpointing.run_folder import RunFolder
 from ssm_megatron_launch.data.corpus import Corpus, find_corpora
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.switches import check_switches
@@ -72,7 +73,7 @@ def _initial_model(recipe: Recipe, name: str) -> StoredModel:
 
 def _fixed_keys(model: Model) -> dict[str, Any]:
     """Those on which the shape or the meaning of a weight depends."""
-    keys = dict(flat_keys(model.model_dump(exclude=BUILT_IN.keys() - model.layers), "model."))
+    keys = flattened(model.model_dump(exclude=BUILT_IN.keys() - model.layers), "model.")
     free = [
         f"model.{kind.name}.{key}"
         for kind in model.kinds

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ssm_megatron import platforms
-from ssm_megatron_launch.checkpointing.run_folder import flat_keys
+from ssm_megatron.convert.settings import flattened
 from ssm_megatron_launch.cluster.failures import DisagreementError
 from ssm_megatron_launch.cluster.store import name_ranks
 from ssm_megatron_launch.job.preflight import Job
@@ -31,7 +31,7 @@ def setup_facts(recipe: Recipe) -> Facts:
         "the version of megatron-core": _version("megatron-core"),
         "the kind of device": platforms.current().noun,
     }
-    keys = flat_keys(recipe.model_dump())
+    keys = flattened(recipe.model_dump()).items()
     return software | {
         key: json.dumps(value, ensure_ascii=False) for key, value in keys if key not in _COMPARED_BY_CONTENT
     }

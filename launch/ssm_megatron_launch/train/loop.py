@@ -10,7 +10,6 @@ from megatron.core import parallel_state
 
 from ssm_megatron import apex, platforms
 from ssm_megatron_launch.checkpointing.consensus import Consensus
-from ssm_megatron_launch.checkpointing.lock import locked
 from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED
 from ssm_megatron_launch.cluster.save_timer import SaveTimer
 from ssm_megatron_launch.doctor import self_test
@@ -45,7 +44,7 @@ def train(job: Job) -> int:
         with consensus.together():
             tuning.begin(recipe.kernels.tuning)
             if leads:
-                stack.enter_context(locked(folder.path))
+                stack.enter_context(folder.lock())
                 folder.clear_leftovers()
         trainer = Trainer(recipe)
         job = dataclasses.replace(job, start=restore(trainer, job, consensus))
