@@ -14,6 +14,19 @@ import torch
 from support.runs import QUICK, assert_same_run, command, metrics, run
 
 
+def test_help_explains_every_option_without_importing_torch():
+    code = """
+import sys, typer
+from ssm_megatron_launch.cli import app
+for name, command in typer.main.get_command(app).commands.items():
+    app([name, "--help"], standalone_mode=False)
+    assert all(parameter.help for parameter in command.params), name
+assert not {"torch", "megatron"} & sys.modules.keys()
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count("Usage:")) == (0, 10), result.stderr
+
+
 def test_main_job_under_torchrun_on_triton(tmp_path):
     short = [*QUICK, "training.steps=2", "training.global_batch_size=1", "training.micro_batch_size=1"]
     job = ["parallel.tensor=2", "parallel.context=2", "kernels.backend=triton", f"output={tmp_path / 'job'}"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
+from torch.distributed.run import parse_min_max_nnodes
 
 from ssm_megatron_launch.errors import UserError
 
@@ -31,9 +32,11 @@ class Nodes:
     @classmethod
     def parse(cls, count: str, node_rank: int | None, endpoint: str | None, **others: Any) -> "Nodes":
         """From the command line's words."""
-        bounds = [int(word) if word.isdecimal() else 0 for word in count.split(":")]
-        fewest, most = bounds[0], bounds[-1]
-        if len(bounds) > 2 or not 0 < fewest <= most:
+        try:
+            fewest, most = parse_min_max_nnodes(count)
+        except (ValueError, RuntimeError):
+            fewest = most = 0
+        if not 0 < fewest <= most:
             raise UserError(f"--nnodes takes a number of nodes, or a range such as 2:4, not {count!r}")
         if node_rank is not None and fewest != most:
             raise UserError(f"--nnodes={count} needs the elastic rendezvous, which has no --node-rank")

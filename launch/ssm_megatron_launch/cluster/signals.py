@@ -42,7 +42,7 @@ def take_postponed_signal() -> None:
         _postponed.pop().join()
 
 
-class Requests:
+class StopSignals:
     """A handler that notes signals. If it `speaks`, it tells the user that a save is under way."""
 
     def __init__(self, speaks: bool) -> None:

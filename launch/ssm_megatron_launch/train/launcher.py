@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from ssm_megatron import platforms
 from ssm_megatron_launch.cluster.agent import Supervisor
-from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED
+from ssm_megatron_launch.cluster.exits import FINISHED
 from ssm_megatron_launch.cluster.nodes import Nodes
 from ssm_megatron_launch.cluster.signals import ignore_stop_signals, take_postponed_signal
 from ssm_megatron_launch.cluster.store import rank_and_size
@@ -33,9 +33,8 @@ def launch_training(name: str, overrides: Sequence[str]) -> int:
     if _has_finished(job):
         return FINISHED
     if recipe.parallel.ranks > 1:
-        return Supervisor(Nodes(recipe.parallel.ranks), recipe.parallel.timeout_seconds).run(
-            ["train", name, *overrides]
-        )
+        supervisor = Supervisor(Nodes(recipe.parallel.ranks), recipe.parallel.timeout_seconds)
+        return supervisor.run(["train", name, *overrides])
     return _run_rank(job, None)
 
 
@@ -55,18 +54,6 @@ def launch_node(name: str, overrides: Sequence[str], nodes: Nodes) -> int:
             raise mistake
         timeout = _SECONDS_WITHOUT_A_RECIPE  # the node still joins, or the others would wait for it
     return Supervisor(nodes, timeout, mistake).run(["train", name, *overrides])
-
-
-def start_ranks(count: int, arguments: Sequence[str]) -> int:
-    """Runs a command that saves nothing on local ranks, and returns their exit status."""
-    supervisor = Supervisor(Nodes(count), Parallel().timeout_seconds, trains=False)
-    status = supervisor.run(arguments)
-    return 128 + supervisor.requests.first if status == STOPPED and supervisor.requests.first else status
-
-
-def default_ranks() -> int:
-    platform = platforms.current()
-    return platform.device_count() if platform.is_accelerator else 1
 
 
 def _train_as_rank(name: str, overrides: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Self
 
 from ssm_megatron_launch.cluster.exits import ABORTED, exit_now
-from ssm_megatron_launch.cluster.signals import STOP_SIGNALS, Requests, handling_stop_signals
+from ssm_megatron_launch.cluster.signals import STOP_SIGNALS, StopSignals, handling_stop_signals
 
 
 class StopRequest:
@@ -17,7 +17,7 @@ class StopRequest:
     def __init__(self, time_limit_minutes: float | None) -> None:
         self._deadline = None if time_limit_minutes is None else time.monotonic() + 60 * time_limit_minutes
         self._is_alone = "RANK" not in os.environ
-        self._requests = Requests(speaks=self._is_alone)
+        self._signals = StopSignals(speaks=self._is_alone)
         self._restore = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -32,12 +32,12 @@ class StopRequest:
     @property
     def reason(self) -> str | None:
         """As this rank sees it."""
-        if self._requests.first is not None:
-            return self._requests.first.name
+        if self._signals.first is not None:
+            return self._signals.first.name
         is_late = self._deadline is not None and time.monotonic() >= self._deadline
         return "training.time_limit_minutes" if is_late else None
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self._requests(number, frame)
-        if self._requests.insists and self._is_alone:
+        self._signals(number, frame)
+        if self._signals.insists and self._is_alone:
             exit_now(ABORTED)

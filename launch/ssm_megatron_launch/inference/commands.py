@@ -1,4 +1,4 @@
-"""`generate` and `evaluate` on the command line."""
+"""The work of `generate` and `evaluate`: starting the ranks, and printing what the first one finds."""
 
 import dataclasses
 import json
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ssm_megatron.ops.backends import BackendError
+from ssm_megatron_launch.cluster.agent import Supervisor
+from ssm_megatron_launch.cluster.nodes import Nodes
 from ssm_megatron_launch.data.corpus import raw_files
 from ssm_megatron_launch.data.documents import file_format, read_documents
 from ssm_megatron_launch.errors import UserError
@@ -19,13 +21,12 @@ from ssm_megatron_launch.inference.sampling import Settings
 from ssm_megatron_launch.job.kernel_options import parse_switches
 from ssm_megatron_launch.job.preflight import check_devices
 from ssm_megatron_launch.recipes.stored import open_stored
-from ssm_megatron_launch.train.launcher import start_ranks
 
 if TYPE_CHECKING:
     from ssm_megatron_launch.inference.model import LanguageModel
 
 
-class Where(NamedTuple):
+class ModelOptions(NamedTuple):
     """The arguments of `load_model`."""
 
     path: str
@@ -37,7 +38,7 @@ class Where(NamedTuple):
 
 
 def generate(
-    where: Where,
+    loading: ModelOptions,
     prompt: str | None,
     tokens: str | None,
     file: str | None,
@@ -60,27 +61,27 @@ def generate(
         else:
             list(new)
 
-    return _on_ranks(where, work)
+    return _on_ranks(loading, work)
 
 
-def evaluate(where: Where, data: str, options: dict[str, Any], as_json: bool) -> int:
+def evaluate(loading: ModelOptions, data: str, options: dict[str, Any], as_json: bool) -> int:
     def work(model: "LanguageModel", leads: bool) -> None:
         result = model.evaluate(data, **options)
         if leads:
             print(json.dumps(dataclasses.asdict(result)) if as_json else _report(result))
 
-    return _on_ranks(where, work)
+    return _on_ranks(loading, work)
 
 
-def _on_ranks(where: Where, work: Callable[["LanguageModel", bool], None]) -> int:
-    npu = parse_switches(where.npu)
+def _on_ranks(loading: ModelOptions, work: Callable[["LanguageModel", bool], None]) -> int:
+    npu = parse_switches(loading.npu)
     if "RANK" not in os.environ:
-        sizes = (1 if where.tensor_parallel is None else where.tensor_parallel, where.context_parallel)
-        ranks = recipe_for(open_stored(where.path), *sizes, where.backend, where.precision, npu).parallel.ranks
-        if ranks > 1:
-            check_devices(ranks)
-            return start_ranks(ranks, sys.argv[1:])
-    arguments: dict[str, Any] = where._asdict() | {"npu": npu}
+        sizes = (1 if loading.tensor_parallel is None else loading.tensor_parallel, loading.context_parallel)
+        parallel = recipe_for(open_stored(loading.path), *sizes, loading.backend, loading.precision, npu).parallel
+        if parallel.ranks > 1:
+            check_devices(parallel.ranks)
+            return Supervisor(Nodes(parallel.ranks), parallel.timeout_seconds, trains=False).run(sys.argv[1:])
+    arguments: dict[str, Any] = loading._asdict() | {"npu": npu}
     with load_model(**arguments) as model:
         try:
             work(model, os.environ.get("RANK", "0") == "0")

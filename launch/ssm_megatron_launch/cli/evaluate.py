@@ -1,0 +1,26 @@
+from typing import Annotated
+
+import typer
+
+from ssm_megatron_launch.cli import common
+
+
+def evaluate(
+    run: common.Run,
+    data: Annotated[str, typer.Option(metavar="FILE", help="Text, JSONL or FASTA, or a .bin/.idx prefix.")],
+    window: Annotated[int | None, typer.Option(help="Start from an empty state after this many tokens.")] = None,
+    piece_tokens: Annotated[int, typer.Option(help="Tokens in one call, on each context rank.")] = 4096,
+    text_key: common.TextKey = "text",
+    as_json: common.AsJson = False,
+    tensor_parallel: common.TensorRanks = None,
+    context_parallel: common.ContextRanks = 1,
+    backend: common.BackendOption = "auto",
+    precision: common.PrecisionOption = None,
+    npu: common.NpuOption = None,
+) -> None:
+    """Give the loss, perplexity and bits per byte of documents of any length, and the loss by position."""
+    from ssm_megatron_launch.inference import commands
+
+    loading = commands.ModelOptions(run, tensor_parallel, context_parallel, backend, precision, npu or [])
+    options = {"window": window, "piece_tokens": piece_tokens, "text_key": text_key}
+    raise typer.Exit(commands.evaluate(loading, data, options, as_json))

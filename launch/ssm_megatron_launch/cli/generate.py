@@ -1,0 +1,38 @@
+from typing import Annotated
+
+import typer
+
+from ssm_megatron_launch.cli import common
+
+
+def generate(
+    run: common.Run,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
+    tokens: Annotated[str | None, typer.Option(metavar="1,2,3", help="The prompt as token ids.")] = None,
+    prompts: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A prompt on each line; or JSONL or FASTA.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add to each prompt.")] = 100,
+    temperature: Annotated[float | None, typer.Option(help="By default 0, or 1 with --top-k or --top-p.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample among the likeliest that sum to this.")] = None,
+    seed: Annotated[int, typer.Option(help="The seed for sampling.")] = 0,
+    stop_tokens: Annotated[
+        str | None, typer.Option(metavar="1,2", help="By default the end of a document; '' for none.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(help="Prompts under way at once.")] = 16,
+    prefill_tokens: Annotated[int, typer.Option(help="Prompt tokens in one call, on each context rank.")] = 4096,
+    as_json: common.AsJson = False,
+    tensor_parallel: common.TensorRanks = None,
+    context_parallel: common.ContextRanks = 1,
+    backend: common.BackendOption = "auto",
+    precision: common.PrecisionOption = None,
+    npu: common.NpuOption = None,
+) -> None:
+    """Continue one prompt or many, printing the text as it comes."""
+    from ssm_megatron_launch.inference import commands
+
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    settings |= {"max_new_tokens": max_new_tokens, "batch_size": batch_size, "prefill_tokens": prefill_tokens}
+    loading = commands.ModelOptions(run, tensor_parallel, context_parallel, backend, precision, npu or [])
+    raise typer.Exit(commands.generate(loading, prompt, tokens, prompts, stop_tokens, settings, as_json))

@@ -1,0 +1,26 @@
+from typing import Annotated
+
+import typer
+
+from ssm_megatron_launch.cli.common import TextKey
+
+
+def prepare(
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Text, JSONL or FASTA, also compressed.")],
+    output: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
+    tokenizer: Annotated[str, typer.Option(help="bytes, a tokenizer.json, or a Hugging Face name.")] = "bytes",
+    eod_token: Annotated[str | None, typer.Option(help="Ends each document. By default the tokenizer's own.")] = None,
+    text_key: TextKey = "text",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")] = False,
+) -> None:
+    """Tokenize raw files into Megatron's .bin/.idx."""
+    from ssm_megatron_launch.data import corpus, preparation
+    from ssm_megatron_launch.recipes import tokenizers
+    from ssm_megatron_patches.optional import hide_broken_packages
+
+    hide_broken_packages(needs_transformer_engine=False)
+    files = [path for name in inputs for path in corpus.raw_files(name)]
+    ends = preparation.prepare(files, output, tokenizers.load_tokenizer(tokenizer, eod_token), text_key, overwrite)
+    print(f"Wrote {ends[-1]:,} tokens in {len(ends):,} documents to {output}.bin and {output}.idx")
+    if len(ends) == 1:
+        print("Validation takes whole documents, so train on this one with data.validation_fraction=0")
