@@ -39,11 +39,7 @@ def problem(part: str) -> str | None:
         except Exception as error:  # a build for another torch can raise anything
             absent = isinstance(error, ModuleNotFoundError) and module.startswith(str(error.name))
             return f"{module} is not installed" if absent else f"{module} fails with {type(error).__name__}: {error}"
-    return None if has_gpu() else "there is no GPU"
-
-
-def has_gpu() -> bool:
-    return platforms.current().has_cuda_extensions
+    return None if platforms.current().has_cuda_extensions else "there is no GPU"
 
 
 def uses(part: str, wanted: bool | None) -> bool:

@@ -1,4 +1,4 @@
-"""Makes the `backend` and `npu` settings of `apply` the process's defaults, for as long as a handle holds them."""
+"""Makes the backend and switches that `apply` is given the process's default, for as long as a handle holds them."""
 
 import dataclasses
 from collections.abc import Callable

@@ -2,11 +2,12 @@ import importlib
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from megatron.core.tensor_parallel import layers
 
-from ssm_megatron import apex
+from ssm_megatron import apex, platforms
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
@@ -27,7 +28,7 @@ def without_apex(tmp_path_factory):
 
 def _train_with_apex(site, overrides):
     sys.path.insert(0, site)
-    apex.has_gpu = lambda: True
+    apex.platforms = SimpleNamespace(current=lambda: platforms.CUDA)
     # As if it had been there when Megatron was imported.
     layers.fused_weight_gradient_mlp_cuda = importlib.import_module("fused_weight_gradient_mlp_cuda")
     layers._grad_accum_fusion_available = True

@@ -3,14 +3,9 @@
 import datetime
 import os
 
-import torch
 import torch.distributed as dist
 
 from ssm_megatron import platforms
-
-
-def local_device() -> torch.device:
-    return platforms.current().local_device()
 
 
 def join_job(store: dist.Store | None = None, timeout_seconds: float | None = None) -> None:

@@ -24,7 +24,7 @@ def checked_kernels(backend: str, npu: Mapping[str, Any]) -> Kernels:
         kernels = Kernels.model_validate(checked_keys({"backend": backend, "npu": dict(npu)}, "command line", Kernels))
     except ValidationError as error:
         raise UserError(describe(error)) from None
-    if npu and backend != "npu" and (platform := platforms.current()) is not platforms.NPU:
+    if npu and "npu" not in (backend, (platform := platforms.current()).preferred_backend):
         raise UserError(
             f"--npu would have no effect: it sets the npu backend's switches, and this is a {platform.noun}"
         )

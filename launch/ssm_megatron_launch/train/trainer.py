@@ -20,7 +20,6 @@ from torch import Tensor
 from ssm_megatron import platforms
 from ssm_megatron.mcore.checkpoints import Snapshot, load_state
 from ssm_megatron_launch.data.batches import MicroBatch, micro_batches
-from ssm_megatron_launch.job.device import local_device
 from ssm_megatron_launch.job.model import model_of, transformer_config
 from ssm_megatron_launch.job.switches import choose_switches
 from ssm_megatron_launch.job.weights import load_weights
@@ -36,7 +35,7 @@ class Trainer:
     """Megatron's process groups must exist, and the patches be applied."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.device = recipe, local_device()
+        self.recipe, self.device = recipe, platforms.current().local_device()
         self.skipped_steps = 0  # in a row, apart from fp16's search for its loss scale
         training = recipe.training
         self._seed(0)

@@ -11,7 +11,7 @@ from torch import Tensor, matmul
 from torch.overrides import TorchFunctionMode
 
 from ssm_megatron.ops.backends.torch import products
-from ssm_megatron.platforms import CPU
+from ssm_megatron.platforms import CPU, Platform
 from ssm_megatron_patches.declaration import Patch
 from ssm_megatron_patches.devices import redirection
 from ssm_megatron_patches.devices.redirection import RANDOM, answer_to, ignore, replace
@@ -19,15 +19,13 @@ from ssm_megatron_patches.devices.redirection import RANDOM, answer_to, ignore, 
 _LINEAR = "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication"
 
 
-def patches() -> list[Patch]:
+def patches(platform: Platform = CPU) -> list[Patch]:
     streams = "pipeline sends and the MoE's token dispatcher order their work on streams"
-    asks, training = (
-        "megatron.training refuses to start without a GPU",
-        functools.partial(answer_to, "megatron.training"),
-    )
+    asks = "megatron.training refuses to start without a GPU"
+    training = functools.partial(answer_to, "megatron.training")
     return [
-        *redirection.of_torch(CPU),
-        *redirection.of_megatron(CPU),
+        *redirection.of_torch(platform),
+        *redirection.of_megatron(platform),
         Patch("torch.cuda:synchronize", replace(ignore), "pipeline sends and checkpoint writes wait for the device"),
         Patch("torch.cuda:Stream", replace(_Stream), streams),
         Patch("torch.cuda:current_stream", replace(lambda *_: _Stream()), streams),

@@ -44,4 +44,4 @@ def _attend_once_each(query: Tensor, history: Tensor, batch: CacheBatch) -> Tens
     rows = slice(first, first + len(query)) if in_order else batch.slot_table(query.device)  # a slice copies nothing
     pairs = history[:, :longest][rows]
     visible = token_positions(batch, query.device)[:, None] >= torch.arange(longest, device=query.device)
-    return attention_step(query, *pairs.unbind(2), visible)
+    return attention_step(query, pairs[:, :, 0], pairs[:, :, 1], visible)

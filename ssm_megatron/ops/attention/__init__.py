@@ -1,1 +1,1 @@
-"""Causal attention. Each module of kernels has an `attend`, for pieces, and each but npu.py a `step`, for decoding."""
+"""Causal attention. A module that a platform names has `attend`, for pieces, and `step`, for decoding."""

@@ -28,7 +28,8 @@ class _Kernels(varlen.Kernels):
     def efficient(self, query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> Tensor:
         return self.flash(query, *(repeat_groups(t[None], query.shape[1]).squeeze(0) for t in (key, value)))
 
-    torchs_choice = flash
+    def torchs_choice(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+        return self.flash(query, key, value)
 
 
 attend = functools.partial(varlen.attend, kernels=_Kernels())

@@ -55,12 +55,11 @@ class Kernels:
 
     def torchs_choice(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
         """One piece, [B,L,heads,P]."""
-        (queries, heads), (keys, groups) = query.shape[1:3], key.shape[1:3]
-        mask = None if queries == keys else lower_right_bias(queries, keys)
-        tensors = (t.transpose(1, 2) for t in (query, key, value))
-        return F.scaled_dot_product_attention(
-            *tensors, mask, dropout, mask is None, enable_gqa=heads != groups
-        ).transpose(1, 2)
+        query, key, value = (t.transpose(1, 2) for t in (query, key, value))
+        mask = None if query.shape[2] == key.shape[2] else lower_right_bias(query.shape[2], key.shape[2])
+        is_causal, is_grouped = mask is None, query.shape[1] != key.shape[1]
+        output = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, enable_gqa=is_grouped)
+        return output.transpose(1, 2)
 
 
 _OF_A_GPU = Kernels()
@@ -116,10 +115,8 @@ def _attend_at_once(
     if kernels.takes_flash(query, key, dropout):
         kernel, most = kernels.flash, MAX_PIECES
     elif not dropout and kernels.takes_efficient(query):  # its backward would draw another dropout mask for pieces
-        kernel, most = (
-            kernels.efficient,
-            min(MAX_PIECES, max(1, MAX_PADDED // (int(pieces.queries.max()) * heads * size))),
-        )
+        padded = int(pieces.queries.max()) * heads * size
+        kernel, most = kernels.efficient, min(MAX_PIECES, max(1, MAX_PADDED // padded))
     else:
         return None
     runs, calls = _calls(pieces, rows, most, query.device)
