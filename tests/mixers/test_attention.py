@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ssm_megatron.ops.attention.varlen import lower_right_bias
+from ssm_megatron.ops.attention.products import attend_in_blocks
+from ssm_megatron.ops.attention.varlen import Kernels, lower_right_bias
 from ssm_megatron.parallel import ContextParallel
 from support.attention import LAYOUTS, check, ours, problems_for
 from support.ranks import run_ranks
@@ -39,3 +40,10 @@ def test_the_gpus_bias_holds_no_matrix():
     query, key = torch.randn(1, 1, 2, 4), torch.randn(1, 1, 5, 4)
     masks = (lower_right_bias(2, 5), torch.ones(2, 5, dtype=torch.bool).tril(3))
     torch.testing.assert_close(*(torch.nn.functional.scaled_dot_product_attention(query, key, key, m) for m in masks))
+
+
+@pytest.mark.parametrize("queries", [2, 5])
+def test_the_call_that_leaves_a_gpus_kernel_to_torch_is_causal(queries):
+    query, key, value = torch.randn(2, queries, 4, 8), torch.randn(2, 5, 2, 8), torch.randn(2, 5, 2, 8)
+    expected = attend_in_blocks(query, key, value, 0.0)
+    torch.testing.assert_close(Kernels().torchs_choice(query, key, value, 0.0), expected)
