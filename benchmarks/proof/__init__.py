@@ -1,1 +1,1 @@
-"""One command that proves a GPU, from a bare checkout with no network. docs/proving-a-gpu.md describes it."""
+"""One command that proves a GPU, from a bare checkout with no network. docs/performance.md describes it."""

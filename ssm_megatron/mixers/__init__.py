@@ -1,6 +1,6 @@
 """Token mixers as plain torch modules, and the settings of every kind of layer.
 
-`ssm_megatron.mcore` puts them in Megatron's model. docs/adding-a-mixer.md shows how to write another.
+`ssm_megatron.mcore` puts them in Megatron's model. docs/adding-a-layer.md shows how to write another.
 """
 
 from ssm_megatron.mixers import cached_ops

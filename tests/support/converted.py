@@ -52,7 +52,7 @@ def logits_of_each(folders):
 
 
 def assert_same_logits(name, found, expected):
-    """`pytest -s` shows the figures that docs/converting.md quotes."""
+    """`pytest -s` shows the figures that docs/status.md quotes."""
     errors = {mode: (values - expected).abs().max().item() for mode, values in found.items()}
     print(f"{name}: logits up to {expected.abs().max():.1f} differ by {max(errors.values()):.1e}")
     assert expected.std() > 0.1

@@ -30,7 +30,7 @@ def convert(
     family: str | None = None,
     config: str | Path | None = None,
 ) -> None:
-    """Writes the model in `source` to the new folder `target`, a layer at a time. See docs/converting.md.
+    """Writes the model in `source` to the new folder `target`, a layer at a time. See docs/using.md.
 
     `family` names the source's family with `to="megatron"`, and the target's with `to="hf"`. `config` is the file of
     settings for weights that have no config.json beside them.

@@ -1,6 +1,6 @@
 """Every recipe key, with its type, default and meaning.
 
-After a change, `python -m ssm_megatron_launch.recipes.reference` rewrites docs/recipes.md and the JSON Schema.
+After a change, `python -m ssm_megatron_launch.recipes.reference` rewrites the reference and the JSON Schema.
 """
 
 import contextlib
@@ -122,9 +122,9 @@ class Parallel(Section):
     sequence: bool = False
     """Sequence parallelism. TP must then divide a context rank's tokens."""
     context_layout: LayoutName = "zigzag"
-    """Which tokens each context rank holds; see [context parallelism](context-parallelism.md)."""
+    """Which tokens each context rank holds; see [context parallelism](long-context.md#choose-a-context-layout)."""
     timeout_seconds: Annotated[PositiveFloat, Finite] = 600.0
-    """The longest wait for another rank before the job ends; see [clusters](clusters.md)."""
+    """The longest wait for another rank before the job ends; see [clusters](clusters.md#when-a-node-fails)."""
 
     @property
     def ranks(self) -> int:
@@ -133,23 +133,23 @@ class Parallel(Section):
 
 class Kernels(Section):
     backend: BackendName = "auto"
-    """Which kernels run the operators; see [backends](operators.md#backends)."""
+    """Which kernels run the operators; see [backends](devices.md#backends)."""
     deterministic: bool = False
-    """Bit-identical runs on GPUs, at [some cost in speed](operators.md#determinism)."""
+    """Bit-identical runs on GPUs, at [some cost in speed](devices.md#backends)."""
     tuning: bool | str | None = None
-    """Let each GPU [choose its Triton kernels](tuning.md): true, false, or the path of choices to pin. By default
-    `SSM_MEGATRON_TUNING` decides, and otherwise it is true."""
+    """Let each GPU [choose its Triton kernels](devices.md#tuning): true, false, or the path of choices to pin. By
+    default `SSM_MEGATRON_TUNING` decides, and otherwise it is true."""
     transformer_engine: bool | None = None
     """Use Transformer Engine's linears and, in 16 bits and Megatron's own context layout, its attention; by default
     where it is present."""
     self_test: bool | None = None
-    """Before training, check every operator and collective on each rank's device, as [`doctor`](training.md#doctor)
+    """Before training, check every operator and collective on each rank's device, as [`doctor`](devices.md)
     does; by default on an NPU."""
     npu: NpuOptions = NpuOptions()
-    """The [Ascend switches](ascend.md#switches)."""
+    """The [Ascend switches](devices.md#ascend-npus)."""
     apex: ApexOptions = ApexOptions()
-    """Which parts of [apex](training.md#apex) to use. By default each is used where it is present; true makes its
-    absence an error."""
+    """Which parts of [apex](devices.md#transformer-engine-and-apex) to use. By default each is used where it is
+    present; true makes its absence an error."""
 
     @property
     def selection(self) -> Backend:
@@ -317,10 +317,10 @@ class Recipe(Section):
     version: Literal[1] = 1
     """The recipe format."""
     output: str = Field(min_length=1)
-    """The [run folder](training.md#the-run-folder)."""
+    """The [run folder](reference/files.md#the-run-folder)."""
     init_from: str | None = Field(None, min_length=1)
-    """A converted or trained model to [start from](using.md), with a fresh optimizer. It brings its tokenizer and end
-    token; another `data.tokenizer` brings its own end token."""
+    """A converted or trained model to [start from](using.md#continue-training), with a fresh optimizer. It brings its
+    tokenizer and end token; another `data.tokenizer` brings its own end token."""
     model: Model
     """The layers and their sizes."""
     parallel: Parallel = Parallel()
@@ -328,16 +328,16 @@ class Recipe(Section):
     kernels: Kernels = Kernels()
     """Which code runs the model."""
     speed: Speed = Speed()
-    """Megatron's [speed switches](training.md#speed-switches). By default each is on where it is safe and its library
+    """Megatron's [speed switches](devices.md#speed-switches). By default each is on where it is safe and its library
     is present; true makes anything else an error."""
     data: Data
     """The corpus and its tokens."""
     training: Training
     """The optimizer and its schedule."""
     checkpoint: Checkpoint = Checkpoint()
-    """When [checkpoints](checkpoints.md) are saved."""
+    """When [checkpoints](training.md#checkpoints) are saved."""
     monitoring: Monitoring = Monitoring()
-    """What is [recorded](monitoring.md) beside the metrics."""
+    """What is [recorded](training.md#watch-a-run) beside the metrics."""
 
     _locations: Locations = PrivateAttr(Locations())
 

@@ -26,7 +26,7 @@ from support.scripts import assert_same_figures, train
 from support.simulator import device
 
 SHORT = ["training.steps=3", "training.global_batch_size=2", "training.validation_samples=2"]
-# What Megatron itself uses and Ascend's pages leave out. docs/ascend.md lists the same.
+# What Megatron itself uses and Ascend's pages leave out. docs/devices.md lists the same.
 MEGATRONS_COLLECTIVES = (
     "_allgather_base_",
     "_reduce_scatter_base_",

@@ -1,4 +1,4 @@
-"""Simulated devices of type "cuda" and "npu"; see docs/simulated-devices.md. None of this ships.
+"""Simulated devices of type "cuda" and "npu"; see CONTRIBUTING.md. None of this ships.
 
 A process that starts with `environment(...)` has the devices from its first line, and so do the processes it starts.
 """

@@ -1,9 +1,9 @@
 import sys
 from pathlib import Path
 
-from ssm_megatron_launch.recipes.reference import generated_files
+from ssm_megatron_launch.recipes.reference import PAGE, generated_files
 
-if not Path("docs/recipes.md").is_file():
+if not PAGE.is_file():
     print("error: run this in the root of a checkout", file=sys.stderr)
     sys.exit(2)
 for path, text in generated_files(Path()).items():

@@ -13,7 +13,8 @@ _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusi
 
 
 def key_tables() -> str:
-    return "\n\n".join(["## Top level", *_blocks(RecipeFile, "")]) + "\n"
+    text = "\n\n".join(["## Top level", *_blocks(RecipeFile, "")]) + "\n"
+    return re.sub(r"\]\((?=[\w/-]+\.md)", "](../", text)  # the docstrings' links start from docs/
 
 
 def _blocks(section: Any, prefix: str) -> Iterator[str]:

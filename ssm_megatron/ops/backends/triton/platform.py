@@ -32,7 +32,7 @@ def declines(request: Request, folder: str) -> str | None:
     """Why the kernels in an operator's `folder` cannot serve `request`, if they cannot."""
     needed = platforms.of(request.device_type).triton
     if needed == "triton-ascend" and not ASCEND:
-        return "on an NPU it needs triton-ascend in place of the triton package; see docs/triton-ascend.md"
+        return "on an NPU it needs triton-ascend in place of the triton package; see docs/devices.md#triton-on-ascend"
     if needed == "triton" and ASCEND and request.device_type != "meta":
         return "the installed Triton is triton-ascend, which compiles for no GPU; install triton in its place"
     if needed is None and not (INTERPRETED and request.device_type == "cpu"):
