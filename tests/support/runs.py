@@ -17,6 +17,8 @@ from ssm_megatron_launch.train.loop import train
 from support.ranks import run_ranks
 
 QUICK = ["training.steps=8", "training.validation_samples=5", "data.sequence_length=48", "training.micro_batch_size=2"]
+# With an epsilon of 1e-8, Adam turns the rounding of a gradient near 1e-9 into a change of 1e-4 in its weight.
+QUICK.append("training.adam_eps=1e-6")
 MEASURED = {"tokens_per_second", "flops_per_device_second", "mfu", "peak_memory_bytes", "seconds_left"}  # never repeat
 
 
