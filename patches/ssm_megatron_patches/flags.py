@@ -2,8 +2,9 @@
 
 import argparse
 import functools
+import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ssm_megatron.errors import SettingsError
@@ -19,27 +20,37 @@ _MAMBA2_FLAGS = {
 _ALGORITHM = "--context-parallel-algo"
 _LAYOUTS = {"mamba_cp_algo": "contiguous", "ulysses_cp_algo": "contiguous", "megatron_cp_algo": "zigzag"}
 _SWITCHES = {"--use-fused-rmsnorm": "rms_norm", "--use-fused-swiglu": "swiglu"}
-_WITH_VALUE = ("--ssm-config", "--ssm-backend", "--ssm-set", _ALGORITHM, *_MAMBA2_FLAGS)
+_FLAGS = ("--ssm-config", "--ssm-backend", "--ssm-set", _ALGORITHM, *_MAMBA2_FLAGS, *_SWITCHES)
+# argparse would take the value -a.yaml for a flag, stop at --, and refuse a script's own --use-fused-swiglu=no.
+# Such words get a prefix that no command line can hold.
+_NO_FLAG, _PLAIN = re.compile(rf"(?!--.)|({'|'.join(_SWITCHES)})="), "\0"
 
 
-def _scan(words: Sequence[str]) -> Iterator[tuple[str | None, str, list[str]]]:
-    """Each of our flags with its value and its words, and each other word with None."""
-    remaining = iter(words)
-    for word in remaining:
-        flag, equals, value = word.partition("=")
-        if word in _SWITCHES or (flag in _WITH_VALUE and equals):
-            yield flag, value, [word]
-        elif flag in _WITH_VALUE:
-            if (value := next(remaining, "--")).startswith("--"):
-                raise SettingsError(f"{flag} needs a value")
-            yield flag, value, [word, value]
-        else:
-            yield None, "", [word]
+class _Parser(argparse.ArgumentParser):
+    """Our own, which the patch on argparse leaves alone."""
+
+
+class _InOrder(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        namespace.given.append((option_string, "".join(values).removeprefix(_PLAIN)))
+
+
+def _split(words: Sequence[str], flags: Sequence[str] = _FLAGS) -> tuple[list[tuple[str, str]], list[str]]:
+    """Each use of `flags` with its value, and all other words."""
+    parser = _Parser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flag in flags:
+        parser.add_argument(flag, action=_InOrder, nargs=0 if flag in _SWITCHES else None)
+    marked = [_PLAIN + word if _NO_FLAG.match(word) else word for word in words]
+    try:
+        found, others = parser.parse_known_args(marked, argparse.Namespace(given=[]))
+    except argparse.ArgumentError as error:
+        raise SettingsError(f"{error.argument_name} needs a value") from None
+    return found.given, [word.removeprefix(_PLAIN) for word in others]
 
 
 def settings_in(words: Sequence[str]) -> list[dict[str, Any] | str]:
     """Files first, and then the other flags in their order."""
-    given = [(flag, value) for flag, value, _ in _scan(words) if flag is not None]
+    given, _ = _split(words)
     files: list[dict[str, Any] | str] = [value for flag, value in given if flag == "--ssm-config"]
     return files + [_setting(flag, value) for flag, value in given if flag != "--ssm-config"]
 
@@ -64,12 +75,12 @@ def defaults_in(arguments: Any) -> dict[str, Any]:
     return functools.reduce(merge, (_setting(flag, str(v)) for flag, v in values.items() if v is not None), {})
 
 
-def are_mindspeeds(words: Sequence[str]) -> bool:
-    return any(flag and not flag.startswith("--ssm-") for flag, _, _ in _scan(words))
+def has_mindspeed_flags(words: Sequence[str]) -> bool:
+    return any(not flag.startswith("--ssm-") for flag, _ in _split(words)[0])
 
 
 def patches(words: Sequence[str]) -> list[Patch]:
-    if not any(flag for flag, _, _ in _scan(words)) and "--help" not in words:
+    if not _split(words)[0] and "--help" not in words:
         return []
     reason = "the script's parser would refuse the flags that we have read"
     return [Patch("argparse:ArgumentParser.parse_known_args", _past_our_flags, reason, signature="self, args")]
@@ -78,10 +89,10 @@ def patches(words: Sequence[str]) -> list[Patch]:
 def _past_our_flags(parse: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(parse)
     def wrapper(self: argparse.ArgumentParser, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
-        if args is None or list(args) == sys.argv[1:]:
-            self.epilog = f"{self.epilog or ''} ssm_megatron also takes {', '.join((*_WITH_VALUE, *_SWITCHES))}."
+        if not isinstance(self, _Parser) and (args is None or list(args) == sys.argv[1:]):
+            self.epilog = f"{self.epilog or ''} ssm_megatron also takes {', '.join(_FLAGS)}."
             own = self._option_string_actions  # a parser that declares a flag still gets it
-            args = [word for flag, _, words in _scan(sys.argv[1:]) if flag is None or flag in own for word in words]
+            _, args = _split(sys.argv[1:], [flag for flag in _FLAGS if flag not in own])
         return parse(self, args, namespace)
 
     return wrapper
