@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from ssm_megatron.errors import UserError
 
-# The versions of Transformer Engine that each tested megatron-core takes.
-_FITTING = {"0.16": "2.9 to 2.11", "0.21": "2.10 to 2.21"}
+# The tested versions of megatron-core, and those of Transformer Engine that each takes.
+FITTING = {"0.16": "2.9 to 2.11", "0.21": "2.10 to 2.21"}
 
 
 class VersionError(UserError, ImportError):
@@ -27,7 +27,7 @@ def importing_megatron() -> Iterator[None]:
         last = traceback.extract_tb(error.__traceback__)[-1]
         if sys.modules.get("transformer_engine") is None or "transformer_engine" not in f"{error} {last.filename}":
             raise
-        fitting = ", and ".join(f"{ours} with {theirs}" for ours, theirs in _FITTING.items())
+        fitting = ", and ".join(f"{ours} with {theirs}" for ours, theirs in FITTING.items())
         raise VersionError(
             f"megatron-core {_version('megatron.core.package_info', 'megatron-core')} does not work with "
             f"Transformer Engine {_version('transformer_engine', 'transformer-engine')} "

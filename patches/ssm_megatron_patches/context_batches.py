@@ -95,9 +95,9 @@ def _without_engine() -> list[Patch]:
             _packed_batch,
             reason,
             signature="batch, cu_seqlens, cu_seqlens_padded, max_seqlen, cp_size, cp_rank",
-            versions="<0.18",
+            only_if="HAS_FUNCTION_FOR_PACKED_BATCHES",
         ),
-        Patch(f"{_UTILS}:tex", lambda _: indices, reason, versions=">=0.21", rebinds=False),
+        Patch(f"{_UTILS}:tex", lambda _: indices, reason, only_if="SHARDS_PACKED_BATCHES_WITH_TEX", rebinds=False),
     ]
 
 

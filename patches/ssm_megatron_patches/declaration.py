@@ -26,7 +26,7 @@ class Patch:
     may_be_missing: bool = False  # `wrap` then gets None
     # What the replacement relies on: the leading parameters in order, and after a * others by name.
     signature: str | None = None
-    versions: str = ""  # of megatron-core, as in a requirement; empty for all
+    only_if: str = ""  # a flag in mcore/versions.py, by name, since that imports Megatron
     on_import: bool = False  # it waits until something else imports its module
     rebinds: bool = True  # whether other modules that hold the original get the replacement too
     bypasses: tuple[str, ...] = ()  # code that no longer runs, so that another's patch on it would be lost

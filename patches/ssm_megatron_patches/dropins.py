@@ -18,15 +18,15 @@ _REASON = "ssm_megatron's operators serve it"
 _IMPORTED = {
     "causal_conv1d": [
         (f"{_MIXER}:causal_conv1d_fn", "causal_conv1d_fn", ""),
-        (f"{_MIXER}:causal_conv1d_update", "causal_conv1d_update", "<0.17"),
-        (f"{_MIXER}:causal_conv1d_varlen_states", "causal_conv1d_varlen_states", "<0.17"),
-        (f"{_MIXER}:causal_conv1d_update_cuda", "causal_conv1d_update", ">=0.21"),
-        ("megatron.core.ssm.causal_conv1d:causal_conv1d_fn", "causal_conv1d_fn", ">=0.21"),
+        (f"{_MIXER}:causal_conv1d_update", "causal_conv1d_update", "MIXER_IMPORTS_DECODE_KERNELS"),
+        (f"{_MIXER}:causal_conv1d_varlen_states", "causal_conv1d_varlen_states", "MIXER_IMPORTS_DECODE_KERNELS"),
+        (f"{_MIXER}:causal_conv1d_update_cuda", "causal_conv1d_update", "HAS_MODULE_FOR_CONVOLUTION"),
+        ("megatron.core.ssm.causal_conv1d:causal_conv1d_fn", "causal_conv1d_fn", "HAS_MODULE_FOR_CONVOLUTION"),
     ],
     "mamba_ssm": [
         (f"{_MIXER}:mamba_chunk_scan_combined", "mamba_chunk_scan_combined", ""),
         (f"{_MIXER}:mamba_split_conv1d_scan_combined", "mamba_split_conv1d_scan_combined", ""),
-        (f"{_MIXER}:selective_state_update", "selective_state_update", "<0.17"),
+        (f"{_MIXER}:selective_state_update", "selective_state_update", "MIXER_IMPORTS_DECODE_KERNELS"),
         (f"{_MIXER}:RMSNormGated", "RMSNorm", ""),
     ],
 }
@@ -43,8 +43,8 @@ def _is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _put(target: str, value: Any, versions: str = "") -> Patch:
-    return Patch(target, lambda _: value, _REASON, may_be_missing=True, versions=versions)
+def _put(target: str, value: Any, only_if: str = "") -> Patch:
+    return Patch(target, lambda _: value, _REASON, may_be_missing=True, only_if=only_if)
 
 
 def _module_patches(package: str) -> list[Patch]:
@@ -68,7 +68,7 @@ def _module_patches(package: str) -> list[Patch]:
 
 def _megatron_patches(package: str) -> list[Patch]:
     served = {name: value for attributes in MODULES.values() for name, value in attributes.items()}
-    own = [_put(target, served[name], versions) for target, name, versions in _IMPORTED[package]]
+    own = [_put(target, served[name], only_if) for target, name, only_if in _IMPORTED[package]]
     own.append(_put(f"megatron.core.utils:_{package}_version", None))  # it remembers the version
     if package == "mamba_ssm":
         own += [_put(f"{_MIXER}:HAVE_MAMBA_SSM", True), _put(f"{_MIXER}:ExtendedRMSNorm", _sharded(served["RMSNorm"]))]

@@ -154,7 +154,7 @@ PATCHES = [
         _unpadded_offsets,
         "it drops the padding between buckets but not from their offsets, and so saves later buckets shifted",
         signature="self, model_sharded_state_dict",
-        versions="<0.20",
+        only_if="OPTIMIZER_SHIFTS_BUCKETS",
     ),
     Patch(
         f"{_TARGET}.load_state_dict",

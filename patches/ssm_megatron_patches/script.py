@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ssm_megatron.settings.graft import GraftSettings
+from ssm_megatron.settings.graft import STOCK_KIND, GraftSettings, graft_settings
 from ssm_megatron_patches import flags
 from ssm_megatron_patches.declaration import PatchWarning
 
@@ -16,10 +16,14 @@ def reconciled(settings: GraftSettings, words: Sequence[str], config: Any) -> Gr
     _check_one_megatron()
     arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
     # The generators' seeds differ between pipeline stages, and the argument does not.
-    whole = settings.with_defaults(flags.defaults_in(arguments) | {"seed": getattr(arguments, "seed", None)})
-    if whole.context_layout == "contiguous" and settings.context_layout is None:  # too late to patch the dealing
+    whole = graft_settings(flags.defaults_in(arguments), {"seed": getattr(arguments, "seed", None)}, settings.given())
+    if whole.context_layout == "contiguous" and settings.context_layout is None:  # too late to patch the batches
         raise ValueError(f"give --context-parallel-algo {arguments.context_parallel_algo}, the script's default")  # type: ignore[union-attr]
-    if "expand" not in whole.mamba2_overrides and config.mamba_num_heads is None and flags.has_mindspeed_flags(words):
+    if (
+        "expand" not in whole.overrides(STOCK_KIND)
+        and config.mamba_num_heads is None
+        and flags.has_mindspeed_flags(words)
+    ):
         _warn("MindSpeed-LLM's flags are given without --mamba-expand: its default is 1, and here it is 2")
     if getattr(arguments, "reset_attention_mask", False):
         if config.context_parallel_size > 1:

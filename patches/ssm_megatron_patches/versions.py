@@ -2,15 +2,14 @@
 
 import warnings
 
-from packaging.specifiers import SpecifierSet
-
 from ssm_megatron_patches.declaration import Patch, PatchWarning
 
 
 def for_this_megatron(patches: list[Patch]) -> list[Patch]:
-    from ssm_megatron.mcore.versions import TESTED, VERSION
+    from ssm_megatron.mcore import versions
 
-    if f"{VERSION.major}.{VERSION.minor}" not in TESTED:
-        message = f"megatron-core {VERSION} is untested with ssm_megatron, which is tested with {' and '.join(TESTED)}"
+    found, tested = versions.VERSION, versions.TESTED
+    if f"{found.major}.{found.minor}" not in tested:
+        message = f"megatron-core {found} is untested with ssm_megatron, which is tested with {' and '.join(tested)}"
         warnings.warn(message, PatchWarning, stacklevel=4)
-    return [patch for patch in patches if VERSION in SpecifierSet(patch.versions)]
+    return [patch for patch in patches if not patch.only_if or getattr(versions, patch.only_if)]

@@ -1,12 +1,16 @@
-"""The core of Megatron's self-attention: RoPE by our layouts, then our attention or Transformer Engine's."""
+"""The core of Megatron's self-attention, for packed batches and every context layout."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from megatron.core.extensions import transformer_engine
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
 from ssm_megatron.capture import table_cache
@@ -21,14 +25,37 @@ from ssm_megatron.parallel.context import locate_tokens
 from ssm_megatron.parallel.layouts import Layout
 from ssm_megatron.parallel.segments import device_table
 
+_CAUSAL = (AttnMaskType.causal, AttnMaskType.padding_causal)
+
 
 class CoreAttention(nn.Module):
+    """Causal attention by our operator, or by Transformer Engine's where `options` has that and it knows the layout.
+
+    Our own models give `settings`, and so get RoPE here: Megatron's knows only its own context layouts. A stock
+    model has already applied its own.
+    """
+
     def __init__(
-        self, *, config: TransformerConfig, settings: AttentionConfig, options: StackOptions, **arguments: Any
+        self,
+        *,
+        config: TransformerConfig,
+        options: StackOptions,
+        settings: AttentionConfig | None = None,
+        softmax_scale: float | None = None,
+        **arguments: Any,
     ) -> None:
         super().__init__()
-        self.settings, self.options, self.cp_group = settings, options, arguments["pg_collection"].cp
-        self.layer_number = arguments["layer_number"]
+        unsupported = {
+            "a mask that is not causal": arguments["attn_mask_type"] not in _CAUSAL,
+            "window_size": config.window_size is not None,
+            f"softmax_type {config.softmax_type}": config.softmax_type != "vanilla",
+            "qk_clip": config.qk_clip or config.log_max_attention_logit,
+        }
+        if used := [name for name, is_used in unsupported.items() if is_used]:
+            raise ValueError(f"here ssm_megatron's attention stands in for Megatron's, and it does not take {used[0]}")
+        self.config, self.options, self.settings = config, options, settings or AttentionConfig()
+        self.layer_number, self.cp_group = arguments["layer_number"], arguments["pg_collection"].cp
+        self.scale = self.settings.scale or softmax_scale
         # In float32 Transformer Engine writes out the scores. The list keeps its state out of checkpoints.
         fused = options.transformer_engine and config.params_dtype != torch.float32
         self.fused = [transformer_engine.TEDotProductAttention(config=config, **arguments)] if fused else []
@@ -38,43 +65,58 @@ class CoreAttention(nn.Module):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        mask: Tensor | None,
-        *,
+        attention_mask: Tensor | None,
+        attn_mask_type: AttnMaskType | None = None,
+        attention_bias: Tensor | None = None,
         packed_seq_params: Any = None,
-        **rest: Any,
     ) -> Tensor:
-        """[L,B,heads,P], or [L,heads,P] when packed, to [L,B,heads x P]. It is causal, so `mask` is not read."""
-        if rest.get("attention_bias") is not None:
-            raise ValueError("this attention takes no attention_bias")
+        """[L,B,heads,P], or [L,heads,P] when packed, to [L,B,heads x P].
+
+        Like Transformer Engine's causal attention, it does not read `attention_mask`.
+        """
+        if attention_bias is not None:
+            raise ValueError("ssm_megatron's attention takes no attention_bias")
         query, key, value = (t[None] if t.dim() == 3 else t.transpose(0, 1) for t in (query, key, value))
-        if self.settings.scale is not None:
-            query = query * (self.settings.scale * query.shape[-1] ** 0.5)
+        if self.scale is not None:
+            query = query * (self.scale * query.shape[-1] ** 0.5)
         if isinstance(packed_seq_params, CachedPacking):
             return _tokens_first(self._cached(query, key, value, packed_seq_params))
         if key.shape[1] != query.shape[1]:  # Megatron's inference context has kept the earlier keys, not rotated
-            places = torch.arange(key.shape[1], device=key.device)
-            query, key = rotate(query, self.settings, places[-query.shape[1] :]), rotate(key, self.settings, places)
-            return _tokens_first(attend_to_earlier_keys(query, key, value, 0.0, self.options.backend))
+            positions = torch.arange(key.shape[1], device=key.device)
+            query = rotate(query, self.settings, positions[-query.shape[1] :])
+            key = rotate(key, self.settings, positions)
+            with self._dropout() as dropout:
+                return _tokens_first(attend_to_earlier_keys(query, key, value, dropout, self.options.backend))
 
         cu_seqlens, cp = self.options.sequence(packed_seq_params, self.cp_group, query.shape[1])
         placement = locate_tokens(query, cu_seqlens, cp)
         query, key = rotate(query, self.settings, placement), rotate(key, self.settings, placement)
-        megatrons_layout = "zigzag" if cu_seqlens is None else "zigzag_per_document"
-        is_megatrons = (
-            cp is not None and cp.group is self.cp_group and (cp.group.size() == 1 or cp.layout == megatrons_layout)
-        )
-        if not self.fused or not is_megatrons:
-            return _tokens_first(causal_attention(query, key, value, placement, backend=self.options.backend))
+        stock_layout = "zigzag" if cu_seqlens is None else "zigzag_per_document"
+        is_stock = cp is not None and cp.group is self.cp_group and (cp.group.size() == 1 or cp.layout == stock_layout)
+        if not self.fused or not is_stock:
+            with self._dropout() as dropout:
+                return _tokens_first(causal_attention(query, key, value, placement, dropout, self.options.backend))
         packing = None if cu_seqlens is None else _packing(placement.layout, query.device)
         tensors = (_plainly_laid_out(t.transpose(0, 1) if packing is None else t[0]) for t in (query, key, value))
-        output = self.fused[0].train(self.training)(*tensors, None, packed_seq_params=packing, **rest)
+        output = self.fused[0].train(self.training)(*tensors, None, attn_mask_type, packed_seq_params=packing)
         return output if packing is None else output[:, None]
 
+    @contextlib.contextmanager
+    def _dropout(self) -> Iterator[float]:
+        """The rate, with this rank's own generator. Under sequence parallelism the default one already is that."""
+        rate = self.config.attention_dropout if self.training else 0.0
+        with get_cuda_rng_tracker().fork() if rate and not self.config.sequence_parallel else contextlib.nullcontext():
+            yield rate
+
     def _cached(self, query: Tensor, key: Tensor, value: Tensor, packing: CachedPacking) -> Tensor:
-        places = own_positions(packing.batch, packing.cp, query.device)
-        query, key = rotate(query, self.settings, places), rotate(key, self.settings, places)
+        positions = own_positions(packing.batch, packing.cp, query.device)
+        query, key = rotate(query, self.settings, positions), rotate(key, self.settings, positions)
         cache = LayerCache.of(packing.batch, self.layer_number)
         return cached_attention(query, key, value, cache, packing.cp, self.options.backend)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
+        without_engine = {key: value for key, value in state_dict.items() if key != f"{prefix}_extra_state"}
+        super()._load_from_state_dict(without_engine, prefix, *arguments, **options)
 
 
 def _tokens_first(output: Tensor) -> Tensor:

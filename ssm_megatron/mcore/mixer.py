@@ -16,7 +16,7 @@ from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mcore.sharding import stored_in_parts
 from ssm_megatron.mixers.base import Mixer, Projections
 from ssm_megatron.mixers.parameters import Fill, normal
-from ssm_megatron.mixers.settings import LayerConfig
+from ssm_megatron.mixers.settings import LayerConfig, check_parallel_size
 
 
 class MegatronMixer(Mixer):
@@ -44,11 +44,12 @@ class MegatronMixer(Mixer):
             seed=options.seed,
             name=f"decoder.layers.{layer_number - 1}.mixer" if in_decoder else str(name),
         )
+        check_parallel_size([settings], d_model, "context", pg_collection.cp.size())
         self.config, self.options, self.layer_number, self.cp_group = config, options, layer_number, pg_collection.cp
         self.cache_key = layer_number  # the same in every copy of the model
-        self.place()
+        self.move_parameters()
 
-    def place(self) -> None:
+    def move_parameters(self) -> None:
         """Puts all parameters where Megatron put the projections."""
         self.to(self.get_parameter("in_proj.weight").device, self.config.params_dtype)
 

@@ -10,23 +10,25 @@ from torch import nn
 
 from ssm_megatron import platforms
 from ssm_megatron.mcore.inference import CachedPacking
-from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends import Backend
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel
 from ssm_megatron.parallel.layouts import LayoutName
 
 
 def has_transformer_engine() -> bool:
-    return transformer_engine.HAVE_TE and platforms.current() is platforms.CUDA
+    return transformer_engine.HAVE_TE and platforms.current().has_cuda_extensions
 
 
 @dataclass(frozen=True)
 class StackOptions:
-    backend: str
+    backend: str | Backend
     context_layout: LayoutName | None  # None is Megatron's own: zigzag, and for each document when packed
     seed: int
     transformer_engine: bool
     packed_context_layout: LayoutName | None = None  # where it is not `context_layout`
+    residual_multiplier: float = 1.0
+    norm_eps_outside: bool = False
     apex_norms: bool = False
     fused_activation: bool = False
     grouped_gemm: bool = False
@@ -43,12 +45,6 @@ class StackOptions:
         if self.transformer_engine:
             return transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear
         return ColumnParallelLinear, RowParallelLinear
-
-    @property
-    def on_npu(self) -> bool:
-        """Whether the npu backend will serve the layers."""
-        name = dispatch.DEFAULT if self.backend == "auto" else self.backend
-        return name == "npu" or (name in ("auto", "triton") and platforms.current() is platforms.NPU)
 
     def sequence(self, packing: Any, cp_group: Any, tokens: int) -> tuple[Boundaries | None, ContextParallel | None]:
         """`cu_seqlens` and `cp` for a call with these `packed_seq_params`, and so many tokens on this rank."""

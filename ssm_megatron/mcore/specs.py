@@ -9,23 +9,27 @@ from megatron.core.activations import squared_relu
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
-from megatron.core.transformer import TransformerLayerSubmodules
+from megatron.core.transformer import TransformerConfig, TransformerLayerSubmodules
 from megatron.core.transformer.attention import SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.experts import SequentialMLP
-from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 
-from ssm_megatron import apex
+from ssm_megatron import apex, platforms
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.attention import CoreAttention
 from ssm_megatron.mcore.experts import Router, SharedExpert, megatron_can_route
-from ssm_megatron.mcore.layers import Attention, Residual, RMSNorm, Stack, StandardLayer, SwiGLU
+from ssm_megatron.mcore.layers import Attention, StandardLayer, SwiGLU, residual_add
 from ssm_megatron.mcore.mixer import megatron_mixer
+from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
+from ssm_megatron.mcore.stack import Stack, StackPlan
 from ssm_megatron.mixers import AttentionConfig, MlpConfig, MoeConfig
 from ssm_megatron.mixers.mlp import GATED
 from ssm_megatron.mixers.settings import LayerConfig
+from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends import Backend, Request
 from ssm_megatron.parallel.layouts import LayoutName
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -46,7 +50,7 @@ def stack_spec(
     layers: Sequence[LayerConfig],
     hidden_size: int,
     *,
-    backend: str = "auto",
+    backend: str | Backend = "auto",
     context_layout: LayoutName | None = None,
     seed: int = 0,
     transformer_engine: bool | None = None,
@@ -58,7 +62,7 @@ def stack_spec(
 ) -> ModuleSpec:
     """For `MambaModel(mamba_stack_spec=...)`, from the settings of each layer.
 
-    A `context_layout` of None is Megatron's own way of dealing tokens. A `transformer_engine` or `apex_norms` of
+    A `context_layout` of None is Megatron's own. A `transformer_engine` or `apex_norms` of
     None uses that package where it is present. `fused_activation` compiles SwiGLU and squared ReLU with
     `torch.compile`, and `grouped_gemm` multiplies all of a layer's experts in one call of Transformer Engine.
     """
@@ -68,31 +72,51 @@ def stack_spec(
         context_layout,
         seed,
         use_engine,
+        residual_multiplier=residual_multiplier,
+        norm_eps_outside=norm_eps_outside,
         apex_norms=apex.uses("norms", apex_norms),
         fused_activation=fused_activation,
         grouped_gemm=grouped_gemm,
     )
     for settings in layers:
         settings.check(hidden_size)
-    residual = Residual(residual_multiplier, norm_eps_outside)
-    specs = [_STANDARD.get(type(settings), _mixer)(settings, hidden_size, options, residual) for settings in layers]
-    return ModuleSpec(module=Stack, params={"specs": specs, "options": options, "norm_eps_outside": norm_eps_outside})
+    specs = [_FROM_MEGATRON.get(type(settings), _mixer)(settings, hidden_size, options) for settings in layers]
+    return ModuleSpec(Stack, {"planner": partial(_plan, specs, options)})
+
+
+def _plan(
+    specs: list[ModuleSpec], options: StackOptions, config: TransformerConfig, _: None, arguments: dict[str, Any]
+) -> StackPlan:
+    """The stock stack has one spec for each of a few kinds. To it all our layers are Mamba layers."""
+    if config.normalization != "RMSNorm" or config.layernorm_zero_centered_gamma:
+        raise ValueError("this stack has plain RMS norms: set normalization='RMSNorm', without zero-centred gamma")
+    recompute = (config.recompute_granularity, config.recompute_method, config.recompute_num_layers)
+    if recompute[0] is not None and recompute != ("full", "uniform", 1):
+        raise ValueError(f"this stack recomputes each layer whole ('full', 'uniform', 1), not {recompute}")
+    if len(specs) != config.num_layers:
+        raise ValueError(f"the spec has {len(specs)} layers, and the configuration {config.num_layers}")
+    if versions.names_layers(arguments):
+        raise ValueError("this stack takes its layers from its spec, and so no hybrid pattern or ratio")
+    submodules = versions.StackSubmodules(mamba_layer=ModuleSpec(_LayerByNumber, {"specs": specs}))
+    submodules.final_norm = ModuleSpec(Norm, {"options": options})
+    return StackPlan(submodules, arguments | versions.all_mixers(config, arguments["pg_collection"].pp.rank()))
+
+
+class _LayerByNumber:
+    def __new__(cls, *, specs: Sequence[ModuleSpec], layer_number: int, **arguments: Any) -> Any:
+        return build_module(specs[layer_number - 1], layer_number=layer_number, **arguments)
 
 
 # Stock specs fuse a layer's norm into its first projection, so that is where checkpoints keep its weight.
 
 
-def _norm(options: StackOptions, residual: Residual) -> ModuleSpec:
-    return ModuleSpec(module=RMSNorm, params={"options": options, "eps_outside": residual.norm_eps_outside})
-
-
-def _mixer(settings: Any, hidden_size: int, options: StackOptions, residual: Residual) -> ModuleSpec:
+def _mixer(settings: Any, hidden_size: int, options: StackOptions) -> ModuleSpec:
     kind: type = type(settings)
     params = {"settings": settings, "options": options}
     submodules = MambaLayerSubmodules(
-        norm=_norm(options, residual),
+        norm=ModuleSpec(Norm, {"options": options}),
         mixer=ModuleSpec(megatron_mixer(kind), params, MambaMixerSubmodules(*options.linears)),
-        mamba_bda=residual.adder(),
+        mamba_bda=residual_add(options.residual_multiplier),
         sharded_state_dict_keys_map={"norm.weight": "mixer.in_proj.layer_norm_weight"},
     )
     return ModuleSpec(module=MambaLayer, submodules=submodules)
@@ -103,7 +127,7 @@ def _standard(changes: dict[str, Any], **submodules: Any) -> ModuleSpec:
     return ModuleSpec(StandardLayer, {"changes": changes}, TransformerLayerSubmodules(**submodules))
 
 
-def _attention(settings: AttentionConfig, hidden_size: int, options: StackOptions, residual: Residual) -> ModuleSpec:
+def _attention(settings: AttentionConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
     heads, kv_heads, head_dim = settings.sizes(hidden_size)
     column, row = options.linears
     core = partial(CoreAttention, settings=settings, options=options)
@@ -111,9 +135,9 @@ def _attention(settings: AttentionConfig, hidden_size: int, options: StackOption
     sizes = {"num_attention_heads": heads, "num_query_groups": kv_heads, "kv_channels": head_dim}
     return _standard(
         sizes | {"add_qkv_bias": settings.qkv_bias, "attention_dropout": 0.0},
-        input_layernorm=_norm(options, residual),
+        input_layernorm=ModuleSpec(Norm, {"options": options}),
         self_attention=ModuleSpec(Attention, params, SelfAttentionSubmodules(column, core, row)),
-        self_attn_bda=residual.adder(),
+        self_attn_bda=residual_add(options.residual_multiplier),
         sharded_state_dict_keys_map={"input_layernorm.": "self_attention.linear_qkv.layer_norm_"},
     )
 
@@ -129,8 +153,9 @@ def _feed_forward(settings: MlpConfig | MoeConfig, hidden_size: int, options: St
 
 
 def _activation(settings: MlpConfig | MoeConfig, options: StackOptions) -> ModuleSpec | None:
-    """None leaves it to Megatron."""
-    is_ours = settings.activation == "swiglu" and options.on_npu and not options.fused_activation
+    """Ours where the backend has a kernel for it. None leaves it to Megatron."""
+    has_kernel = dispatch.candidates(options.backend, Request("swiglu", platforms.current().type)) != ("torch",)
+    is_ours = settings.activation == "swiglu" and has_kernel and not options.fused_activation
     return ModuleSpec(SwiGLU, {"backend": options.backend}) if is_ours else None
 
 
@@ -139,19 +164,19 @@ def _mlp_parts(settings: MlpConfig | MoeConfig, options: StackOptions) -> MLPSub
     return MLPSubmodules(linear_fc1=column, linear_fc2=row, activation_func=_activation(settings, options))
 
 
-def _mlp(settings: MlpConfig, hidden_size: int, options: StackOptions, residual: Residual) -> ModuleSpec:
+def _mlp(settings: MlpConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
     if settings.first_activation is not None:
         raise ValueError("one MLP has one activation, and so no first_activation; pick one with for_layer(index)")
     return _standard(
         _feed_forward(settings, hidden_size, options) | {"add_bias_linear": settings.bias},
-        pre_mlp_layernorm=_norm(options, residual),
+        pre_mlp_layernorm=ModuleSpec(Norm, {"options": options}),
         mlp=versions.mlp_spec(_mlp_parts(settings, options)),
-        mlp_bda=residual.adder(),
+        mlp_bda=residual_add(options.residual_multiplier),
         sharded_state_dict_keys_map={"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"},
     )
 
 
-def _moe(settings: MoeConfig, hidden_size: int, options: StackOptions, residual: Residual) -> ModuleSpec:
+def _moe(settings: MoeConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
     routing = {
         "num_moe_experts": settings.experts,
         "moe_router_topk": settings.top_k,
@@ -172,10 +197,11 @@ def _moe(settings: MoeConfig, hidden_size: int, options: StackOptions, residual:
         slots.experts = ModuleSpec(SequentialMLP, submodules=parts)
     return _standard(
         _feed_forward(settings, hidden_size, options) | routing,
-        pre_mlp_layernorm=_norm(options, residual),
+        pre_mlp_layernorm=ModuleSpec(Norm, {"options": options}),
         mlp=moe,
-        mlp_bda=residual.adder(),
+        mlp_bda=residual_add(options.residual_multiplier),
     )
 
 
-_STANDARD: dict[type, Any] = {AttentionConfig: _attention, MlpConfig: _mlp, MoeConfig: _moe}
+# The kinds that have no mixer. They are made of Megatron's modules, which the registry may not import.
+_FROM_MEGATRON: dict[type, Any] = {AttentionConfig: _attention, MlpConfig: _mlp, MoeConfig: _moe}

@@ -1,6 +1,7 @@
-"""Every difference between the versions of megatron-core. A patch that only some need says so in its declaration."""
+"""Every difference between the versions of megatron-core. Elsewhere no code asks for a version's number."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,14 +9,16 @@ import megatron.core
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe import experts
-from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron.core.transformer.transformer_block import _get_block_submodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from packaging.version import Version
 
+from ssm_megatron.pairing import FITTING
+
 # That of the imported code, which may be a checkout's. A checkout appends its commit.
 VERSION = Version(Version(megatron.core.__version__).base_version)
-TESTED = ("0.16", "0.21")
+TESTED = tuple(FITTING)
 
 if Version("0.18") <= VERSION:
     from megatron.core.models.hybrid.hybrid_block import HybridStack as StockStack
@@ -31,19 +34,47 @@ else:
 __all__ = ["StackSubmodules", "StockModel", "StockStack", "stock_stack_spec"]
 
 STACK_IGNORES_RECOMPUTE = Version("0.18") > VERSION
-STACK_HARD_CODES_FINAL_NORM = "final_norm" not in {field.name for field in dataclasses.fields(StackSubmodules)}
 # The stock mixer's names for parameters whose checkpoint keys are the ones on the left.
 MAMBA_PARAMETER_NAMES = (
     {"conv1d.weight": "conv1d_weight", "conv1d.bias": "conv1d_bias"} if Version("0.19") <= VERSION else {}
 )
 PATTERN_ARGUMENTS = ("hybrid_override_pattern", "hybrid_layer_pattern")
+_STACK_TAKES_FINAL_NORM = "final_norm" in {field.name for field in dataclasses.fields(StackSubmodules)}
 _LAYERS_HAVE_CONFIGS = Version("0.21") <= VERSION
+
+# A patch that only some versions need names one of these as its `only_if`.
+MIXER_IMPORTS_DECODE_KERNELS = Version("0.17") > VERSION
+HAS_FUNCTION_FOR_PACKED_BATCHES = Version("0.18") > VERSION
+OPTIMIZER_SHIFTS_BUCKETS = Version("0.20") > VERSION
+MAKES_CUDA_DEVICES = Version("0.20") <= VERSION
+ARGUMENTS_CHECK_LETTERS = Version("0.21") <= VERSION
+HAS_MODULE_FOR_CONVOLUTION = Version("0.21") <= VERSION
+SHARDS_PACKED_BATCHES_WITH_TEX = Version("0.21") <= VERSION
+
+
+def init_stack(
+    init: Callable[..., None], stack: Any, config: TransformerConfig, submodules: Any, *more: Any, **arguments: Any
+) -> None:
+    """Calls the stock constructor. One that hard-codes Transformer Engine's final norm gets `submodules.final_norm`."""
+    if _STACK_TAKES_FINAL_NORM or not arguments.get("post_layer_norm", True):
+        init(stack, config, submodules, *more, **arguments)
+        return
+    init(stack, config, submodules, *more, **(arguments | {"post_layer_norm": False}))
+    stack.post_layer_norm = True
+    if stack.post_process:
+        sizes = {"hidden_size": config.hidden_size, "eps": config.layernorm_epsilon}
+        stack.final_norm = build_module(submodules.final_norm, config=config, **sizes)
 
 
 def names_layers(stack_arguments: dict[str, Any]) -> bool:
     """Whether the model was given a pattern or ratios, from what it passes to its stack."""
     ratios = ("hybrid_attention_ratio", "hybrid_mlp_ratio")
     return any(map(stack_arguments.get, (*PATTERN_ARGUMENTS, *ratios, "layer_type_list", "layer_config_list")))
+
+
+def is_for_prediction(stack_arguments: dict[str, Any]) -> bool:
+    """Whether the stack is one of multi-token prediction, and not the decoder."""
+    return stack_arguments.get("is_mtp_layer", False)
 
 
 def all_mixers(config: TransformerConfig, pp_rank: int) -> dict[str, Any]:
@@ -57,6 +88,12 @@ def all_mixers(config: TransformerConfig, pp_rank: int) -> dict[str, Any]:
     from megatron.core.ssm.mamba_layer_config import MambaLayerConfig
 
     return offset | {"layer_config_list": [MambaLayerConfig.from_config(config) for _ in range(count)]}
+
+
+def transformer_layer_arguments(layer_number: int, pp_layer_offset: int, **arguments: Any) -> dict[str, Any]:
+    """From those that a stack gives a Mamba layer. A transformer layer adds the stage's offset again."""
+    arguments.pop("residual_in_fp32", None)  # the older stack passes it, always off
+    return arguments | {"layer_number": layer_number - pp_layer_offset}
 
 
 def mlp_spec(submodules: MLPSubmodules) -> Any:

@@ -2,25 +2,31 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PrivateAttr, ValidationError
+from pydantic import AfterValidator, NonNegativeInt, PrivateAttr, ValidationError
 
 from ssm_megatron.errors import SettingsError
-from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config
-from ssm_megatron.ops.backends import BackendName, NpuOptions
+from ssm_megatron.mixers.registry import BUILT_IN, LETTERS, layer_kind
+from ssm_megatron.ops.backends import Backend, BackendName, NpuOptions
 from ssm_megatron.parallel.layouts import LayoutName
-from ssm_megatron.settings.keys import Section, checked_keys, describe
+from ssm_megatron.settings.keys import checked_keys, describe
+from ssm_megatron.settings.layers import LayerName, LayerSections, with_layer_sections
 from ssm_megatron.settings.locations import Locations
 from ssm_megatron.settings.reading import Settings, read_settings
 
-MixerName = Literal["mamba1", "mamba2", "hyena"]
-# Letters that no version of Megatron has taken.
-MIXER_LETTERS: dict[str, MixerName] = {"S": "mamba1", "Y": "hyena"}
-_NEED_GRAFT = ("layers", "context_layout", "packed_context_layout", "seed", "mamba1", "mamba2", "hyena")
+STOCK_KIND = LETTERS["M"]  # of the one mixer that stock Megatron has too
+_NEED_GRAFT = ("layers", "context_layout", "packed_context_layout", "seed")
 
 
-class GraftSettings(Section):
+def _check_mixer(name: str) -> str:
+    if layer_kind(name).mixer is None:
+        raise ValueError(f"{name} is not a mixer, and only a mixer can be grafted")
+    return name
+
+
+@with_layer_sections(kind for kind in BUILT_IN.values() if kind.mixer)
+class GraftSettings(LayerSections):
     version: Literal[1] = 1
     backend: BackendName = "auto"
     npu: NpuOptions = NpuOptions()
@@ -28,25 +34,25 @@ class GraftSettings(Section):
     graft: bool = True
     drop_ins: Literal["auto", "always", "never"] = "auto"
     on_clash: Literal["warn", "error"] = "warn"
-    layers: dict[NonNegativeInt, MixerName] = {}  # noqa: RUF012
+    layers: dict[NonNegativeInt, Annotated[LayerName, AfterValidator(_check_mixer)]] = {}  # noqa: RUF012
     context_layout: Literal["zigzag", "contiguous"] | None = None
     packed_context_layout: LayoutName | None = None
     seed: NonNegativeInt | None = None
-    mamba1: Mamba1Config = Mamba1Config()
-    mamba2: Mamba2Config = Mamba2Config()
-    hyena: HyenaConfig = HyenaConfig()
 
-    _mamba2_given: frozenset[str] = PrivateAttr(frozenset())
+    _given: dict[str, Any] = PrivateAttr({})
 
     @property
-    def mamba2_overrides(self) -> dict[str, Any]:
-        """Megatron has its own Mamba-2 settings, and only those given here replace them."""
-        return {name: getattr(self.mamba2, name) for name in sorted(self._mamba2_given)}
+    def selection(self) -> Backend:
+        """Switches that are all at their defaults leave the process's in force."""
+        return Backend(self.backend, None if self.npu == NpuOptions() else self.npu)
 
-    def with_defaults(self, raw: dict[str, Any]) -> "GraftSettings":
-        """These settings, and `raw` for those that were not given."""
-        given = {name: getattr(self, name) for name in self.model_fields_set - {"mamba2"}}
-        return graft_settings(raw, given | {"mamba2": self.mamba2_overrides})
+    def overrides(self, kind: str) -> dict[str, Any]:
+        """The keys that were given in a kind's section. Where Megatron has settings too, only these replace them."""
+        return {key: getattr(self.settings_of(kind), key) for key in self._given.get(kind, ())}
+
+    def given(self) -> dict[str, Any]:
+        """Without the defaults, as a source for `graft_settings`."""
+        return self._given
 
 
 def graft_settings(*sources: dict[str, Any] | str | Path) -> GraftSettings:
@@ -59,9 +65,10 @@ def graft_settings(*sources: dict[str, Any] | str | Path) -> GraftSettings:
         settings = GraftSettings.model_validate(raw)
     except ValidationError as error:
         raise SettingsError(describe(error, locations)) from None
-    if not settings.graft and (unused := [key for key in _NEED_GRAFT if raw.get(key) not in (None, {})]):
+    needs_graft = (*_NEED_GRAFT, *sorted(settings.sections_given))
+    if not settings.graft and (unused := [key for key in needs_graft if raw.get(key) not in (None, {})]):
         raise SettingsError(locations.at("graft", f"with graft false, {', '.join(unused)} would have no effect"))
-    settings._mamba2_given = frozenset(raw.get("mamba2", ()))
+    settings._given = raw
     return settings
 
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 
 from ssm_megatron.mcore.attention import CoreAttention
 from ssm_megatron.mcore.options import StackOptions
@@ -24,7 +26,7 @@ from support.simulator import device
 
 
 class Recorder(torch.nn.Module):
-    def forward(self, query, key, value, mask, packed_seq_params):
+    def forward(self, query, key, value, mask, mask_type, packed_seq_params):
         self.tensors = query, key, value
         return query.flatten(-2)
 
@@ -33,7 +35,8 @@ def _layouts_are_plain():
     cases = itertools.product((1, 6), (1, 2, "packed", "packed rows"), (1, 2), (0.0, 0.5, 1.0), (None, 0.3))
     for length, rows, groups, fraction, scale in cases:
         core = CoreAttention(
-            config=None,
+            config=TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1),
+            attn_mask_type=AttnMaskType.causal,
             settings=AttentionConfig(rope_fraction=fraction, scale=scale),
             options=StackOptions("auto", None, 0, transformer_engine=False),
             pg_collection=SimpleNamespace(cp=dist.group.WORLD),

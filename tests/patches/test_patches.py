@@ -207,7 +207,8 @@ def test_a_scripts_parser_sees_only_the_flags_that_it_declares(monkeypatch):
         ({"flags": ["--ssm-set", "seed"]}, "not of the form key=value"),
         ({"flags": ["--ssm-backend", "cuda"]}, "backend: should be"),
         ({"config": "absent.yaml"}, "cannot read absent.yaml"),
-        ({"layers": {0: "mamba3"}}, "should be 'mamba1', 'mamba2' or 'hyena'"),
+        ({"layers": {0: "mamba3"}}, "the layer kind 'mamba3' is not installed"),
+        ({"layers": {0: "mlp"}}, "mlp is not a mixer"),
         ({"layer": {0: "hyena"}}, "did you mean layers"),
         ({"graft": False, "mamba2": {"groups": 2}}, "mamba2 would have no effect"),
         ({"version": 2}, "version"),
@@ -248,7 +249,6 @@ def test_the_defaults_last_until_their_last_handle_is_undone():
     assert dispatch.default() == before
 
 
-@pytest.mark.xfail(strict=True, reason="the graft patches GraftedStack.graft_for")
 def test_no_patch_aims_at_our_own_code():
     """The sources also show the targets for other devices and other versions of Megatron."""
     for install_all in (lambda: patches.apply(**EVERYTHING, npu={"fft": True}), adapt_to_meta):

@@ -112,7 +112,7 @@ def of_megatron(platform: Platform) -> list[Patch]:
                 f"megatron.{module}:torch",
                 replace(_Torch(platform)),
                 "it makes a CUDA device from the current one's index",
-                versions=">=0.20",
+                only_if="MAKES_CUDA_DEVICES",
                 on_import=True,
                 rebinds=False,
             )

@@ -1,8 +1,7 @@
 """Our mixers as a stock model expects them: its initialisation, parameter names, types and order."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
@@ -10,14 +9,13 @@ from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.mixer import MegatronMixer
-from ssm_megatron.mixers import Mamba2, ParameterSpec, Projections
-from ssm_megatron.mixers.parameters import Fill, uniform
+from ssm_megatron.mixers import ParameterSpec, Projections
+from ssm_megatron.mixers.parameters import Fill
 
 
 class GraftedMixer(MegatronMixer):
-    """It also takes the call of a self-attention module, whose place it may have."""
+    """It also takes the call of a self-attention module, which it may replace."""
 
     replaces_attention = False
 
@@ -27,7 +25,7 @@ class GraftedMixer(MegatronMixer):
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             super().__init__(config, *arguments, **options)
 
-    def place(self) -> None:
+    def move_parameters(self) -> None:
         """Megatron may leave the projections on the meta device, and later initialises only those."""
         device = "cpu" if self.config.use_cpu_initialization else torch.cuda.current_device()
         self._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device, self.config.params_dtype))
@@ -73,53 +71,6 @@ class GraftedMixer(MegatronMixer):
         if self.replaces_attention:  # where every stock spec, fused or not, stores this layer's norm
             apply_prefix_mapping(sharded, {f"{prefix}in_proj.layer_norm_": f"{prefix}linear_qkv.layer_norm_"})
         return sharded
-
-
-class GraftedMamba2(GraftedMixer, Mamba2):
-    """Its parameters are the stock mixer's one for one, so that every format of optimizer state fits both."""
-
-    def __init__(self, *arguments: Any, conv_init: float | None = None, **options: Any) -> None:
-        self.conv_init = conv_init
-        super().__init__(*arguments, **options)
-
-    def build(self, projections: Projections) -> None:
-        super().build(projections)
-        if self.norm is not None:
-            vars(self.norm.weight)["is_rmsnorm_weight"] = True
-        if names := versions.MAMBA_PARAMETER_NAMES:
-            holder = self._modules.pop("conv1d")
-            moved = {name: getattr(holder, key.removeprefix("conv1d.")) for key, name in names.items()}
-            self._parameters = moved | self._parameters
-
-    def conv_parameters(self) -> tuple[Tensor, Tensor | None]:
-        if names := versions.MAMBA_PARAMETER_NAMES:
-            return getattr(self, names["conv1d.weight"]), getattr(self, names["conv1d.bias"])
-        return super().conv_parameters()
-
-    def parameter_specs(self, projections: Projections) -> dict[str, ParameterSpec]:
-        specs = super().parameter_specs(projections)
-        if self.conv_init is not None:
-            specs["conv1d.weight"] = dataclasses.replace(specs["conv1d.weight"], fill=uniform(self.conv_init))
-        return {versions.MAMBA_PARAMETER_NAMES.get(key, key): spec for key, spec in specs.items()}
-
-    def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
-    ) -> ShardedStateDict:
-        sharded = super().sharded_state_dict(prefix, sharded_offsets, metadata)
-        names = versions.MAMBA_PARAMETER_NAMES
-        apply_prefix_mapping(sharded, {prefix + name: prefix + key for key, name in names.items()})
-        return sharded
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
-        """A plain state dict written on an older Megatron has the older names."""
-        for key, name in versions.MAMBA_PARAMETER_NAMES.items():
-            if prefix + key in state_dict:
-                state_dict[prefix + name] = state_dict.pop(prefix + key)
-        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """As in the stock mixer, the dynamics take the model's type, and the optimizer keeps them in float32."""
-        return self._converted(fn, recurse)
 
 
 def _seeded(init_method: Callable[[Tensor], Any]) -> Fill:

@@ -20,13 +20,18 @@ from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import nn
 
 from ssm_megatron.mcore import versions
-from ssm_megatron.mcore.graft.attention import CausalAttention, LocalAttention
-from ssm_megatron.mcore.graft.mamba_settings import mamba2_settings
-from ssm_megatron.mcore.graft.mixer import GraftedMamba2, GraftedMixer
-from ssm_megatron.mcore.graft.stand_ins import EngineNorm, Norm, NormColumnParallelLinear
+from ssm_megatron.mcore.attention import CoreAttention
+from ssm_megatron.mcore.graft.mamba2 import GraftedMamba2
+from ssm_megatron.mcore.graft.mixer import GraftedMixer
+from ssm_megatron.mcore.graft.stand_ins import EngineNorm, LocalAttention, NormColumnParallelLinear
 from ssm_megatron.mcore.mixer import megatron_mixer
+from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
-from ssm_megatron.settings.graft import GraftSettings, MixerName
+from ssm_megatron.mixers.registry import layer_kind
+from ssm_megatron.settings.graft import STOCK_KIND, GraftSettings
+
+# Where stock Megatron has a mixer too, ours takes that one's settings and parameters.
+_TWINS = {STOCK_KIND: GraftedMamba2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +39,14 @@ class Graft:
     """What one stack gets. `layers` names the mixer of a layer, counted from 0 as in checkpoint keys."""
 
     settings: GraftSettings
-    layers: Mapping[int, MixerName]
+    layers: Mapping[int, str]
     mixer_options: StackOptions
     attention_options: StackOptions
-    deals_as_megatron: bool  # whether Megatron's own layers would know where the tokens are
+    has_stock_layout: bool  # whether Megatron's own layers would know where the tokens are
 
     @classmethod
-    def of(cls, config: TransformerConfig, settings: GraftSettings, layers: Mapping[int, MixerName]) -> "Graft":
+    def of(cls, config: TransformerConfig, settings: GraftSettings) -> "Graft":
+        layers = settings.layers
         if beyond := [index for index in layers if index >= config.num_layers]:
             raise ValueError(f"layers names layer {beyond[0]}, but the model's are 0 to {config.num_layers - 1}")
         stock = versions.stack_layouts(config)
@@ -50,25 +56,21 @@ class Graft:
             raise ValueError("Megatron's multi-token prediction needs the zigzag context layout")
         # Megatron gives this generator one seed on all ranks of a pipeline stage.
         seed = torch.cuda.initial_seed() if settings.seed is None else settings.seed
+        packed = settings.packed_context_layout or "zigzag_per_document"
 
         def options(layout: str) -> StackOptions:
             if layout == "contiguous":
-                return StackOptions(settings.backend, "contiguous", seed, False)
-            packed = settings.packed_context_layout or "zigzag_per_document"
-            return StackOptions(settings.backend, settings.context_layout, seed, False, packed)
+                return StackOptions(settings.selection, "contiguous", seed, False)
+            return StackOptions(settings.selection, settings.context_layout, seed, False, packed)
 
-        usual = settings.context_layout != "contiguous" and settings.packed_context_layout in (
-            None,
-            "zigzag_per_document",
-        )
+        usual = settings.context_layout != "contiguous" and packed == "zigzag_per_document"
         return cls(settings, layers, options(stock[0]), options(stock[1]), usual or config.context_parallel_size == 1)
 
     def rewritten(self, spec: Any) -> Any:
         """`spec` with our mixers, and with stand-ins for what could not run. The original is left as it is."""
         if isinstance(spec, ModuleSpec):
             if spec.module is MambaMixer:
-                params = {"graft": self, "stock_params": spec.params}
-                return ModuleSpec(_Mixer, params, self.rewritten(spec.submodules))
+                return ModuleSpec(_Mixer, {"graft": self, "params": spec.params}, self.rewritten(spec.submodules))
             if versions.needs_absent_grouped_gemm(spec.module):
                 return ModuleSpec(
                     SequentialMLP,
@@ -97,46 +99,35 @@ class Graft:
         return submodules
 
     def _stand_in(self, module: Any) -> Any:
-        backend, options = {"backend": self.settings.backend}, self.attention_options
-        causal = ModuleSpec(CausalAttention, {"options": options})
-        table = [
-            (WrappedTorchNorm, ModuleSpec(Norm, backend)),
-            (DotProductAttention, ModuleSpec(LocalAttention, {"options": options})),
-        ]
+        options = {"options": self.attention_options}
+        norm = options | {"default_eps": 1e-5}  # as in the stock norms
         if getattr(module, "__name__", None) == "FusedLayerNorm" and module.__module__.startswith("megatron."):
-            return ModuleSpec(Norm, backend)  # Megatron picks it for any apex, and it takes no RMSNorm
+            return ModuleSpec(Norm, norm)  # Megatron picks it for any apex, and it takes no RMSNorm
+        table = [(WrappedTorchNorm, ModuleSpec(Norm, norm)), (DotProductAttention, ModuleSpec(LocalAttention, options))]
         if not has_transformer_engine():
             table += [
-                (engine.TENorm, ModuleSpec(EngineNorm, backend)),
-                (engine.TELayerNormColumnParallelLinear, ModuleSpec(NormColumnParallelLinear, backend)),
+                (engine.TENorm, ModuleSpec(EngineNorm, norm)),
+                (engine.TELayerNormColumnParallelLinear, ModuleSpec(NormColumnParallelLinear, options)),
                 (engine.TEColumnParallelLinear, ColumnParallelLinear),
                 (engine.TERowParallelLinear, RowParallelLinear),
             ]
-        if not has_transformer_engine() or not self.deals_as_megatron:
-            table.append((engine.TEDotProductAttention, causal))
+        if not has_transformer_engine() or not self.has_stock_layout:
+            table.append((engine.TEDotProductAttention, ModuleSpec(CoreAttention, options)))
         return next((ours for theirs, ours in table if module is theirs), None)
 
     def mixer(
-        self,
-        config: TransformerConfig,
-        submodules: Any,
-        options: StackOptions,
-        stock_params: dict[str, Any],
-        **arguments: Any,
+        self, config: TransformerConfig, submodules: Any, params: dict[str, Any], **arguments: Any
     ) -> GraftedMixer:
+        """That of the layer which `arguments` number. `params` are what the spec gives the stock mixer."""
         for setting, value in versions.stock_kernel_choices(config, submodules).items():
             raise ValueError(f"{setting}={value} is for the stock mixer's kernels; unset it, or set graft to false")
         index = arguments["layer_number"] - 1
-        name = self.layers.get(index, "mamba2")
-        if name == "mamba2":
-            params = dict(stock_params)
-            arguments["conv_init"] = params.pop("conv_init", None)
-            settings: Any = mamba2_settings(config, params, self.settings.mamba2_overrides)
-            return GraftedMamba2(config, submodules, settings=settings, options=options, **arguments)
-        earlier = sum(other == name and place < index for place, other in self.layers.items())
-        settings = self.settings.hyena.for_layer(earlier) if name == "hyena" else self.settings.mamba1
-        kind: type = type(settings)
-        return megatron_mixer(kind, GraftedMixer)(config, submodules, settings=settings, options=options, **arguments)
+        kind = layer_kind(self.layers.get(index, STOCK_KIND))
+        if twin := _TWINS.get(kind.name):
+            return twin(config, submodules, params=params, overrides=self.settings.overrides(kind.name), **arguments)
+        earlier = sum(name == kind.name and other < index for other, name in self.layers.items())
+        settings = kind.for_layer(self.settings.settings_of(kind.name), earlier)
+        return megatron_mixer(kind.settings, GraftedMixer)(config, submodules, settings=settings, **arguments)
 
 
 # Megatron builds only classes, and these two choose theirs by the layer's number.
@@ -159,6 +150,6 @@ class _AttentionOrMixer:
         )
         config = arguments["config"]
         own = {name: arguments.get(name) for name in ("layer_number", "pg_collection", "name")}
-        mixer = graft.mixer(config, projections, graft.attention_options, {}, d_model=config.hidden_size, **own)
+        mixer = graft.mixer(config, projections, {}, options=graft.attention_options, d_model=config.hidden_size, **own)
         mixer.replaces_attention = True
         return mixer

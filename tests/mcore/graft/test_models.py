@@ -20,14 +20,18 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.ssm.mamba_mixer import MambaMixer
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.spec_utils import build_module
 
 import ssm_megatron_patches as patches
-from ssm_megatron.mcore import grafted_spec, versions
-from ssm_megatron.mcore.graft.attention import CausalAttention
+from ssm_megatron.mcore import build_model, grafted_spec, versions
+from ssm_megatron.mcore.attention import CoreAttention
+from ssm_megatron.mcore.graft.rewrite import Graft
 from ssm_megatron.mcore.graft.stand_ins import EngineNorm, NormColumnParallelLinear
 from ssm_megatron.mcore.options import StackOptions
-from ssm_megatron.mixers import Mamba2Config
+from ssm_megatron.mixers import AttentionConfig, Mamba2Config, MlpConfig
+from ssm_megatron.ops import Backend, NpuOptions
 from ssm_megatron.parallel import ContextParallel
+from ssm_megatron.settings.graft import graft_settings
 from support.problems import assert_agree
 from support.ranks import run_ranks
 from support.stock import config_of, model_of, randomize, spec_with, start
@@ -57,7 +61,7 @@ def _started(name):
     _BODIES[name]()
 
 
-def _dealt_packed():
+def _own_packed_tokens():
     batch, longest = {"tokens": TOKENS}, torch.tensor([36])
     if versions.VERSION.minor < 21:
         return utils.get_thd_batch_on_this_cp_rank(batch, EDGES, EDGES, longest)[0]["tokens"]
@@ -72,13 +76,13 @@ def _packed_losses(cp, gpt):
         spec = get_gpt_layer_local_spec(normalization="RMSNorm")
         model = GPTModel(config_of(2), spec, 256, 48, **rope) if gpt else model_of("M*SY", model_options=rope)
         randomize(model)
-        tokens = _dealt_packed()
+        tokens = _own_packed_tokens()
         packing = PackedSeqParams("thd", EDGES, EDGES, max_seqlen_q=36, max_seqlen_kv=36)
         packed = model(tokens, None, None, labels=tokens, packed_seq_params=packing).detach()
         if cp > 1:
-            places = torch.arange(48)[None]
+            positions = torch.arange(48)[None]
             context = ContextParallel(parallel_state.get_context_parallel_group(), "zigzag_per_document")
-            return packed, context.shard(places, EDGES)[0]
+            return packed, context.shard(positions, EDGES)[0]
         alone = [model(document, None, None, labels=document) for document in TOKENS.split([8, 4, 36], 1)]
         torch.testing.assert_close(packed, torch.cat(alone, 1), rtol=1e-4, atol=1e-4)
         return packed
@@ -87,8 +91,8 @@ def _packed_losses(cp, gpt):
 @pytest.mark.parametrize("gpt", [False, True])
 def test_packing_needs_no_transformer_engine(gpt):
     (expected,) = run_ranks(1, _packed_losses, 1, gpt)
-    for found, places in run_ranks(2, _packed_losses, 2, gpt):
-        torch.testing.assert_close(found, expected[:, places], rtol=1e-4, atol=1e-4)
+    for found, positions in run_ranks(2, _packed_losses, 2, gpt):
+        torch.testing.assert_close(found, expected[:, positions], rtol=1e-4, atol=1e-4)
 
 
 def _own_layouts(cp, mode):
@@ -246,10 +250,10 @@ def test_moe_layers_of_the_stock_spec_train():
 
 @on_one_rank
 def test_stand_ins_compute_what_they_replace():
-    hidden = torch.randn(12, 2, 32)
+    hidden, options = torch.randn(12, 2, 32), StackOptions("auto", None, 0, False)
     for normalization, centred in (("RMSNorm", False), ("RMSNorm", True), ("LayerNorm", False), ("LayerNorm", True)):
         config = config_of(1, normalization=normalization, layernorm_zero_centered_gamma=centred, layernorm_epsilon=0.1)
-        fused = NormColumnParallelLinear(32, 8, config=config, init_method=config.init_method, backend="auto")
+        fused = NormColumnParallelLinear(32, 8, config=config, init_method=config.init_method, options=options)
         assert fused.layer_norm_weight.eq(1 - centred).all()
         randomize(fused)
         gain, shift = fused.layer_norm_weight + centred, fused.layer_norm_bias
@@ -260,7 +264,7 @@ def test_stand_ins_compute_what_they_replace():
         torch.testing.assert_close(fused(hidden)[0], normed @ fused.weight.T + fused.bias)
         assert [name for name, _ in fused.named_parameters()][-2:] == ["weight", "bias"]
 
-    norm = EngineNorm(config_of(1), 32, backend="auto")
+    norm = EngineNorm(config_of(1), 32, options=options)
     assert "_extra_state" in norm.state_dict()
     norm.load_state_dict({"weight": torch.zeros(32)})
     norm.load_state_dict({"weight": torch.zeros(32), "_extra_state": torch.empty(0, dtype=torch.uint8)})
@@ -268,7 +272,7 @@ def test_stand_ins_compute_what_they_replace():
     config = config_of(1, num_query_groups=2, attention_dropout=0.5)
     common = {"config": config, "layer_number": 1, "attn_mask_type": AttnMaskType.causal, "attention_type": "self"}
     common |= {"softmax_scale": 0.7, "pg_collection": ProcessGroupCollection.use_mpu_process_groups()}
-    ours = CausalAttention(options=StackOptions("auto", None, 0, False), **common)
+    ours = CoreAttention(options=options, **common)
     inputs = (torch.randn(12, 2, 4, 8), *torch.randn(2, 12, 2, 2, 8), None)
     expected = DotProductAttention(**common).eval()(*inputs)
     assert not torch.allclose(ours(*inputs), expected)
@@ -282,6 +286,44 @@ def test_the_stock_spec_is_left_as_it_was():
         model = model_of("M*-")
     assert type(model.decoder.layers[1].self_attention).__name__ == "MegatronMamba1"
     assert repr(versions.stock_stack_spec) == before
+
+
+@on_one_rank
+def test_an_unknown_name_builds_no_mixer():
+    """Even where it gets past the check of the settings."""
+    graft = dataclasses.replace(Graft.of(config_of(1), graft_settings()), layers={0: "mamba3"})
+    spec = dataclasses.replace(spec_with({}), submodules=graft.rewritten(spec_with({}).submodules))
+    with pytest.raises(ValueError, match="the layer kind 'mamba3' is not installed"):
+        model_of("M", spec)
+
+
+@on_one_rank
+def test_a_spec_takes_the_patches_settings_over_its_own_wherever_it_is_built():
+    spec = grafted_spec(backend="reference", mamba2={"conv_width": 2, "groups": 2})
+    config, groups = config_of(1), ProcessGroupCollection.use_mpu_process_groups()
+
+    def mixer():
+        return build_module(spec, config, pg_collection=groups, **versions.all_mixers(config, 0)).layers[0].mixer
+
+    with patches.apply(mamba2={"conv_width": 3}, npu={"fft": True}):
+        patched = mixer()
+    assert (patched.settings.conv_width, patched.settings.groups) == (3, 2)
+    assert patched.backend == Backend("reference", NpuOptions(fft=True))
+    assert (mixer().settings.conv_width, mixer().backend) == (2, Backend("reference"))
+
+
+@on_one_rank
+def test_our_own_models_neither_ignore_megatrons_attention_settings_nor_its_epsilon():
+    def model(*layers, **options):
+        return build_model(config_of(len(layers), **options), layers, vocab_size=256, sequence_length=48)
+
+    found = model(AttentionConfig(heads=4), softmax_scale=9.0)(TOKENS, None, None)
+    assert torch.equal(found, model(AttentionConfig(heads=4, scale=9.0))(TOKENS, None, None))
+    assert not torch.equal(found, model(AttentionConfig(heads=4))(TOKENS, None, None))
+    with pytest.raises(ValueError, match="does not take window_size"):
+        model(AttentionConfig(heads=4), window_size=(4, 0))
+    decoder = model(Mamba2Config(head_dim=8), MlpConfig(), layernorm_epsilon=0.1).decoder
+    assert {decoder.layers[0].norm.eps, decoder.layers[1].pre_mlp_layernorm.eps, decoder.final_norm.eps} == {0.1}
 
 
 @on_one_rank
