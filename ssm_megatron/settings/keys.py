@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ssm_megatron.errors import SettingsError
 from ssm_megatron.settings.locations import Locations, joined
-from ssm_megatron.settings.spelling import as_meant, doubt
+from ssm_megatron.settings.spelling import misreading, normalize_value
 
 _logger = logging.getLogger(__name__)
 _MOST_PROBLEMS = 10  # in one message
@@ -90,12 +90,16 @@ class _Checker:
         if isinstance(value, list) and (is_list(annotation) or not section):
             return [self._value(item, annotation, f"{key}[{index}]") for index, item in enumerate(value)]
         try:
-            meant = as_meant(value, kinds)
+            meant = normalize_value(value, kinds)
         except ValueError as error:
             raise self._refusal(key, f"{key} {error}") from None
         if section and meant is not None and not is_list(annotation):
             raise self._refusal(key, f"{key} is a section with the keys {', '.join(fields_of(section))}")
-        if (location := self.locations.given(key)) and location.text and (reason := doubt(value, location.text, kinds)):
+        if (
+            (location := self.locations.given(key))
+            and location.text
+            and (reason := misreading(value, location.text, kinds))
+        ):
             _logger.warning("warning: %s: %s %s", location.where, key, reason)
         return meant
 

@@ -30,14 +30,14 @@ class Locations:
     def given(self, key: str) -> Location | None:
         """None for a key that was left to its default."""
         for table in reversed(self.sources):
-            nearest = next((name for name in _outwards(key) if name in table), None)
+            nearest = next((name for name in _key_and_parents(key) if name in table), None)
             if nearest is not None and (nearest == key or not table[nearest].is_section):
                 return table[nearest]
         return None
 
     def at(self, key: str, message: str) -> str:
         """`message` behind the location of `key`, or else of the nearest section around it."""
-        location = next(filter(None, map(self.given, _outwards(key))), None)
+        location = next(filter(None, map(self.given, _key_and_parents(key))), None)
         return f"{location.where}: {message}" if location else message
 
     def cite(self, message: str, section: str = "") -> str:
@@ -67,7 +67,7 @@ def joined(section: str, name: object) -> str:
     return f"{section}.{name}" if section else str(name)
 
 
-def _outwards(key: str) -> list[str]:
+def _key_and_parents(key: str) -> list[str]:
     return [key, *(key[: cut.start()] for cut in reversed(list(re.finditer(r"[.\[]", key)))), ""]
 
 

@@ -12,7 +12,7 @@ _SCALED = re.compile(r"(\d+(?:\.\d+)?) ?([kmgbt])(i?)", re.IGNORECASE)
 _POWERS = {"k": 1, "m": 2, "g": 3, "b": 3, "t": 4}
 
 
-def as_meant(value: Any, kinds: Sequence[Any]) -> Any:
+def normalize_value(value: Any, kinds: Sequence[Any]) -> Any:
     """A single value for a key that takes `kinds`, which are types and words. Raises ValueError if it is ambiguous.
 
     What has no such reading is returned as it is, for the schema to refuse.
@@ -36,7 +36,7 @@ def as_meant(value: Any, kinds: Sequence[Any]) -> Any:
     return value
 
 
-def doubt(value: Any, text: str, kinds: Sequence[Any]) -> str | None:
+def misreading(value: Any, text: str, kinds: Sequence[Any]) -> str | None:
     """Why YAML's reading of `text` as `value` may not be what was meant."""
     if str in kinds and isinstance(value, int | float) and str(value) != text:
         return f"is read as {value}; put quotes around it to keep {text}"

@@ -1,5 +1,6 @@
 """Nothing is lost to signals, kills, a second job, a full disk or a step that is not finite."""
 
+import errno
 import functools
 import importlib
 import os
@@ -14,7 +15,9 @@ import torch
 
 from soak import full_disk, kills, memory
 from soak._jobs import Job, assert_identical, last_whole_step, run_job
+from ssm_megatron_launch.checkpointing.run_folder import RunFolder
 from ssm_megatron_launch.cluster.signals import Stopped, handling_stop_signals, raise_stopped, take_postponed_signal
+from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.recipes.stored import checkpoint_of, saved_steps
 from support.runs import metrics, stored_tensors
 
@@ -151,6 +154,16 @@ def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path):
         assert f"in use by another job (process {first.ranks[0].pid} " in run_job(tmp_path, SCHEDULE, status=2)
         assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
     run_job(tmp_path, SCHEDULE)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_gives_a_warning(tmp_path, monkeypatch, caplog, code):
+    def refuse(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with RunFolder(load_recipe("tiny-mamba2", [f"output={tmp_path / 'run'}"]), []).lock():
+        assert "cannot be locked" in caplog.text
 
 
 def test_the_sample_index_is_kept_only_while_it_is_whole(tmp_path):

@@ -31,7 +31,7 @@ from torch.distributed.elastic.utils.store import barrier
 from ssm_megatron_launch.cluster.exits import ABORTED, FAILED, FINISHED, MISTAKE, STOPPED, exit_now, say
 from ssm_megatron_launch.cluster.nodes import Nodes
 from ssm_megatron_launch.cluster.signals import STOP_SIGNALS, StopSignals, handling_stop_signals
-from ssm_megatron_launch.cluster.store import POLL_SECONDS, UNREACHABLE, in_time, wait_until
+from ssm_megatron_launch.cluster.store import POLL_SECONDS, UNREACHABLE, describe_timeout, wait_until
 
 _FAREWELL_SECONDS = 10.0  # for the other agents to be done with the rendezvous, before its host goes
 _STRAGGLER_SECONDS = 10.0  # for a node's other ranks to say why one has ended, and to exit
@@ -57,7 +57,7 @@ class Supervisor:
         with handling_stop_signals(self._signals), tempfile.TemporaryDirectory() as logs:
             thread = threading.Thread(target=self._run_agents, args=(arguments, logs), daemon=True)
             thread.start()
-            status = self._attend(thread)
+            status = self._watch(thread)
         if self._mistake is not None and not self._has_met:
             status = MISTAKE
             say(f"error: {self._mistake}")
@@ -70,7 +70,7 @@ class Supervisor:
             exit_now(status)
         return status
 
-    def _attend(self, thread: threading.Thread) -> int | None:
+    def _watch(self, thread: threading.Thread) -> int | None:
         """The main thread's part. It returns None if the rendezvous has failed."""
         asked: set[int] = set()
         while thread.is_alive() and time.monotonic() < self._deadline:
@@ -127,7 +127,7 @@ class Supervisor:
         self._conclude(status)
         if status in (MISTAKE, STOPPED) and not self._trouble:  # torch waits for the other agents only after a success
             with contextlib.suppress(*UNREACHABLE):
-                barrier(group.store, group.group_world_size, "ssm_megatron/farewell", _FAREWELL_SECONDS)
+                barrier(group.store, cast(int, group.group_world_size), "ssm_megatron/farewell", _FAREWELL_SECONDS)
         return False
 
     def _judge(self, failures: dict[int, ProcessFailure]) -> int:
@@ -183,7 +183,7 @@ class Supervisor:
 
     def _lateness(self) -> str:
         if self._is_meeting:
-            return f"the nodes did not all meet at {self._nodes.endpoint} {in_time(self._timeout)}"
+            return f"the nodes did not all meet at {self._nodes.endpoint} {describe_timeout(self._timeout)}"
         return f"the rendezvous at {self._nodes.endpoint} no longer answers"
 
     def _prepare_environment(self) -> None:

@@ -13,11 +13,11 @@ from ssm_megatron_launch.cluster.signals import Stopped
 from ssm_megatron_launch.cluster.store import (
     UNREACHABLE,
     AbsentRanksError,
+    call_with_timeout,
     connect,
     own_name,
     rank_and_size,
     wait_until,
-    within,
 )
 from ssm_megatron_launch.errors import UserError
 
@@ -69,13 +69,15 @@ def show_mistake_once(error: UserError) -> None:
     failure = Failure(MISTAKE, str(error))
     key = f"ssm_megatron/mistake/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{failure.digest()}"
     with contextlib.suppress(*UNREACHABLE):
-        store = within(ANSWER_SECONDS, lambda: connect(ANSWER_SECONDS))
-        if within(ANSWER_SECONDS, lambda: store.add(key, 1)) == 1:
+        store = call_with_timeout(ANSWER_SECONDS, lambda: connect(ANSWER_SECONDS))
+        if call_with_timeout(ANSWER_SECONDS, lambda: store.add(key, 1)) == 1:
             say(failure.message())
             with contextlib.suppress(*UNREACHABLE):
                 store.set(f"{key}/shown", "1")
             return
         # Once this rank exits, torchrun ends the one that is to speak.
-        if within(2 * ANSWER_SECONDS, lambda: wait_until(lambda: store.check([f"{key}/shown"]), ANSWER_SECONDS)):
+        if call_with_timeout(
+            2 * ANSWER_SECONDS, lambda: wait_until(lambda: store.check([f"{key}/shown"]), ANSWER_SECONDS)
+        ):
             return
     say(failure.message())

@@ -24,7 +24,7 @@ class AbsentRanksError(Exception):
     """Some ranks did not come in time."""
 
 
-def within(seconds: float, function: Callable[[], T]) -> T:
+def call_with_timeout(seconds: float, function: Callable[[], T]) -> T:
     """Raises TimeoutError if the call takes longer. Across a cut link, a store's calls outlast its own timeout."""
     future: Future[T] = Future()
 
@@ -116,7 +116,7 @@ def join_attempt(store: dist.Store, seconds: float) -> str:
         return store.check([f"{attempt}/answer/{token}"])
 
     if not wait_until(answered, seconds):
-        raise AbsentRanksError(f"rank 0 did not gather all {size} ranks {in_time(seconds)}")
+        raise AbsentRanksError(f"rank 0 did not gather all {size} ranks {describe_timeout(seconds)}")
     return attempt
 
 
@@ -125,8 +125,8 @@ def require_keys(store: dist.Store, keys: dict[int, str], seconds: float, failin
     if wait_until(lambda: store.check(list(keys.values())), seconds):
         return
     if absent := [rank for rank, key in keys.items() if not store.check([key])]:
-        raise AbsentRanksError(f"{name_ranks(absent)} {failing} {in_time(seconds)}")
+        raise AbsentRanksError(f"{name_ranks(absent)} {failing} {describe_timeout(seconds)}")
 
 
-def in_time(seconds: float) -> str:
+def describe_timeout(seconds: float) -> str:
     return f"within {seconds:g} s (parallel.timeout_seconds)"

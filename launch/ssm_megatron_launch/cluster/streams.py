@@ -7,7 +7,7 @@ from typing import Any
 from ssm_megatron_launch.cluster.exits import say
 
 
-class _Forgiving(io.FileIO):
+class _BestEffortFile(io.FileIO):
     has_failed = False
 
     def write(self, data: Any) -> int:
@@ -22,10 +22,10 @@ class _Forgiving(io.FileIO):
         return len(data)
 
 
-def outlive_readers() -> None:
+def ignore_write_errors() -> None:
     """From here on, what cannot be printed is dropped. The streams have no buffer, so signal handlers may print."""
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) is not None and stream is getattr(sys, f"__{name}__"):
             stream.flush()
-            raw = _Forgiving(stream.fileno(), "w", closefd=False)
+            raw = _BestEffortFile(stream.fileno(), "w", closefd=False)
             setattr(sys, name, io.TextIOWrapper(raw, stream.encoding, "backslashreplace", write_through=True))

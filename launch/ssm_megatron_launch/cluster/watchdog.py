@@ -18,15 +18,15 @@ from ssm_megatron_launch.cluster.store import (
     UNREACHABLE,
     AbsentRanksError,
     address,
+    call_with_timeout,
     connect,
-    in_time,
+    describe_timeout,
     join_attempt,
     name_ranks,
     own_name,
     rank_and_size,
     require_keys,
     wait_until,
-    within,
 )
 
 _BEAT_SECONDS = 1.0
@@ -50,11 +50,11 @@ class Watchdog:
         self._ending = threading.Lock()
         self._done = threading.Event()
 
-        shared = within(timeout, lambda: connect(timeout))
-        attempt = within(timeout + ANSWER_SECONDS, lambda: join_attempt(shared, timeout))
+        shared = call_with_timeout(timeout, lambda: connect(timeout))
+        attempt = call_with_timeout(timeout + ANSWER_SECONDS, lambda: join_attempt(shared, timeout))
         self._store = dist.PrefixStore(attempt, shared)
         # A connection serves one call at a time, and process groups block in theirs.
-        second: dist.Store = within(timeout, shared.clone)  # type: ignore[attr-defined]
+        second: dist.Store = call_with_timeout(timeout, shared.clone)  # type: ignore[attr-defined]
         self.group_store = dist.PrefixStore(f"{attempt}/groups", second)
         self._store.set(f"host/{self._rank}", socket.gethostname())
         self._heart = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
@@ -70,7 +70,9 @@ class Watchdog:
             self._store.set(topic, json.dumps(judge(values)))
         elif not wait_until(lambda: self._store.check([topic]), self._timeout + _BEAT_SECONDS):
             absent = [rank for rank in range(self._size) if not self._store.check([f"{topic}/{rank}"])]
-            raise AbsentRanksError(f"{name_ranks(absent or [0])} did not get through {topic} {in_time(self._timeout)}")
+            raise AbsentRanksError(
+                f"{name_ranks(absent or [0])} did not get through {topic} {describe_timeout(self._timeout)}"
+            )
         return json.loads(self._store.get(topic))
 
     def finish(self) -> None:
@@ -113,7 +115,7 @@ class Watchdog:
             if orphaned := self._orphaned():
                 alarm(orphaned)
             try:
-                newest, status = within(self._timeout, exchange)
+                newest, status = call_with_timeout(self._timeout, exchange)
             except UNREACHABLE:
                 if self._ending.acquire(timeout=ANSWER_SECONDS + _LEAVING_SECONDS):
                     _fail_alone(self._lost_store())
@@ -123,7 +125,7 @@ class Watchdog:
             elif newest != count:
                 count, heard = newest, time.monotonic()
             elif time.monotonic() - heard > self._timeout:
-                text = f"{name_ranks([neighbour])} did not answer {in_time(self._timeout)}"
+                text = f"{name_ranks([neighbour])} did not answer {describe_timeout(self._timeout)}"
                 alarm(Failure(FAILED, text, is_own=False, is_symptom=True))
 
     def _orphaned(self) -> Failure | None:
@@ -180,7 +182,7 @@ class Watchdog:
                 self._soon(lambda: self._store.add("left", 0) >= living, _LEAVING_SECONDS)
 
     def _ask(self, question: Callable[[], Any]) -> Any:
-        return within(ANSWER_SECONDS, question)
+        return call_with_timeout(ANSWER_SECONDS, question)
 
     def _soon(self, condition: Callable[[], bool], seconds: float) -> bool:
         try:
@@ -201,7 +203,7 @@ def watching(timeout: float, mistake: Exception | None = None) -> Iterator[Watch
     except BaseException as error:
         ignore_stop_signals()
         if mistake is None and isinstance(error, UNREACHABLE):
-            text = f"the job did not form at {address()}: {str(error) or 'no answer ' + in_time(timeout)}"
+            text = f"the job did not form at {address()}: {str(error) or 'no answer ' + describe_timeout(timeout)}"
             _fail_alone(Failure(FAILED, text.splitlines()[0], is_symptom=True))
         _fail_alone(as_failure(mistake or error))
     try:

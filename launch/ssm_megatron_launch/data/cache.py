@@ -16,7 +16,7 @@ from ssm_megatron.storage.files import sync
 from ssm_megatron_launch.data.documents import file_format
 from ssm_megatron_launch.data.indexed import read_index, write_index
 from ssm_megatron_launch.data.preparation import token_type, write_tokens
-from ssm_megatron_launch.data.publishing import clear_workspaces, turn_to_write, workspace
+from ssm_megatron_launch.data.publishing import clear_workspaces, workspace, write_lock
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Data
 
@@ -41,7 +41,7 @@ def cached_parts(files: Sequence[Path], data: Data) -> tuple[str, dict[str, Part
     with contextlib.suppress(UserError):  # what is whole needs no lock, so a cache may be read-only
         return key, _parts(folder)
     try:
-        with turn_to_write(folder):
+        with write_lock(folder):
             try:
                 return key, _parts(folder)  # another rank or job may have made it meanwhile
             except UserError as damage:

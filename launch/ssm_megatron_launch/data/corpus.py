@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ssm_megatron_launch.data.cache import Part, cached_parts
-from ssm_megatron_launch.data.documents import listed
+from ssm_megatron_launch.data.documents import name_files
 from ssm_megatron_launch.data.indexed import read_index, spot_check
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Data
@@ -108,7 +108,7 @@ def _split_by_document(prefix: str, data: Data, weight: float | None, vocab_size
 
 def _prepared(files: Sequence[Path], data: Data, weight: float | None) -> Corpus:
     key, parts = cached_parts(files, data)
-    _check_length(listed(files), parts["train"], data)
+    _check_length(name_files(files), parts["train"], data)
     return Corpus(parts["train"], parts.get("validation"), weight, key, key)
 
 

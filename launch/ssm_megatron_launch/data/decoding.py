@@ -15,7 +15,7 @@ from ssm_megatron_launch.errors import UserError
 Tracker = Callable[[Any], Any]  # wraps a binary file, to show how much of it has been read
 
 _FAULT = "\ud800"  # half of a surrogate pair, which no valid text decodes to
-codecs.register_error("mark_fault", lambda error: (_FAULT, error.end))  # type: ignore[attr-defined]
+codecs.register_error("mark_fault", lambda error: (_FAULT, error.end))
 
 
 def read_text(path: Path, block: int = 0, track: Tracker = lambda file: file, errors: str = "strict") -> Iterator[str]:

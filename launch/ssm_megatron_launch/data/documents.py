@@ -23,7 +23,7 @@ def file_format(path: Path) -> str:
     return "fasta" if suffix in _FASTA_SUFFIXES else "jsonl" if suffix in _JSONL_SUFFIXES else "text"
 
 
-def listed(files: Sequence[Path]) -> str:
+def name_files(files: Sequence[Path]) -> str:
     return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
 
 

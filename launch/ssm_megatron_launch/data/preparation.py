@@ -12,9 +12,9 @@ from rich.progress import DownloadColumn, Progress
 
 from ssm_megatron.storage.files import sync
 from ssm_megatron_launch.data.decoding import Tracker
-from ssm_megatron_launch.data.documents import Document, listed, read_documents, read_texts_by_line
+from ssm_megatron_launch.data.documents import Document, name_files, read_documents, read_texts_by_line
 from ssm_megatron_launch.data.indexed import write_index
-from ssm_megatron_launch.data.publishing import clear_workspaces, turn_to_write, workspace
+from ssm_megatron_launch.data.publishing import clear_workspaces, workspace, write_lock
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.tokenizers import NoTokenError, Tokenizer
 
@@ -41,7 +41,7 @@ def write_tokens(files: Sequence[Path], target: Path, tokenizer: Tokenizer, text
                 written += stream.write(np.array([tokenizer.eod], dtype).data) // dtype.itemsize
                 ends.append(written)
     if not written:
-        raise UserError(f"there is no text in {listed(files)}")
+        raise UserError(f"there is no text in {name_files(files)}")
     return np.array(ends[1:])
 
 
@@ -100,7 +100,7 @@ def prepare(files: Sequence[Path], prefix: str, tokenizer: Tokenizer, text_key: 
     tokens, index = (Path(os.path.expanduser(prefix) + suffix) for suffix in (".bin", ".idx"))
     hidden = tokens.with_name(f".{tokens.name}")  # names the lock and the workspace
     try:
-        with turn_to_write(hidden), workspace(hidden) as partial:
+        with write_lock(hidden), workspace(hidden) as partial:
             if not overwrite and (existing := [target for target in (tokens, index) if os.path.exists(target)]):
                 raise UserError(f"{existing[0]} exists; give --overwrite to replace it")
             ends = write_tokens(files, partial / "bin", tokenizer, text_key)

@@ -16,26 +16,21 @@ _logger = logging.getLogger(__name__)
 _SILENT_WAIT = 10  # seconds
 
 
-@contextlib.contextmanager
-def turn_to_write(target: Path) -> Iterator[None]:
-    """Waits for any other writer of `target`. The system takes the turn from one that dies."""
+def write_lock(target: Path) -> contextlib.AbstractContextManager[object]:
+    """Waits for any other writer of `target`. The system takes the lock from one that dies."""
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(f"{target}.lock")
     try:
-        lock.acquire(_SILENT_WAIT)
+        return lock.acquire(_SILENT_WAIT)
     except Timeout:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             _logger.warning("Waiting for another process, which is preparing %s", target)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
 @contextlib.contextmanager
 def workspace(target: Path) -> Iterator[Path]:
-    """An empty folder beside `target`, for the process whose turn it is.
+    """An empty folder beside `target`, for the process that holds its lock.
 
     Some cluster file systems lock only within a node. So each writer has a folder of its own, and clears away another
     node's only once the work is done.

@@ -16,7 +16,7 @@ from ssm_megatron_launch.data.documents import read_documents
 from ssm_megatron_launch.data.indexed import read_index
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.inference.sampling import check_count
-from ssm_megatron_launch.inference.tokens import Text, checked_tokens, is_scalar
+from ssm_megatron_launch.inference.tokens import TextDecoder, checked_tokens, is_scalar
 from ssm_megatron_launch.recipes.tokenizers import ByteTokenizer, Tokenizer
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class _Counter:
             if isinstance(tokenizer, ByteTokenizer):
                 self.bytes += int((rest != tokenizer.eod).sum())
             elif tokenizer is not None:
-                text = text or Text(tokenizer)
+                text = text or TextDecoder(tokenizer)
                 text.add(first.tolist())
                 self.bytes += len(text.add(rest.tolist()).encode())
         if text is not None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.inference.sampling import Settings, choose
-from ssm_megatron_launch.inference.tokens import Text, checked_tokens
+from ssm_megatron_launch.inference.tokens import TextDecoder, checked_tokens
 
 if TYPE_CHECKING:
     from ssm_megatron_launch.inference.runner import ModelRunner
@@ -53,7 +53,7 @@ class _Sequence:
     index: int
     unread: np.ndarray  # the rest of the prompt, or the last token chosen
     random: np.random.Generator
-    text: Text | None
+    text: TextDecoder | None
     produced: int = 0
 
 
@@ -85,7 +85,7 @@ def _generate(model: "ModelRunner", prompts: list[np.ndarray], settings: Setting
     while queue or active:
         for slot in (slot for slot in range(len(cache)) if slot not in active and queue):
             index, prompt = queue.popleft()
-            text = None if model.tokenizer is None else Text(model.tokenizer, prompt.tolist())
+            text = None if model.tokenizer is None else TextDecoder(model.tokenizer, prompt.tolist())
             active[slot] = _Sequence(index, prompt, np.random.default_rng([settings.seed, index]), text)
             cache.free([slot])
 

@@ -32,7 +32,7 @@ def is_scalar(value: Any) -> bool:
     return not hasattr(value, "__len__") or getattr(value, "ndim", None) == 0
 
 
-class Text:
+class TextDecoder:
     """A token's text depends on those before it, and a character may take several.
 
     No piece that is decoded may start or end inside a character: a tokenizer that falls back to bytes would then

@@ -6,7 +6,7 @@ from ssm_megatron_launch.checkpointing.run_folder import RunFolder
 from ssm_megatron_launch.errors import UserError
 
 
-def retreat(folder: RunFolder, step: int, skipped_steps: int, loss: float) -> UserError:
+def roll_back(folder: RunFolder, step: int, skipped_steps: int, loss: float) -> UserError:
     """Sets aside the checkpoints whose weights have failed. The oldest stays, or the run would start anew."""
     last_update = step - skipped_steps
     aside = [folder.set_aside(saved, "diverged").name for saved in folder.saved_steps()[1:] if saved >= last_update]

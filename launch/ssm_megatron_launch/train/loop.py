@@ -17,7 +17,7 @@ from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import Job
 from ssm_megatron_launch.monitoring import Monitor
 from ssm_megatron_launch.train import tuning
-from ssm_megatron_launch.train.divergence import retreat
+from ssm_megatron_launch.train.divergence import roll_back
 from ssm_megatron_launch.train.resuming import restore
 from ssm_megatron_launch.train.sample_index import open_datasets
 from ssm_megatron_launch.train.saving import Saver
@@ -114,7 +114,7 @@ class _Loop:
             self.saver.finish()
             with self.consensus.together():
                 if dist.get_rank() == 0:
-                    raise retreat(self.job.folder, step, self.trainer.skipped_steps, figures["loss"])
+                    raise roll_back(self.job.folder, step, self.trainer.skipped_steps, figures["loss"])
         return figures
 
 

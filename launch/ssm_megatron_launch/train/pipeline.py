@@ -16,7 +16,7 @@ from torch import Tensor
 from ssm_megatron_launch.data.batches import MicroBatch
 
 
-def feed(config: TransformerConfig, batches: Iterator[MicroBatch]) -> dict[str, Any]:
+def schedule_arguments(config: TransformerConfig, batches: Iterator[MicroBatch]) -> dict[str, Any]:
     """The arguments that give one run of Megatron's schedule these micro-batches."""
     if config.pipeline_model_parallel_size == 1 or not config.variable_seq_lengths:
         return {"data_iterator": batches}

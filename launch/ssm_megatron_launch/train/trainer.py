@@ -25,7 +25,7 @@ from ssm_megatron_launch.job.switches import choose_switches
 from ssm_megatron_launch.job.weights import load_weights
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.train.overlap import prepare_overlapped_gather, start_userbuffers
-from ssm_megatron_launch.train.pipeline import feed
+from ssm_megatron_launch.train.pipeline import schedule_arguments
 from ssm_megatron_launch.train.update import Update
 
 _LEAST_LOSS_SCALE = 1.0
@@ -176,7 +176,7 @@ class Trainer:
             seq_length=rows * length if recipe.data.pack else length,
             micro_batch_size=1 if recipe.data.pack else rows,
             forward_only=forward_only,
-            **feed(self.config, micro_batches(recipe, dataset, first, count, self.device)),
+            **schedule_arguments(self.config, micro_batches(recipe, dataset, first, count, self.device)),
         )
         # Only the last stage has losses, and its tensor-parallel ranks count equally in both sums.
         return torch.stack([torch.zeros(2, device=self.device), *sums]).to(platforms.current().widest_float).sum(0)

@@ -15,7 +15,7 @@ from ssm_megatron_launch import convert, load_model
 from ssm_megatron_launch.cli import app
 from ssm_megatron_launch.conversion.tokenizers import _write_bytes_tokenizer
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.inference.tokens import Text
+from ssm_megatron_launch.inference.tokens import TextDecoder
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.recipes.tokenizers import ByteTokenizer, JsonTokenizer
@@ -81,7 +81,7 @@ def test_text_survives_any_cut_of_its_bytes(tmp_path):
     tokens = list(b"".join(parts))
     for tokenizer in (ByteTokenizer(), JsonTokenizer(path, "<0xFF>")):
         for size in (1, 2, 7):
-            text = Text(tokenizer, list("語語語".encode()))
+            text = TextDecoder(tokenizer, list("語語語".encode()))
             found = [text.add(tokens[at : at + size]) for at in range(0, len(tokens), size)]
             assert "".join(found) + text.add([], is_last=True) == ByteTokenizer().decode(tokens), size
 
