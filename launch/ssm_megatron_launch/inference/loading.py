@@ -14,7 +14,7 @@ from pydantic import ValidationError
 import ssm_megatron_patches
 from ssm_megatron import platforms
 from ssm_megatron.mixers.settings import check_parallel_size
-from ssm_megatron.ops import dispatch
+from ssm_megatron.ops.backends import Backend
 from ssm_megatron.settings.keys import describe
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.device import join_job
@@ -65,11 +65,11 @@ def load_model(
         from ssm_megatron_launch.job.model import model_of, transformer_config
         from ssm_megatron_launch.job.weights import load_weights
 
-        switches = recipe.kernels.npu if npu else None
-        with dispatch.npu_options(switches or dispatch.NPU):
-            module = model_of(recipe, transformer_config(recipe)).to(platforms.current().current_device())
+        selection = Backend(backend, recipe.kernels.npu if npu else None)
+        module = model_of(recipe, transformer_config(recipe), backend=selection)
+        module = module.to(platforms.current().current_device())
         load_weights(module, stored.folder)
-        return LanguageModel(module.eval().requires_grad_(False), stored, stack.pop_all(), switches)
+        return LanguageModel(module.eval().requires_grad_(False), stored, stack.pop_all())
 
 
 def recipe_for(

@@ -12,8 +12,6 @@ from torch import Tensor
 
 from ssm_megatron.mcore.inference import CachedPacking
 from ssm_megatron.mixers.cache import Slots, StateCache
-from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.backends import NpuOptions
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.boundaries import Boundaries, read_boundaries
 from ssm_megatron.parallel.context import locate_tokens
@@ -26,10 +24,8 @@ from ssm_megatron_launch.recipes.tokenizers import Tokenizer
 class ModelRunner:
     """`module` is this rank's part of Megatron's model."""
 
-    def __init__(
-        self, module: Any, stored: StoredModel, resources: contextlib.ExitStack, npu: NpuOptions | None = None
-    ) -> None:
-        self.module, self.stored, self._resources, self._npu = module, stored, resources, npu
+    def __init__(self, module: Any, stored: StoredModel, resources: contextlib.ExitStack) -> None:
+        self.module, self.stored, self._resources = module, stored, resources
         self.vocab_size, self.device = stored.vocab_size, next(module.parameters()).device
         self.context_group, self._is_closed = parallel_state.get_context_parallel_group(), False
 
@@ -118,8 +114,7 @@ class ModelRunner:
         if not len(tokens):
             return next(self.module.parameters()).new_empty(0, self.module.config.hidden_size)
         embedded = self.module.embedding(tokens[None], None)
-        with dispatch.npu_options(self._npu or dispatch.NPU):
-            return self.module.decoder(embedded, None, packed_seq_params=packing)[:, 0]
+        return self.module.decoder(embedded, None, packed_seq_params=packing)[:, 0]
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from ssm_megatron_launch.recipes import Recipe
 def megatron_groups(recipe: Recipe) -> Iterator[None]:
     """Patches Megatron and forms its process groups, inside a job that exists."""
     parallel = recipe.parallel
-    with ssm_megatron_patches.adapt(npu=recipe.kernels.npu, apex_adam=recipe.kernels.apex.adam):
+    with ssm_megatron_patches.adapt(apex_adam=recipe.kernels.apex.adam):
         parallel_state.initialize_model_parallel(
             parallel.tensor,
             parallel.pipeline,

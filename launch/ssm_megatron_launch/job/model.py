@@ -9,6 +9,7 @@ from megatron.core.transformer import TransformerConfig
 
 from ssm_megatron import apex
 from ssm_megatron.mcore import build_model
+from ssm_megatron.ops.backends import Backend
 from ssm_megatron_launch.data.batches import pads_documents
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
@@ -50,9 +51,13 @@ def transformer_config(recipe: Recipe, switches: Collection[str] = ()) -> Transf
 
 
 def model_of(
-    recipe: Recipe, config: TransformerConfig, layers: Sequence[Any] | None = None, switches: Collection[str] = ()
+    recipe: Recipe,
+    config: TransformerConfig,
+    layers: Sequence[Any] | None = None,
+    switches: Collection[str] = (),
+    backend: Backend | None = None,
 ) -> Any:
-    """`layers` are the settings of those to build, in place of the recipe's."""
+    """`layers`, the settings of those to build, and `backend` replace the recipe's."""
     return build_model(
         config,
         layers or recipe.model.layer_settings(),
@@ -63,7 +68,7 @@ def model_of(
         residual_multiplier=recipe.model.residual_multiplier,
         logits_divisor=recipe.model.logits_divisor,
         norm_eps_outside=recipe.model.norm_eps_outside,
-        backend=recipe.kernels.backend,
+        backend=backend or recipe.kernels.selection,
         context_layout=recipe.parallel.context_layout,
         seed=recipe.training.seed,
         transformer_engine=recipe.kernels.transformer_engine,

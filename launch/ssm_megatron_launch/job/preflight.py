@@ -97,7 +97,7 @@ def check_kernels(recipe: Recipe, platform: platforms.Platform) -> str:
     try:
         chosen = [dispatch.resolve(kernels.selection, request) for request in requests]
     except BackendError as error:
-        backends = (Backend(name, kernels.npu) for name in dispatch.CONCRETE)
+        backends = (Backend(name, kernels.selection.npu) for name in dispatch.CONCRETE)
         working = [own.name for own in backends if not any(dispatch.declines(own, request) for request in requests)]
         raise UserError(f"kernels.backend: {error}. On this machine {' or '.join(working)} would work") from None
     return chosen[0].name

@@ -153,8 +153,8 @@ class Kernels(Section):
 
     @property
     def selection(self) -> Backend:
-        """The backend with its switches, as layers and operators take it."""
-        return Backend(self.backend, self.npu)
+        """The backend with its switches, as layers take it. With none of them changed, the process's hold."""
+        return Backend(self.backend, None if self.npu == NpuOptions() else self.npu)
 
     @model_validator(mode="after")
     def _check_switches(self) -> Self:

@@ -40,7 +40,7 @@ def train(job: Job) -> int:
         contextlib.ExitStack() as stack,
     ):
         if platforms.current().self_tests if recipe.kernels.self_test is None else recipe.kernels.self_test:
-            self_test(recipe.kernels.backend, recipe.training.precision)
+            self_test(recipe.kernels.selection, recipe.training.precision)
         with consensus.together():
             tuning.begin(recipe.kernels.tuning)
             if leads:
