@@ -4,11 +4,9 @@ An operator's folder has a module for each backend, named after it and imported 
 for those that can decline.
 """
 
-import contextlib
 import functools
 import importlib
 import logging
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,15 +19,15 @@ OPERATORS: dict[str, "Operator"] = {}
 
 logger = logging.getLogger("ssm_megatron")
 
-DEFAULT = "auto"
-NPU = NpuOptions()
-
 
 class Resolved(NamedTuple):
-    """A `Backend` that leaves nothing to the process's default."""
+    """A `Backend` whose switches are known."""
 
     name: str
     npu: NpuOptions
+
+
+_default = Resolved("auto", NpuOptions())
 
 
 class Operator:
@@ -40,6 +38,7 @@ class Operator:
 
     def __init__(self, name: str, folder: str, backends: tuple[str, ...] = ("reference", "torch", "triton")) -> None:
         self.name, self.folder, self.backends = name, folder, backends
+        self.load = functools.cache(lambda backend: importlib.import_module(f"{folder}.{backend}"))
         OPERATORS[name] = self
 
     def resolve(self, backend: str | Backend, x: Tensor, *others: Tensor | None, state_size: int = 0) -> Resolved:
@@ -55,57 +54,61 @@ class Operator:
             return self.load(name).Kernels(switches)
         return self.load("triton" if switches.triton else "torch")
 
-    def load(self, backend: str) -> Any:
-        return importlib.import_module(f"{self.folder}.{backend}")
-
 
 def default() -> Backend:
-    return Backend(DEFAULT, NPU)
+    return Backend(*_default)
 
 
 def set_default(backend: Backend) -> Backend:
     """Sets what "auto" means in this process, and the switches if `backend` has any. Returns the earlier default."""
-    global DEFAULT, NPU
-    earlier = default()
-    DEFAULT, NPU = _with_default_switches(backend)
+    global _default
+    earlier, _default = default(), Resolved(backend.name, backend.npu or _default.npu)
     return earlier
 
 
 def set_npu_options(**switches: bool) -> None:
     """Sets the npu backend's switches, for calls that bring none. Those not named return to their defaults."""
-    set_default(Backend(default().name, NpuOptions(**switches)))
-
-
-def _with_default_switches(backend: str | Backend) -> Resolved:
-    backend = Backend.of(backend)
-    return Resolved(backend.name, backend.npu or NPU)
-
-
-def candidates(backend: str | Backend, request: Request) -> tuple[str, ...]:
-    """The backends that `resolve` tries, in order."""
-    name, own = Backend.of(backend).name, OPERATORS[request.operator].backends
-    names = [DEFAULT if name == "auto" else name]
-    if names == ["auto"] or (names == ["triton"] and "triton" not in own):
-        platform = platforms.of(request.device_type)
-        names = [platform.preferred_backend, *["torch"] * platform.falls_back]
-    return tuple(dict.fromkeys(name if name in (*own, "npu") else "torch" for name in names))
+    set_default(Backend(_default.name, NpuOptions(**switches)))
 
 
 def resolve(backend: str | Backend, request: Request) -> Resolved:
     """The backend that will serve `request`. Raises if none of its candidates can."""
-    (asked, switches), passed_over = _with_default_switches(backend), None
-    for name in candidates(backend, request):
-        if (reason := declines(Backend(name, switches), request)) is None:
-            if asked == DEFAULT == "auto":
+    (asked, switches), passed_over = _with_default(backend), None
+    for name in _candidates(asked, OPERATORS[request.operator], request.device_type):
+        if (reason := _declines(name, switches, request)) is None:
+            if asked == "auto":
                 _log_choice(request.operator, request.device_type, name, passed_over)
             return Resolved(name, switches)
         passed_over = f"{name} declined: {reason}"
     raise BackendError(f"the {name} backend cannot run {request.operator}: {reason}")
 
 
+def candidates(backend: str | Backend, request: Request) -> tuple[str, ...]:
+    """The backends that `resolve` tries, in order."""
+    return _candidates(_with_default(backend)[0], OPERATORS[request.operator], request.device_type)
+
+
 def declines(backend: str | Backend, request: Request) -> str | None:
     """Why one of the `CONCRETE` backends cannot serve `request`, if it cannot."""
-    (name, switches), operator = _with_default_switches(backend), OPERATORS[request.operator]
+    return _declines(*_with_default(backend), request)
+
+
+def _with_default(backend: str | Backend) -> tuple[str, NpuOptions]:
+    backend = Backend.of(backend)
+    return _default.name if backend.name == "auto" else backend.name, backend.npu or _default.npu
+
+
+@functools.cache
+def _candidates(asked: str, operator: Operator, device_type: str) -> tuple[str, ...]:
+    names = [asked]
+    if asked == "auto" or (asked == "triton" and asked not in operator.backends):
+        platform = platforms.of(device_type)
+        names = [platform.preferred_backend, *["torch"] * platform.falls_back]
+    return tuple(dict.fromkeys(name if name in (*operator.backends, "npu") else "torch" for name in names))
+
+
+def _declines(name: str, switches: NpuOptions, request: Request) -> str | None:
+    operator = OPERATORS[request.operator]
     if name == "triton":
         platform = _triton_platform()
         return platform if isinstance(platform, str) else platform.declines(request, operator.folder)
@@ -113,7 +116,7 @@ def declines(backend: str | Backend, request: Request) -> str | None:
         return None
     if reason := npu.declines(request):
         return reason
-    if switches.triton and "npu" not in operator.backends and (reason := declines("triton", request)):
+    if switches.triton and "npu" not in operator.backends and (reason := _declines("triton", switches, request)):
         return f"its option `triton` is on, and the Triton kernels decline: {reason}"
     return None
 
@@ -133,15 +136,3 @@ def _log_choice(operator: str, device_type: str, chosen: str, reason: str | None
         logger.warning("%s on %s uses the %s backend (%s)", operator, device_type, chosen, reason)
     else:
         logger.info("%s on %s uses the %s backend", operator, device_type, chosen)
-
-
-check_name = Backend.of
-
-
-@contextlib.contextmanager
-def npu_options(options: NpuOptions) -> Iterator[None]:
-    earlier = set_default(Backend(DEFAULT, options))
-    try:
-        yield
-    finally:
-        set_default(earlier)

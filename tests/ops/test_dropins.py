@@ -12,7 +12,7 @@ from ssm_megatron.dropins.conv import causal_conv1d_fn
 from ssm_megatron.dropins.norm import RMSNorm, rmsnorm_fn
 from ssm_megatron.dropins.selective import selective_scan_fn
 from ssm_megatron.dropins.ssd import mamba_chunk_scan_combined, mamba_split_conv1d_scan_combined
-from ssm_megatron.ops import dispatch
+from ssm_megatron.ops import Backend, dispatch
 from support.dropin_loops import conv_loop, mixer_loop, norm_definition, selective_loop, ssd_loop
 from support.problems import TOLERANCE, assert_agree
 from support.targets import needs_interpreter
@@ -232,8 +232,9 @@ def test_rms_norm_module():
 
 
 @needs_interpreter
-def test_triton_kernels_serve_the_originals_layouts(monkeypatch):
-    monkeypatch.setattr(dispatch, "DEFAULT", "triton")
+def test_triton_kernels_serve_the_originals_layouts(request):
+    earlier = dispatch.set_default(Backend("triton"))
+    request.addfinalizer(lambda: dispatch.set_default(earlier))
     options = {"chunk_size": 16, "headdim": 3, "ngroups": 2, "seq_idx": LABELS, "return_final_states": True}
     check(mamba_split_conv1d_scan_combined, mixer_loop, *mixer_tensors(mlp=2, norm=True), **options)
     tensors = selective_tensors(("constant", 2), rows=1, length=3)
