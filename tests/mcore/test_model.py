@@ -10,7 +10,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 
 from ssm_megatron.mcore import build_model
 from ssm_megatron.mixers import Mamba2Config
-from ssm_megatron.ops import dispatch
+from ssm_megatron.ops import Backend, dispatch
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.storage.writing import write_index
 from ssm_megatron_launch.data.datasets import build_datasets
@@ -197,7 +197,9 @@ def test_recompute_saves_memory():
 
 def _backends_selected(trainer):
     chosen, resolve = [], dispatch.resolve
-    dispatch.resolve = lambda name, request: chosen.append((request.operator, name)) or resolve(name, request)
+    dispatch.resolve = lambda name, request: (
+        chosen.append((request.operator, Backend.of(name).name)) or resolve(name, request)
+    )
     trainer.module(torch.zeros(1, 2, dtype=torch.long), None, None)
     return set(chosen)
 
@@ -205,7 +207,8 @@ def _backends_selected(trainer):
 def test_the_recipes_backend_reaches_every_operator():
     (chosen,) = on_ranks(1, _backends_selected, ["kernels.backend=reference"])
     assert chosen == {
-        (name, "reference") for name in ("causal_conv", "ssd", "selective_scan", "modal_conv", "gated_rms_norm")
+        (name, "reference")
+        for name in ("causal_conv", "ssd", "selective_scan", "modal_conv", "gated_rms_norm", "attention")
     }
 
 
