@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.mixers.cached_ops import remember, token_positions
+from ssm_megatron.ops import Backend
 from ssm_megatron.ops.attention.operator import attend_in_pieces, attention_step
 from ssm_megatron.ops.attention.pieces import Pieces
 from ssm_megatron.parallel.context import ContextParallel, locate_tokens
@@ -18,7 +19,7 @@ def own_positions(batch: CacheBatch, cp: ContextParallel | None, device: torch.d
 
 
 def cached_attention(
-    query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, cp: ContextParallel | None, backend: str
+    query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, cp: ContextParallel | None, backend: str | Backend
 ) -> Tensor:
     """query [1,L,H,P]; key and value [1,L,G,P]. Under `cp` every rank keeps all keys and values."""
     batch, history = cache.batch, remember(cache, torch.stack([key, value], 2), cp)
