@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -38,3 +40,10 @@ def test_every_devices_variables_are_set_but_the_users_stay():
 
 def test_the_doctor_has_a_problem_for_every_operator():
     assert {name.partition(",")[0] for name in every_problem(1)} == dispatch.OPERATORS.keys()
+
+
+def test_only_a_devices_own_code_tests_for_an_accelerator_by_name():
+    root, by_name = Path(platforms.__file__).parents[2], r'type [!=]= "(cuda|npu)"|is (not )?platforms\.(CUDA|NPU)'
+    sources = [path for folder in ("ssm_megatron", "patches", "launch") for path in (root / folder).rglob("*.py")]
+    found = {path.name for path in sources if re.search(by_name, path.read_text())}
+    assert found - {"cuda.py", "npu.py"} <= {"capture.py", "tuning.py"}  # CUDA graphs, and timing by CUDA events
