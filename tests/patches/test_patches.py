@@ -45,6 +45,8 @@ def namespaces():
                 found[module_name, name] = value
                 if type(value) in (type, abc.ABCMeta, type(torch.Tensor)):
                     found |= {(module_name, name, member): item for member, item in vars(value).items()}
+    default = found.pop((dispatch.__name__, "_default"))  # its setter makes a new tuple, of the same objects
+    found |= {(dispatch.__name__, "_default", field): value for field, value in default._asdict().items()}
     return {key: value for key, value in found.items() if key[1] != "__warningregistry__"}
 
 
