@@ -87,7 +87,7 @@ def _literal_rows(trainer):
     return [first_rows[s.key.split(".")[-1]] + s.global_offset[0] + row for s in shards for row in range(len(s.data))]
 
 
-def test_checkpoint_places_each_ranks_rows():
+def test_checkpoint_knows_where_each_ranks_rows_belong():
     first, second = on_ranks(2, _literal_rows, layout(tensor=2))
     assert first == [0, 1, 2, 3, 8, 9, 10, 11, 16, 17, 20, 21, 24]
     assert second == [4, 5, 6, 7, 12, 13, 14, 15, 18, 19, 22, 23, 25]
