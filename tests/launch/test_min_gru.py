@@ -11,6 +11,7 @@ import torch
 
 from ssm_megatron_launch import convert, load_model
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
 from support import scripts
 from support.plug_ins import install, write_package
@@ -95,6 +96,10 @@ def test_it_converts_and_starts_another_run(trained, tmp_path):
     assert _generate(tmp_path / "converted", 1) == _generate(trained, 1)
     with pytest.raises(UserError, match=r"none has all of its kinds of layer \(min_gru, mlp, released_gru\)"):
         convert(trained, tmp_path / "exported", "hf")
+    with pytest.raises(UserError, match=r"another model: model\.min_gru\.expand is 2 there and 1 here$"):
+        plan_job(
+            load_recipe(RECIPE, [f"init_from={trained}", f"output={tmp_path / 'other'}", "model.min_gru.expand=1"])
+        )
     continued = run(tmp_path / "continued", f"init_from={tmp_path / 'converted'}", "training.steps=1")
     assert continued[0]["loss"] < metrics(trained)[0]["loss"] - 0.3
 
