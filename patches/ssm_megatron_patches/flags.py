@@ -24,10 +24,7 @@ _FLAGS = ("--ssm-config", "--ssm-backend", "--ssm-set", _ALGORITHM, *_MAMBA2_FLA
 # argparse would take the value -a.yaml for a flag, stop at --, and refuse a script's own --use-fused-swiglu=no.
 # Such words get a prefix that no command line can hold.
 _NO_FLAG, _PLAIN = re.compile(rf"(?!--.)|({'|'.join(_SWITCHES)})="), "\0"
-
-
-class _Parser(argparse.ArgumentParser):
-    """Our own, which the patch on argparse leaves alone."""
+_parse_unpatched = argparse.ArgumentParser.parse_known_args
 
 
 class _InOrder(argparse.Action):
@@ -37,12 +34,12 @@ class _InOrder(argparse.Action):
 
 def _split(words: Sequence[str], flags: Sequence[str] = _FLAGS) -> tuple[list[tuple[str, str]], list[str]]:
     """Each use of `flags` with its value, and all other words."""
-    parser = _Parser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for flag in flags:
         parser.add_argument(flag, action=_InOrder, nargs=0 if flag in _SWITCHES else None)
     marked = [_PLAIN + word if _NO_FLAG.match(word) else word for word in words]
     try:
-        found, others = parser.parse_known_args(marked, argparse.Namespace(given=[]))
+        found, others = _parse_unpatched(parser, marked, argparse.Namespace(given=[]))
     except argparse.ArgumentError as error:
         raise SettingsError(f"{error.argument_name} needs a value") from None
     return found.given, [word.removeprefix(_PLAIN) for word in others]
@@ -89,7 +86,7 @@ def patches(words: Sequence[str]) -> list[Patch]:
 def _past_our_flags(parse: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(parse)
     def wrapper(self: argparse.ArgumentParser, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
-        if not isinstance(self, _Parser) and (args is None or list(args) == sys.argv[1:]):
+        if args is None or list(args) == sys.argv[1:]:
             self.epilog = f"{self.epilog or ''} ssm_megatron also takes {', '.join(_FLAGS)}."
             own = self._option_string_actions  # a parser that declares a flag still gets it
             _, args = _split(sys.argv[1:], [flag for flag in _FLAGS if flag not in own])

@@ -19,11 +19,8 @@ def reconciled(settings: GraftSettings, words: Sequence[str], config: Any) -> Gr
     whole = graft_settings(flags.defaults_in(arguments), {"seed": getattr(arguments, "seed", None)}, settings.given())
     if whole.context_layout == "contiguous" and settings.context_layout is None:  # too late to patch the batches
         raise ValueError(f"give --context-parallel-algo {arguments.context_parallel_algo}, the script's default")  # type: ignore[union-attr]
-    if (
-        "expand" not in whole.overrides(STOCK_KIND)
-        and config.mamba_num_heads is None
-        and flags.has_mindspeed_flags(words)
-    ):
+    has_size = "expand" in whole.overrides(STOCK_KIND) or config.mamba_num_heads is not None
+    if not has_size and flags.has_mindspeed_flags(words):
         _warn("MindSpeed-LLM's flags are given without --mamba-expand: its default is 1, and here it is 2")
     if getattr(arguments, "reset_attention_mask", False):
         if config.context_parallel_size > 1:

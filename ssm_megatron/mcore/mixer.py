@@ -1,9 +1,12 @@
 """Gives a mixer the constructor, call and sharded state that Megatron's Mamba layer expects."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
-from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict, ShardedTensor, ShardedTensorFactory
+from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import build_module
@@ -13,14 +16,15 @@ from torch import Tensor, nn
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.inference import CachedPacking, static_batch
 from ssm_megatron.mcore.options import StackOptions
-from ssm_megatron.mcore.sharding import stored_in_parts
 from ssm_megatron.mixers.base import Mixer, Projections
-from ssm_megatron.mixers.parameters import Fill, normal
+from ssm_megatron.mixers.parameters import Fill, Split, normal
 from ssm_megatron.mixers.settings import LayerConfig, check_parallel_size
 
 
 class MegatronMixer(Mixer):
-    """Comes before a mixer among a class's bases."""
+    """Comes before a mixer among a class's bases. It also takes the call of self-attention, which it may replace."""
+
+    stored_as: Mapping[str, str] = {}  # from the start of a parameter's name to that of its checkpoint key
 
     def __init__(
         self,
@@ -47,11 +51,9 @@ class MegatronMixer(Mixer):
         check_parallel_size([settings], d_model, "context", pg_collection.cp.size())
         self.config, self.options, self.layer_number, self.cp_group = config, options, layer_number, pg_collection.cp
         self.cache_key = layer_number  # the same in every copy of the model
-        self.move_parameters()
-
-    def move_parameters(self) -> None:
-        """Puts all parameters where Megatron put the projections."""
-        self.to(self.get_parameter("in_proj.weight").device, self.config.params_dtype)
+        # Megatron may leave the projections on the meta device, and later initialises only those.
+        device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
+        self._apply(lambda tensor: tensor.to(tensor.device if tensor.is_meta else device, config.params_dtype))
 
     def projection_fills(self, config: TransformerConfig) -> tuple[Fill, Fill]:
         std = config.init_method_std
@@ -79,8 +81,11 @@ class MegatronMixer(Mixer):
         *,
         inference_params: Any = None,
         packed_seq_params: Any = None,
-        packed_sequence_cp_metadata: Any = None,  # follows from packed_seq_params
+        attention_bias: Tensor | None = None,
+        **unread: Any,  # attention's causal mask and rotary tables, and what follows from packed_seq_params
     ) -> tuple[Tensor, None]:
+        if attention_bias is not None:
+            raise ValueError(f"layer {self.layer_number - 1} is a state-space mixer, which takes no attention_bias")
         if isinstance(packed_seq_params, CachedPacking):
             return self.run_cached(hidden_states, packed_seq_params.batch, packed_seq_params.cp), None
         if (context := inference_params if inference_context is None else inference_context) is not None:
@@ -105,8 +110,29 @@ class MegatronMixer(Mixer):
         )
         for key, split in splits.items():
             if len(split.parts) > 1:
-                sharded[prefix + key] = stored_in_parts(sharded[prefix + key], split, self.tp_rank, self.tp_size)
+                sharded[prefix + key] = _stored_in_parts(sharded[prefix + key], split, self.tp_rank, self.tp_size)
+        apply_prefix_mapping(sharded, {prefix + name: prefix + key for name, key in self.stored_as.items()})
         return sharded
+
+
+def _stored_in_parts(fused: ShardedTensor, split: Split, rank: int, ranks: int) -> ShardedTensorFactory:
+    """Each part gets the key `<parameter>.<part>`, so that another tensor-parallel size can load it.
+
+    The optimizer cuts its moments with the same factory.
+    """
+
+    def cut(key: str, tensor: Tensor, replica_id: Any, flattened_range: slice | None) -> list[ShardedTensor]:
+        if flattened_range is not None:
+            raise ValueError(f"{key} cannot be stored flattened; use the optimizer's fully_reshardable format")
+        shares = tensor.detach().split(split.shares(ranks), split.dim)
+        return [
+            ShardedTensor.from_rank_offsets(f"{key}.{part}", share, (split.dim, rank, ranks), replica_id=replica_id)
+            for part, share in zip(split.parts, shares, strict=True)
+        ]
+
+    return ShardedTensorFactory(
+        fused.key, fused.data, cut, lambda shares: torch.cat(shares, split.dim), fused.replica_id
+    )
 
 
 @functools.cache

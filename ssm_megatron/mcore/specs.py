@@ -24,7 +24,7 @@ from ssm_megatron.mcore.layers import Attention, StandardLayer, SwiGLU, residual
 from ssm_megatron.mcore.mixer import megatron_mixer
 from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
-from ssm_megatron.mcore.stack import Stack, StackPlan
+from ssm_megatron.mcore.stack import Factory, Stack, StackPlan
 from ssm_megatron.mixers import AttentionConfig, MlpConfig, MoeConfig
 from ssm_megatron.mixers.mlp import GATED
 from ssm_megatron.mixers.settings import LayerConfig
@@ -97,14 +97,13 @@ def _plan(
         raise ValueError(f"the spec has {len(specs)} layers, and the configuration {config.num_layers}")
     if versions.names_layers(arguments):
         raise ValueError("this stack takes its layers from its spec, and so no hybrid pattern or ratio")
-    submodules = versions.StackSubmodules(mamba_layer=ModuleSpec(_LayerByNumber, {"specs": specs}))
+
+    def layer(layer_number: int, **rest: Any) -> Any:
+        return build_module(specs[layer_number - 1], layer_number=layer_number, **rest)
+
+    submodules = versions.StackSubmodules(mamba_layer=ModuleSpec(Factory, {"make": layer}))
     submodules.final_norm = ModuleSpec(Norm, {"options": options})
     return StackPlan(submodules, arguments | versions.all_mixers(config, arguments["pg_collection"].pp.rank()))
-
-
-class _LayerByNumber:
-    def __new__(cls, *, specs: Sequence[ModuleSpec], layer_number: int, **arguments: Any) -> Any:
-        return build_module(specs[layer_number - 1], layer_number=layer_number, **arguments)
 
 
 # Stock specs fuse a layer's norm into its first projection, so that is where checkpoints keep its weight.

@@ -20,6 +20,13 @@ class StackPlan(NamedTuple):
 Planner = Callable[[TransformerConfig, Any, dict[str, Any]], StackPlan]
 
 
+class Factory:
+    """Megatron builds only classes. `ModuleSpec(Factory, {"make": function})` builds what the function returns."""
+
+    def __new__(cls, *arguments: Any, make: Callable[..., Any], **options: Any) -> Any:
+        return make(*arguments, **options)
+
+
 class Stack(versions.StockStack):
     """The module of all our specs. Only a planner can see the configuration, which a spec is made without."""
 

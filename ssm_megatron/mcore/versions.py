@@ -72,11 +72,6 @@ def names_layers(stack_arguments: dict[str, Any]) -> bool:
     return any(map(stack_arguments.get, (*PATTERN_ARGUMENTS, *ratios, "layer_type_list", "layer_config_list")))
 
 
-def is_for_prediction(stack_arguments: dict[str, Any]) -> bool:
-    """Whether the stack is one of multi-token prediction, and not the decoder."""
-    return stack_arguments.get("is_mtp_layer", False)
-
-
 def all_mixers(config: TransformerConfig, pp_rank: int) -> dict[str, Any]:
     """The arguments that make a stack build its `mamba_layer` for every layer of this stage."""
     if Version("0.17") > VERSION:

@@ -1,11 +1,9 @@
 """Mamba-2 as the twin of Megatron's own mixer: the same settings, and the same parameters."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from megatron.core.dist_checkpointing.mapping import ShardedStateDict
-from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
@@ -29,6 +27,8 @@ _UNREAD = ("dt_init", "dt_scale", "use_mem_eff_path", "d_state", "headdim", "ngr
 
 class GraftedMamba2(GraftedMixer, Mamba2):
     """Its parameters are the stock mixer's one for one, so that every format of optimizer state fits both."""
+
+    stored_as: Mapping[str, str] = {name: key for key, name in versions.MAMBA_PARAMETER_NAMES.items()}
 
     def __init__(
         self, config: TransformerConfig, *more: Any, params: dict[str, Any], overrides: dict[str, Any], **arguments: Any
@@ -56,14 +56,6 @@ class GraftedMamba2(GraftedMixer, Mamba2):
         if self.conv_init is not None:
             specs["conv1d.weight"] = dataclasses.replace(specs["conv1d.weight"], fill=uniform(self.conv_init))
         return {versions.MAMBA_PARAMETER_NAMES.get(key, key): spec for key, spec in specs.items()}
-
-    def sharded_state_dict(
-        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
-    ) -> ShardedStateDict:
-        sharded = super().sharded_state_dict(prefix, sharded_offsets, metadata)
-        names = versions.MAMBA_PARAMETER_NAMES
-        apply_prefix_mapping(sharded, {prefix + name: prefix + key for key, name in names.items()})
-        return sharded
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         """A plain state dict written on an older Megatron has the older names."""

@@ -27,6 +27,7 @@ from ssm_megatron.mcore.graft.stand_ins import EngineNorm, LocalAttention, NormC
 from ssm_megatron.mcore.mixer import megatron_mixer
 from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
+from ssm_megatron.mcore.stack import Factory
 from ssm_megatron.mixers.registry import layer_kind
 from ssm_megatron.settings.graft import STOCK_KIND, GraftSettings
 
@@ -70,12 +71,11 @@ class Graft:
         """`spec` with our mixers, and with stand-ins for what could not run. The original is left as it is."""
         if isinstance(spec, ModuleSpec):
             if spec.module is MambaMixer:
-                return ModuleSpec(_Mixer, {"graft": self, "params": spec.params}, self.rewritten(spec.submodules))
+                mixer = partial(self._mixer, spec.params, options=self.mixer_options)
+                return ModuleSpec(Factory, {"make": mixer}, self.rewritten(spec.submodules))
             if versions.needs_absent_grouped_gemm(spec.module):
-                return ModuleSpec(
-                    SequentialMLP,
-                    submodules=MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear),
-                )
+                linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
+                return ModuleSpec(SequentialMLP, submodules=linears)
             if (stand_in := self._stand_in(spec.module)) is not None:
                 inner = stand_in if isinstance(stand_in, ModuleSpec) else ModuleSpec(stand_in)
                 return ModuleSpec(inner.module, inner.params | spec.params)
@@ -92,10 +92,10 @@ class Graft:
         submodules: Any = copy.copy(spec)
         vars(submodules).update({name: self.rewritten(value) for name, value in vars(spec).items()})
         if self.layers and isinstance(spec, TransformerLayerSubmodules) and submodules.self_attention is not IdentityOp:
-            fuses_norm = submodules.input_layernorm is IdentityOp
-            params = {"graft": self, "attention": submodules.self_attention, "fuses_norm": fuses_norm}
-            metainfo = getattr(submodules.self_attention, "metainfo", {})
-            submodules.self_attention = ModuleSpec(_AttentionOrMixer, params, metainfo=metainfo)
+            attention, fuses_norm = submodules.self_attention, submodules.input_layernorm is IdentityOp
+            make = partial(self._attention_or_mixer, attention, fuses_norm)
+            metainfo = getattr(attention, "metainfo", {})
+            submodules.self_attention = ModuleSpec(Factory, {"make": make}, metainfo=metainfo)
         return submodules
 
     def _stand_in(self, module: Any) -> Any:
@@ -115,41 +115,30 @@ class Graft:
             table.append((engine.TEDotProductAttention, ModuleSpec(CoreAttention, options)))
         return next((ours for theirs, ours in table if module is theirs), None)
 
-    def mixer(
-        self, config: TransformerConfig, submodules: Any, params: dict[str, Any], **arguments: Any
-    ) -> GraftedMixer:
-        """That of the layer which `arguments` number. `params` are what the spec gives the stock mixer."""
+    def _mixer(self, params: dict[str, Any], config: TransformerConfig, submodules: Any, **rest: Any) -> GraftedMixer:
+        """That of the layer which `rest` numbers. `params` are what the spec gives the stock mixer."""
         for setting, value in versions.stock_kernel_choices(config, submodules).items():
             raise ValueError(f"{setting}={value} is for the stock mixer's kernels; unset it, or set graft to false")
-        index = arguments["layer_number"] - 1
+        index = rest["layer_number"] - 1
         kind = layer_kind(self.layers.get(index, STOCK_KIND))
         if twin := _TWINS.get(kind.name):
-            return twin(config, submodules, params=params, overrides=self.settings.overrides(kind.name), **arguments)
+            return twin(config, submodules, params=params, overrides=self.settings.overrides(kind.name), **rest)
         earlier = sum(name == kind.name and other < index for other, name in self.layers.items())
         settings = kind.for_layer(self.settings.settings_of(kind.name), earlier)
-        return megatron_mixer(kind.settings, GraftedMixer)(config, submodules, settings=settings, **arguments)
+        return megatron_mixer(kind.settings, GraftedMixer)(config, submodules, settings=settings, **rest)
 
-
-# Megatron builds only classes, and these two choose theirs by the layer's number.
-
-
-class _Mixer:
-    def __new__(cls, config: TransformerConfig, *, graft: Graft, **arguments: Any) -> Any:
-        return graft.mixer(config, options=graft.mixer_options, **arguments)
-
-
-class _AttentionOrMixer:
-    def __new__(cls, *, graft: Graft, attention: Any, fuses_norm: bool, **arguments: Any) -> nn.Module:  # type: ignore[misc]
-        if arguments["layer_number"] - 1 not in graft.layers:
+    def _attention_or_mixer(self, attention: Any, fuses_norm: bool, **arguments: Any) -> nn.Module:
+        if arguments["layer_number"] - 1 not in self.layers:
             return build_module(attention, **arguments)
         slots = getattr(attention, "submodules", None)
         column = engine.TELayerNormColumnParallelLinear if fuses_norm else engine.TEColumnParallelLinear
         projections = MambaMixerSubmodules(
-            getattr(slots, "linear_qkv", None) or graft.rewritten(column),
-            getattr(slots, "linear_proj", None) or graft.rewritten(engine.TERowParallelLinear),
+            getattr(slots, "linear_qkv", None) or self.rewritten(column),
+            getattr(slots, "linear_proj", None) or self.rewritten(engine.TERowParallelLinear),
         )
         config = arguments["config"]
         own = {name: arguments.get(name) for name in ("layer_number", "pg_collection", "name")}
-        mixer = graft.mixer(config, projections, {}, options=graft.attention_options, d_model=config.hidden_size, **own)
-        mixer.replaces_attention = True
+        mixer = self._mixer({}, config, projections, options=self.attention_options, d_model=config.hidden_size, **own)
+        # Every stock spec, fused or not, stores this layer's norm there.
+        mixer.stored_as = {**mixer.stored_as, "in_proj.layer_norm_": "linear_qkv.layer_norm_"}
         return mixer

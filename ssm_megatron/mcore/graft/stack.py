@@ -34,7 +34,7 @@ class GraftPlanner:
 
     def __call__(self, config: TransformerConfig, submodules: Any, arguments: dict[str, Any]) -> StackPlan:
         graft = self.graft_for(config, self.settings)
-        if versions.is_for_prediction(arguments):  # its layers have numbers of their own
+        if arguments.get("is_mtp_layer"):  # multi-token prediction numbers its layers anew
             graft = dataclasses.replace(graft, layers={})
         grafted = graft.rewritten(submodules)
         vars(grafted).setdefault("final_norm", graft.rewritten(TENorm))
