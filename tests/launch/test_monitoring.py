@@ -17,7 +17,9 @@ from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ssm_megatron.mixers.flops import training_flops
+from ssm_megatron_launch.checkpointing.run_folder import RunFolder
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.job.preflight import Job
 from ssm_megatron_launch.monitoring import Monitor, check_monitoring
 from ssm_megatron_launch.monitoring.metrics import MetricsFile
 from ssm_megatron_launch.monitoring.report import draw, draw_report, read_runs
@@ -31,7 +33,7 @@ FIGURES = {"loss": 2.0, "grad_norm": 1.0, "lr": 1e-3}
 
 def _monitor(folder, *overrides, start=0):
     recipe = load_recipe("tiny-mamba2", [f"output={folder}", *overrides])
-    return Monitor(recipe, folder, start)
+    return Monitor(Job(recipe, "torch", [], RunFolder(recipe, []), start))
 
 
 def _record(monitor, steps, **figures):

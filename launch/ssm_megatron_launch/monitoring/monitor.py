@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import torch
@@ -25,12 +25,21 @@ class Recorder(Protocol):
     def record(self, step: int, figures: Figures) -> None: ...
 
 
+@dataclass(frozen=True)
+class Job(Protocol):
+    """What a monitor reads of a planned job."""
+
+    recipe: Recipe
+    folder: Any  # its `path` is the run's folder
+    start: int  # steps already done
+
+
 class Monitor:
     """Every rank holds one, and the first writes. A write that fails raises `OSError` on that rank."""
 
-    def __init__(self, recipe: Recipe, folder: Path, start: int) -> None:
-        """`folder` is the run's, and `start` the number of steps that it has done."""
-        self._recipe, self._folder, self._start = recipe, folder, start
+    def __init__(self, job: Job) -> None:
+        recipe = self._recipe = job.recipe
+        self._folder, self._start = job.folder.path, job.start
         self._platform = platforms.current()
         check_monitoring(recipe)
         self._device = self._platform.local_device()

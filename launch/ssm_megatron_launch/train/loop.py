@@ -56,7 +56,7 @@ def train(job: Job) -> int:
         with consensus.together():
             _announce(headline)
             _announce(trainer.switches.describe())
-            monitor = stack.enter_context(Monitor(recipe, folder.path, job.start))
+            monitor = stack.enter_context(Monitor(job))
         saver = stack.enter_context(Saver(folder, trainer, consensus))
         step = _Loop(job, trainer, monitor, saver, consensus, stop).run(samples, validation)
         if step == recipe.training.steps:
