@@ -58,6 +58,8 @@ def write_prefix(prefix, sequences):
         ("a.txt.gz", b"unzipped by a browser", ["unzipped by a browser"]),
         ("a.jsonl.xz", lzma.compress(b'{"text": "one"}\n{"text": "two"}\n'), ["one", "two"]),
         ("a.fa.bz2", bz2.compress(b">a\nacgt\nAC"), ["ACGTAC"]),
+        ("a.txt", b"BZh9 begins a bzip2 file", ["BZh9 begins a bzip2 file"]),
+        ("a.txt", bz2.compress(b"") + bz2.compress(b"after nothing"), ["after nothing"]),
         ("a.fa.zst", b"(\xb5/\xfd \nQ\0\0>a\nacgt\nAC", ["ACGTAC"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

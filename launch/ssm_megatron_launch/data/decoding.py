@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ssm_megatron_launch.errors import UserError
 
 Tracker = Callable[[Any], Any]  # wraps a binary file, to show how much of it has been read
 
+_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")  # its first letters, and no block or end after them
 _FAULT = "\ud800"  # half of a surrogate pair, which no valid text decodes to
 codecs.register_error("mark_fault", lambda error: (_FAULT, error.end))
 
@@ -23,7 +25,8 @@ def read_text(path: Path, block: int = 0, track: Tracker = lambda file: file, er
     try:
         with (
             open(os.open(path, os.O_RDONLY), "rb", buffering=0) as file,  # nameless, so xopen goes by the content
-            xopen(io.BufferedReader(track(file)), "rb", threads=0) as content,
+            io.BufferedReader(track(file)) as stored,
+            stored if _LIKE_BZIP2.match(stored.peek(10)) else xopen(stored, "rb", threads=0) as content,
         ):
             start = content.peek(512)  # type: ignore[attr-defined]
             text = io.TextIOWrapper(content, encoding := json.detect_encoding(start), errors)
