@@ -7,7 +7,7 @@ import re
 import reprlib
 import typing
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -18,6 +18,7 @@ from ssm_megatron.settings.spelling import misreading, normalize_value
 _logger = logging.getLogger(__name__)
 _MOST_PROBLEMS = 10  # in one message
 _UNION_MEMBER = re.compile(r"int|float|.*\[.*")  # as pydantic names them among an error's keys
+_Schema = TypeVar("_Schema", bound=BaseModel)
 
 
 class Section(BaseModel):
@@ -95,11 +96,8 @@ class _Checker:
             raise self._refusal(key, f"{key} {error}") from None
         if section and meant is not None and not is_list(annotation):
             raise self._refusal(key, f"{key} is a section with the keys {', '.join(fields_of(section))}")
-        if (
-            (location := self.locations.given(key))
-            and location.text
-            and (reason := misreading(value, location.text, kinds))
-        ):
+        location = self.locations.given(key)
+        if location and location.text and (reason := misreading(value, location.text, kinds)):
             _logger.warning("warning: %s: %s %s", location.where, key, reason)
         return meant
 
@@ -133,6 +131,14 @@ def _nearest(key: str, known: list[str]) -> str:
 
     scores = {candidate: similarity(candidate) for candidate in known}
     return " or ".join(candidate for candidate, score in scores.items() if score == max(scores.values()))
+
+
+def validated(schema: type[_Schema], raw: Any, locations: Locations | None = None, prefix: str = "") -> _Schema:
+    """Raises SettingsError, whose message starts with `prefix`."""
+    try:
+        return schema.model_validate(raw)
+    except ValidationError as error:
+        raise SettingsError(prefix + describe(error, locations)) from None
 
 
 def describe(error: ValidationError, locations: Locations | None = None) -> str:

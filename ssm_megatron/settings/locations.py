@@ -49,11 +49,8 @@ class Locations:
         for word, mark in _WORD.findall(message):
             keys = [joined(section, word)] * bool(section) + [word] * bool("." in word or mark)
             for key in keys:
-                if (
-                    (location := self.given(key))
-                    and not location.is_section
-                    and not f"{section}.".startswith(f"{key}.")
-                ):
+                location = self.given(key)
+                if location and not location.is_section and not f"{section}.".startswith(f"{key}."):
                     named.setdefault(location.where, key)
                     break
         if not named:

@@ -127,10 +127,8 @@ def _check_duplicates(mapping: MappingNode) -> None:
 
 def _locations(node: Node, key: str, written: Node, where: Callable[[int], str]) -> Iterator[tuple[str, Location]]:
     is_section = isinstance(node, MappingNode) or node.tag == f"{_TAG}null"
-    yield (
-        key,
-        Location(where(written.start_mark.line + 1), is_section, node.value if isinstance(node, ScalarNode) else None),
-    )
+    text = node.value if isinstance(node, ScalarNode) else None
+    yield key, Location(where(written.start_mark.line + 1), is_section, text)
     if isinstance(node, MappingNode):
         for name, value in node.value:  # merged keys come first by now
             yield from _locations(value, joined(key, name.value), name, where)

@@ -65,8 +65,8 @@ def read_override(override: str, example: str, literal_keys: Collection[str] = (
     return Settings(value, Locations((sections | own,)))
 
 
-def parse_override(override: str, example: str, literal_keys: Collection[str] = ()) -> dict[str, Any]:
-    return read_override(override, example, literal_keys).values
+def parse_override(override: str, example: str) -> dict[str, Any]:
+    return read_override(override, example).values
 
 
 def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

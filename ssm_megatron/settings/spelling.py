@@ -27,11 +27,8 @@ def normalize_value(value: Any, kinds: Sequence[Any]) -> Any:
             return None
         if (int in kinds or float in kinds) and len(word) < 100:
             value = _number(value.strip(), is_count=float not in kinds)
-    if (
-        isinstance(value, int)
-        and abs(value) > (sys.float_info.max if float in kinds else sys.maxsize)
-        and str not in kinds
-    ):
+    largest = sys.float_info.max if float in kinds else sys.maxsize
+    if isinstance(value, int) and str not in kinds and abs(value) > largest:
         raise ValueError("is too large")
     return value
 

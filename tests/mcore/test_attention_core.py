@@ -14,14 +14,12 @@ from megatron.core.transformer.enums import AttnMaskType
 from ssm_megatron.mcore.attention import CoreAttention
 from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers import AttentionConfig
-from ssm_megatron_launch.data.datasets import build_datasets
 from ssm_megatron_launch.job.groups import megatron_groups
-from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.train.trainer import Trainer
 from support.attention import LAYOUTS
 from support.ranks import run_ranks
-from support.runs import QUICK
+from support.runs import QUICK, training_samples
 from support.simulator import device
 
 
@@ -60,9 +58,9 @@ def test_transformer_engine_gets_the_strides_of_new_tensors():
 def _attention_in_a_step(folder, overrides):
     """The attention kernels of a step of two layers and two micro-batches, and the reads inside the attention core."""
     recipe = load_recipe("tiny-hybrid", [*QUICK, *overrides, f"output={folder}"], dist.get_world_size())
-    job, ran = plan_job(recipe), collections.Counter()
+    ran = collections.Counter()
     with megatron_groups(recipe):
-        samples, _ = build_datasets(recipe, job.corpora, folder)
+        samples = training_samples(recipe, folder)
         trainer = Trainer(recipe)
         for module in trainer.module.modules():
             if isinstance(module, CoreAttention) and module.fused:

@@ -13,16 +13,14 @@ from ssm_megatron.mixers import Mamba2Config
 from ssm_megatron.ops import Backend, dispatch
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.storage.writing import write_index
-from ssm_megatron_launch.data.datasets import build_datasets
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.model import count_parameters, transformer_config
-from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe, shipped_recipes
 from ssm_megatron_launch.train.trainer import Trainer
 from support.mixers import VARIANTS, build, randomized
 from support.problems import assert_agree
 from support.ranks import run_ranks
-from support.runs import QUICK, layout, stored_tensors
+from support.runs import QUICK, layout, stored_tensors, training_samples
 
 
 def _with_trainer(function, overrides, *arguments):
@@ -113,7 +111,7 @@ def test_initial_values_depend_on_the_seed_alone(tmp_path):
 
 
 def _replicated_after_training(trainer, folder):
-    samples, _ = build_datasets(trainer.recipe, plan_job(trainer.recipe).corpora, folder)
+    samples = training_samples(trainer.recipe, folder)
     norms = [trainer.step(step, samples)["grad_norm"] for step in range(1, 21)]
     named = trainer.module.named_parameters()
     return norms, {name: p.detach() for name, p in named if not getattr(p, "tensor_model_parallel", False)}

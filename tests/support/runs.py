@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from ssm_megatron_launch.data.datasets import build_datasets
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.train.loop import train
@@ -24,6 +25,15 @@ MEASURED = {"tokens_per_second", "flops_per_device_second", "mfu", "peak_memory_
 
 def _train(name, overrides):
     train(plan_job(load_recipe(name, overrides, dist.get_world_size())))
+
+
+def training_samples(recipe, folder):
+    """A collective. The first rank writes their index into `folder`."""
+    corpora = plan_job(recipe).corpora
+    if dist.get_rank() == 0:
+        build_datasets(recipe, corpora, folder)
+    dist.barrier()
+    return build_datasets(recipe, corpora, folder)[0]
 
 
 def layout(**sizes):

@@ -44,10 +44,8 @@ class Consensus:
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         failed, *results = map(bool, votes.tolist())
         if failed:
-            failures: list[UserError | None] = [None] * dist.get_world_size()
-            dist.all_gather_object(failures, self._failure)
-            self._failure = None
-            raise next(failure for failure in failures if failure is not None)
+            failures, self._failure = from_every_rank(self._failure), None
+            raise next(filter(None, failures))
         return results
 
     def _worded(self, error: OSError) -> UserError:
@@ -56,6 +54,13 @@ class Consensus:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             message += ". Make room and run the same command, which resumes from the last checkpoint"
         return UserError(message)
+
+
+def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    """A collective."""
+    values = [value] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
 
 
 def from_first_rank(value: T) -> T:

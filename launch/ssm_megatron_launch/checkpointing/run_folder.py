@@ -169,13 +169,9 @@ class RunFolder:
     def _surplus(self) -> list[int]:
         """None while steps are being skipped: the run may have diverged, and then needs its older checkpoints."""
         steps, keep = self.saved_steps(), self.recipe.checkpoint.keep
-        if (
-            not keep
-            or len(steps) <= keep
-            or read_checkpoint_description(self.checkpoint(steps[-1])).get("skipped_steps")
-        ):
+        if not keep or len(steps) <= keep:
             return []
-        return steps[:-keep]
+        return [] if read_checkpoint_description(self.checkpoint(steps[-1])).get("skipped_steps") else steps[:-keep]
 
     def _prune(self) -> None:
         for step in self._surplus():  # renamed first, so that a half-removed one is not taken for a checkpoint

@@ -63,7 +63,7 @@ def main() -> None:
         sys.exit(2)
     except UserError as error:
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            from ssm_megatron_launch.cluster.failures import show_mistake_once
+            from ssm_megatron_launch.cluster.watchdog import show_mistake_once
 
             show_mistake_once(error)
         else:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ssm_megatron_launch.cluster import exits, signals, streams
+from ssm_megatron_launch.cluster import exits, signals
 
 RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[
@@ -28,7 +28,7 @@ def stoppable() -> Iterator[None]:
     """Until training takes over the signals, they end the command with the status that asks for a requeue."""
     if "RANK" in os.environ:
         signals.ignore_stop_signals()  # restored at the end, when torchrun signals the ranks that are still exiting
-    streams.ignore_write_errors()
+    exits.ignore_write_errors()
     with signals.handling_stop_signals(signals.raise_stopped):
         try:
             yield

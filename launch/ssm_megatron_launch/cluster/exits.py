@@ -1,10 +1,11 @@
-"""Exit statuses and last words. Importing this does not wait for torch."""
+"""Exit statuses, last words, and standard streams that a run outlives. Importing this does not wait for torch."""
 
 import contextlib
+import io
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -30,3 +31,30 @@ def exit_now(status: int) -> NoReturn:
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(status)
+
+
+class _BestEffortFile(io.FileIO):
+    has_failed = False
+
+    def write(self, data: Any) -> int:
+        left = memoryview(data)
+        try:
+            while left:
+                left = left[super().write(left) or 0 :]
+        except OSError as error:
+            is_news, self.has_failed = not self.has_failed, True
+            if is_news and self.fileno() == 1:
+                say(f"warning: the log cannot be written ({error.strerror}); metrics.jsonl has every step")
+        return len(data)
+
+
+def ignore_write_errors() -> None:
+    """From here on, what cannot be printed is dropped: Ctrl-C also ends a `tee`, and a terminal can be closed.
+
+    The streams have no buffer, so signal handlers may print.
+    """
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is not None and stream is getattr(sys, f"__{name}__"):
+            stream.flush()
+            raw = _BestEffortFile(stream.fileno(), "w", closefd=False)
+            setattr(sys, name, io.TextIOWrapper(raw, stream.encoding, "backslashreplace", write_through=True))

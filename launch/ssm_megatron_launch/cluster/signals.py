@@ -1,6 +1,7 @@
 """The signals that ask a job to stop. Importing this does not wait for torch."""
 
 import contextlib
+import math
 import os
 import signal
 import threading
@@ -9,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from ssm_megatron_launch.cluster.exits import say
+from ssm_megatron_launch.cluster.exits import ABORTED, exit_now, say
 
 _HANG_UP = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)  # nohup ignores it
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, *_HANG_UP)
@@ -48,9 +49,9 @@ class StopSignals:
     def __init__(self, speaks: bool) -> None:
         self.first: signal.Signals | None = None
         self.insists = False  # on stopping without a save, by a second Ctrl-C
-        self._speaks, self._interrupted = speaks, float("inf")
+        self._speaks, self._interrupted = speaks, math.inf
 
-    def __call__(self, number: int, _: FrameType | None) -> None:
+    def __call__(self, number: int, frame: FrameType | None) -> None:
         is_first, self.first = self.first is None, self.first or signal.Signals(number)
         if number == signal.SIGINT:
             self._interrupted = min(self._interrupted, now := time.monotonic())
@@ -60,6 +61,33 @@ class StopSignals:
         elif self._speaks and is_first:
             again = " Ctrl-C again stops without saving." if number == signal.SIGINT else ""
             say(f"{self.first.name}: saving at the end of this step.{again}")
+
+
+class StopRequest(StopSignals):
+    """Notices that a rank should save and stop. One in a job leaves the talking and a second Ctrl-C to its launcher."""
+
+    def __init__(self, time_limit_minutes: float | None) -> None:
+        super().__init__(speaks="RANK" not in os.environ)
+        self._deadline = time.monotonic() + 60 * (time_limit_minutes or math.inf)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        super().__call__(number, frame)
+        if self._speaks and self.insists:
+            exit_now(ABORTED)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        with handling_stop_signals(self):
+            for number in STOP_SIGNALS:
+                signal.siginterrupt(number, False)  # compiled code may not expect its reads and writes to be cut short
+            yield
+
+    @property
+    def reason(self) -> str | None:
+        """As this rank sees it."""
+        if self.first is not None:
+            return self.first.name
+        return "training.time_limit_minutes" if time.monotonic() >= self._deadline else None
 
 
 def ignore_stop_signals() -> None:

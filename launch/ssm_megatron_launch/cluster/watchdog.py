@@ -1,19 +1,20 @@
 """The ranks of one attempt at a job. They watch each other, and all end when one fails."""
 
 import contextlib
+import hashlib
 import json
 import os
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 
 from ssm_megatron_launch.cluster.exits import FAILED, MISTAKE, STOPPED, exit_now, say
-from ssm_megatron_launch.cluster.failures import ANSWER_SECONDS, Failure, as_failure
-from ssm_megatron_launch.cluster.signals import ignore_stop_signals
+from ssm_megatron_launch.cluster.signals import Stopped, ignore_stop_signals
 from ssm_megatron_launch.cluster.store import (
     UNREACHABLE,
     AbsentRanksError,
@@ -28,10 +29,52 @@ from ssm_megatron_launch.cluster.store import (
     require_keys,
     wait_until,
 )
+from ssm_megatron_launch.errors import UserError
 
+_ANSWER_SECONDS = 3.0  # how long a rank that is already failing waits for the store
 _BEAT_SECONDS = 1.0
 _UNWINDING_SECONDS = 2.0  # for a rank that is raising the same mistake to close its files
 _LEAVING_SECONDS = 5.0  # for every rank to learn how the job ended
+
+
+class DisagreementError(UserError):
+    """Ranks differ. That is no one rank's mistake."""
+
+
+class Failure(NamedTuple):
+    status: int
+    text: str
+    is_own: bool = True  # to be shown with this rank's name
+    is_symptom: bool = False  # of trouble elsewhere, which many ranks will notice
+
+    def message(self) -> str:
+        if self.status == STOPPED:
+            return self.text
+        named = self.is_own and rank_and_size()[1] > 1 and not self.text.startswith("rank")
+        return "error: " + f"{own_name()}: " * named + self.text
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode(errors="replace")).hexdigest()
+
+
+def as_failure(error: BaseException) -> Failure:
+    if isinstance(error, Stopped):
+        return Failure(STOPPED, str(error), is_symptom=True)  # an agent sends SIGTERM when another rank dies
+    if isinstance(error, AbsentRanksError):
+        return Failure(FAILED, str(error), is_own=False, is_symptom=True)
+    is_symptom = _comes_from_the_network(error)
+    if isinstance(error, UserError) and not is_symptom:
+        return Failure(MISTAKE, str(error), is_own=not isinstance(error, DisagreementError))
+    return Failure(FAILED, "".join(traceback.format_exception(error)).rstrip(), is_symptom=is_symptom)
+
+
+def _comes_from_the_network(error: BaseException | None) -> bool:
+    while error is not None:
+        # gloo raises plain RuntimeErrors, which name its source files.
+        if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error)):
+            return True
+        error = error.__context__
+    return False
 
 
 class Watchdog:
@@ -51,7 +94,7 @@ class Watchdog:
         self._done = threading.Event()
 
         shared = call_with_timeout(timeout, lambda: connect(timeout))
-        attempt = call_with_timeout(timeout + ANSWER_SECONDS, lambda: join_attempt(shared, timeout))
+        attempt = call_with_timeout(timeout + _ANSWER_SECONDS, lambda: join_attempt(shared, timeout))
         self._store = dist.PrefixStore(attempt, shared)
         # A connection serves one call at a time, and process groups block in theirs.
         second: dist.Store = call_with_timeout(timeout, shared.clone)  # type: ignore[attr-defined]
@@ -62,17 +105,15 @@ class Watchdog:
 
     def decide(self, topic: str, own: Any, judge: Callable[[list[Any]], Any]) -> Any:
         """Every rank gets what rank 0 makes of all ranks' values. These travel as JSON."""
-        self._store.set(f"{topic}/{self._rank}", json.dumps(own))
+        keys, failing = {rank: f"{topic}/{rank}" for rank in range(self._size)}, f"did not get through {topic}"
+        self._store.set(keys[self._rank], json.dumps(own))
         if self._rank == 0:
-            keys = {rank: f"{topic}/{rank}" for rank in range(self._size)}
-            require_keys(self._store, keys, self._timeout, f"did not get through {topic}")
+            require_keys(self._store, keys, self._timeout, failing)
             values = [json.loads(value) for value in self._store.multi_get(list(keys.values()))]
             self._store.set(topic, json.dumps(judge(values)))
         elif not wait_until(lambda: self._store.check([topic]), self._timeout + _BEAT_SECONDS):
-            absent = [rank for rank in range(self._size) if not self._store.check([f"{topic}/{rank}"])]
-            raise AbsentRanksError(
-                f"{name_ranks(absent or [0])} did not get through {topic} {describe_timeout(self._timeout)}"
-            )
+            absent = [rank for rank, key in keys.items() if not self._store.check([key])]
+            raise AbsentRanksError(f"{name_ranks(absent or [0])} {failing} {describe_timeout(self._timeout)}")
         return json.loads(self._store.get(topic))
 
     def finish(self) -> None:
@@ -86,7 +127,7 @@ class Watchdog:
         failure = self._orphaned() or failure
         try:
             failure, silent = self._find_cause(failure) if failure.is_symptom else (failure, [])
-            verdict = self._ask(lambda: self._propose(failure, len(silent)))
+            verdict = _ask(lambda: self._propose(failure, len(silent)))
         except UNREACHABLE:
             _fail_alone(self._lost_store() if failure.is_symptom and failure.status == FAILED else failure)
         self._show(verdict, failure)
@@ -117,7 +158,7 @@ class Watchdog:
             try:
                 newest, status = call_with_timeout(self._timeout, exchange)
             except UNREACHABLE:
-                if self._ending.acquire(timeout=ANSWER_SECONDS + _LEAVING_SECONDS):
+                if self._ending.acquire(timeout=_ANSWER_SECONDS + _LEAVING_SECONDS):
                     _fail_alone(self._lost_store())
                 return
             if status is not None:
@@ -141,15 +182,15 @@ class Watchdog:
         """Listens for silent ranks. Meanwhile a rank that knows the cause can claim the verdict."""
 
         def beats() -> list[int]:
-            return self._ask(lambda: [self._store.add(f"beats/{rank}", 0) for rank in range(self._size)])
+            return _ask(lambda: [self._store.add(f"beats/{rank}", 0) for rank in range(self._size)])
 
         before = beats()
-        if wait_until(lambda: self._ask(lambda: self._store.check(["verdict"])), 2.5 * self._beat_seconds):
+        if wait_until(lambda: _ask(lambda: self._store.check(["verdict"])), 2.5 * self._beat_seconds):
             return symptom, []
         silent = [rank for rank, count in enumerate(beats()) if count == before[rank] and rank != self._rank]
         if not silent:
             return symptom, []
-        hosts = self._ask(lambda: {self._store.compare_set(f"host/{rank}", "", "?").decode() for rank in silent})
+        hosts = _ask(lambda: {self._store.compare_set(f"host/{rank}", "", "?").decode() for rank in silent})
         text = f"{name_ranks(silent)} on {', '.join(sorted(hosts))} fell silent: killed, frozen or cut off"
         return Failure(FAILED, text, is_own=False), silent
 
@@ -161,14 +202,11 @@ class Watchdog:
     def _show(self, verdict: dict[str, Any], failure: Failure) -> None:
         if verdict["rank"] == self._rank:
             alike = f"alike/{failure.digest()}"
-            if failure.is_own and self._soon(lambda: self._store.add(alike, 0) == self._size, _BEAT_SECONDS):
+            if failure.is_own and _soon(lambda: self._store.add(alike, 0) == self._size, _BEAT_SECONDS):
                 failure = failure._replace(is_own=False)
-            say(failure.message())
-            with contextlib.suppress(*UNREACHABLE):
-                self._ask(lambda: self._store.set("shown", "1"))
+            _speak(self._store, failure)
             return
-        # Once this rank exits, torchrun ends the one that is to speak.
-        self._soon(lambda: self._store.check(["shown"]), ANSWER_SECONDS)
+        _wait_until_shown(self._store)
         if verdict["node"] != self._node and verdict["status"] != STOPPED and _leads_its_node():
             say(f"The job has ended. The output of {verdict['name']} says why.")
 
@@ -177,18 +215,9 @@ class Watchdog:
         self._done.set()
         self._heart.join(self._beat_seconds)
         with contextlib.suppress(*UNREACHABLE):
-            self._ask(lambda: self._store.add("left", 1))
+            _ask(lambda: self._store.add("left", 1))
             if self._rank == 0:
-                self._soon(lambda: self._store.add("left", 0) >= living, _LEAVING_SECONDS)
-
-    def _ask(self, question: Callable[[], Any]) -> Any:
-        return call_with_timeout(ANSWER_SECONDS, question)
-
-    def _soon(self, condition: Callable[[], bool], seconds: float) -> bool:
-        try:
-            return wait_until(lambda: self._ask(condition), seconds)
-        except UNREACHABLE:
-            return False
+                _soon(lambda: self._store.add("left", 0) >= living, _LEAVING_SECONDS)
 
     def _lost_store(self) -> Failure:
         text = f"lost the job's store at {address()}: the node of rank 0 has ended, or is cut off from here"
@@ -215,6 +244,43 @@ def watching(timeout: float, mistake: Exception | None = None) -> Iterator[Watch
     except BaseException as error:
         ignore_stop_signals()
         watchdog.fail(as_failure(error))
+
+
+def show_mistake_once(error: UserError) -> None:
+    """For ranks of torchrun's job that have no watchdog. Of those that make the same mistake, the first shows it."""
+    failure = Failure(MISTAKE, str(error))
+    # torchrun restarts after a mistake and counts that. Our own agent does neither.
+    key = f"ssm_megatron/mistake/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{failure.digest()}"
+    with contextlib.suppress(*UNREACHABLE):
+        store = dist.PrefixStore(key, _ask(lambda: connect(_ANSWER_SECONDS)))
+        if _ask(lambda: store.add("made", 1)) == 1:
+            _speak(store, failure)
+            return
+        if _wait_until_shown(store):
+            return
+    say(failure.message())
+
+
+def _speak(store: dist.Store, failure: Failure) -> None:
+    say(failure.message())
+    with contextlib.suppress(*UNREACHABLE):
+        _ask(lambda: store.set("shown", "1"))
+
+
+def _wait_until_shown(store: dist.Store) -> bool:
+    """Returns whether it was. Once this rank exits, torchrun ends the one that is to speak."""
+    return _soon(lambda: store.check(["shown"]), _ANSWER_SECONDS)
+
+
+def _ask(question: Callable[[], Any]) -> Any:
+    return call_with_timeout(_ANSWER_SECONDS, question)
+
+
+def _soon(condition: Callable[[], bool], seconds: float) -> bool:
+    try:
+        return wait_until(lambda: _ask(condition), seconds)
+    except UNREACHABLE:
+        return False
 
 
 def _leads_its_node() -> bool:

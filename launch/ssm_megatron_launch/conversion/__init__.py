@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from ssm_megatron.convert.blocks import Stream
+from ssm_megatron.convert.blocks import Stream, blocks_of
 from ssm_megatron.convert.config_files import write_config
 from ssm_megatron.convert.megatron_files import write_megatron
 from ssm_megatron.convert.refusals import PRECISIONS
@@ -69,8 +69,8 @@ def _write_transformers(source: Source, folder: Path, name: str | None) -> None:
     family, config = family_for_export(source.model, source.origin, name)
     sizes: collections.Counter[Any] = collections.Counter()
     untie = source.model.tie_embeddings and not config["tie_word_embeddings"]
-    shards = write_family(family, _counted(source.stream, sizes), source.blocks, untie)
-    write_safetensors(folder, shards, len(source.blocks))
+    blocks = blocks_of(source.model)
+    write_safetensors(folder, write_family(family, _counted(source.stream, sizes), blocks, untie), len(blocks))
 
     # Left out, these would take the family's defaults, which mean nothing for another tokenizer.
     end = write_tokenizer(source, folder).get("eos_token_id")

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from pydantic import ValidationError
-
 from ssm_megatron.convert.families import FAMILIES
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.settings import check_same, resolved
-from ssm_megatron.settings.keys import describe
+from ssm_megatron.settings.keys import validated
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Model
 
@@ -30,10 +28,7 @@ def family_of(config: Config, name: str | None) -> Family:
 
 
 def model_from(family: Family, config: Config) -> Model:
-    try:
-        model = Model.model_validate(family.read(config))
-    except ValidationError as error:
-        raise UserError(f"it does not describe a valid model: {describe(error)}") from None
+    model = validated(Model, family.read(config), prefix="it does not describe a valid model: ")
     if model.vocab_size is None:
         raise UserError("vocab_size is missing")
     return model

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ssm_megatron.convert.blocks import Block, Stream, blocks_of
+from ssm_megatron.convert.blocks import Stream, blocks_of
 from ssm_megatron.convert.config_files import read_config
 from ssm_megatron.convert.megatron_files import read_megatron
 from ssm_megatron.convert.translation import read_family
@@ -24,7 +24,6 @@ _NOT_REPEATED = ("auto_map", "transformers_version", "_name_or_path", "dtype", "
 @dataclass(frozen=True)
 class Source:
     model: Model
-    blocks: list[Block]
     stream: Stream  # reads as it goes
     origin: dict[str, Any]
     folder: Path  # where a tokenizer's files may lie
@@ -43,19 +42,9 @@ def open_source(path: Path, family_name: str | None, config_path: Path | None) -
     if family_name or config_path:
         raise UserError(f"{path} describes itself, so it takes no {'family' if family_name else 'config'} to be read")
     stored = open_stored(path, checksums=True)
-    about, blocks = stored.description, blocks_of(stored.description.model)
-    stream, end = read_megatron(stored.folder, blocks), 255 if about.tokenizer == "bytes" else None
-    return Source(
-        about.model,
-        blocks,
-        stream,
-        stored.origin(),
-        stored.folder,
-        about.tokenizer,
-        about.eod_token,
-        end,
-        about.precision,
-    )
+    about, folder = stored.description, stored.folder
+    stream, end = read_megatron(folder, blocks_of(about.model)), 255 if about.tokenizer == "bytes" else None
+    return Source(about.model, stream, stored.origin(), folder, about.tokenizer, about.eod_token, end, about.precision)
 
 
 def _foreign(path: Path, family_name: str | None, config_path: Path | None) -> Source:
@@ -76,7 +65,6 @@ def _foreign(path: Path, family_name: str | None, config_path: Path | None) -> S
     origin = {"family": family.name, "config": repeated}
     if (generation := folder / "generation_config.json").is_file():
         origin["generation_config"] = read_config(generation)
-    blocks = blocks_of(model)
-    stream = read_family(family, config, WeightFiles(path, family.renames), blocks)
+    stream = read_family(family, config, WeightFiles(path, family.renames), blocks_of(model))
     tokenizer = str(folder / "tokenizer.json") if (folder / "tokenizer.json").is_file() else None
-    return Source(model, blocks, stream, origin, folder, tokenizer, bytes_end=family.tokenizer_end(config))
+    return Source(model, stream, origin, folder, tokenizer, bytes_end=family.tokenizer_end(config))

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from ssm_megatron.convert.config_files import read_config, write_config
 from ssm_megatron_launch.conversion.sources import Source
 from ssm_megatron_launch.errors import UserError
@@ -51,8 +53,6 @@ def _file_of(source: Source) -> Path | None:
 
 def _end_token(path: Path, name: str | None, configured: Any) -> dict[str, Any]:
     """The one that training would use, or else the config's."""
-    import tokenizers
-
     try:
         inner = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower
@@ -71,8 +71,6 @@ def _byte_token(value: int) -> str:
 
 def _write_bytes_tokenizer(path: Path) -> None:
     """With no character in its vocabulary, it falls back to each one's UTF-8 bytes."""
-    import tokenizers
-
     vocabulary = {_byte_token(value): value for value in range(256)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])

@@ -105,8 +105,6 @@ def _write_parts(files: Sequence[Path], data: Data, partial: Path) -> None:
             source.seek((cut - 1) * dtype.itemsize)
             shutil.copyfileobj(source, target)
             source.truncate(cut * dtype.itemsize)
-        parts["validation"] = (
-            write_index(partial / "validation.idx", dtype, np.array([held_out + 1])),
-            held_out + 1,
-        )
+        length = held_out + 1
+        parts["validation"] = write_index(partial / "validation.idx", dtype, np.array([length])), length
     (partial / "prepared.json").write_text(json.dumps({"version": PREPARED_VERSION, "parts": parts}))

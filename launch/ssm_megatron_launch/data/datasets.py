@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from megatron.core.datasets.blended_dataset import BlendedDataset
-from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import Split
@@ -34,13 +33,10 @@ class _CheckedTokens(IndexedDataset):
         return tokens
 
 
-def build_datasets(
-    recipe: Recipe, corpora: Sequence[Corpus], index_folder: Path, synchronize: bool = True
-) -> tuple[Any, Any]:
+def build_datasets(recipe: Recipe, corpora: Sequence[Corpus], index_folder: Path) -> tuple[Any, Any]:
     """The training samples of the whole run, and the validation samples or None.
 
-    Rank 0 writes the sample index, and the others read it. With `synchronize` all ranks call this together; without
-    it, rank 0 must have finished before another starts.
+    Rank 0 writes the sample index and the others read it, so it must have finished before another starts.
     """
     config = GPTDatasetConfig(
         random_seed=recipe.training.seed,
@@ -55,13 +51,10 @@ def build_datasets(
         drop_last_partial_validation_sequence=False,
     )
 
-    def build(kind: type, *arguments: Any) -> Any:
-        return BlendedMegatronDatasetBuilder.build_generic_dataset(kind, lambda: True, synchronize, *arguments)
-
     def samples(part: Part, count: int | None, split: Split) -> GPTDataset:
         indices = np.arange(part.sequences.start, part.sequences.stop, dtype=np.int32)
         tokens = _CheckedTokens(part.prefix, vocab_size(recipe))
-        dataset = build(GPTDataset, tokens, part.prefix, indices, count, split, config)
+        dataset = GPTDataset(tokens, part.prefix, indices, count, split, config)
         # Megatron would reuse the first sample's loss mask for all, even if that sample is the padded one.
         dataset.masks_and_position_ids_are_cacheable = False
         return dataset
@@ -74,7 +67,7 @@ def build_datasets(
         # A blend may draw a few samples more from a corpus than its exact share.
         counts = [math.ceil(total * weight / sum(weights)) + len(corpora) for weight in weights]
         parts = [samples(corpus.train, count, Split.train) for corpus, count in zip(corpora, counts, strict=True)]
-        train = build(BlendedDataset, parts, weights, total, config)
+        train = BlendedDataset(parts, weights, total, config)
 
     held_out = [samples(corpus.validation, None, Split.valid) for corpus in corpora if corpus.validation]
     if not held_out:

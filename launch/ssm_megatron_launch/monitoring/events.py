@@ -10,8 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ssm_megatron_launch.monitoring.files import AppendedFile
-from ssm_megatron_launch.monitoring.metrics import Figures
+from ssm_megatron_launch.monitoring.metrics import AppendedFile, Figures
 
 
 class EventFile(AppendedFile):

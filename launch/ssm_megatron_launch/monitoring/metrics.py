@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line for each step."""
+"""metrics.jsonl, with a line for each step, and appending that fails where the training loop can see it."""
 
 import json
 import os
@@ -7,11 +7,31 @@ from pathlib import Path
 from typing import Any
 
 from ssm_megatron.storage.files import writing
-from ssm_megatron_launch.monitoring.files import AppendedFile
 
 METRICS_FILE = "metrics.jsonl"
 
 Figures = dict[str, float | None]  # None stands for a value that is not finite
+
+
+class AppendedFile:
+    """Has no buffer: what was written survives the process, and closing has nothing left to fail on."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path.open("ab", buffering=0)
+
+    def write(self, data: bytes) -> None:
+        with writing(self.path):
+            while data:  # a disk that is filling up takes a part, and refuses the rest on the next call
+                data = data[self._file.write(data) :]
+
+    def sync(self) -> None:
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with writing(self.path):
+            self._file.close()
 
 
 class MetricsFile(AppendedFile):

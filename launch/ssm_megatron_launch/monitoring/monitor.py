@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import torch
@@ -13,8 +12,7 @@ import torch.distributed as dist
 from ssm_megatron import platforms
 from ssm_megatron.mixers.flops import training_flops
 from ssm_megatron_launch.monitoring.console import Console
-from ssm_megatron_launch.monitoring.files import AppendedFile
-from ssm_megatron_launch.monitoring.metrics import METRICS_FILE, Figures, MetricsFile
+from ssm_megatron_launch.monitoring.metrics import METRICS_FILE, AppendedFile, Figures, MetricsFile
 from ssm_megatron_launch.monitoring.traces import traced
 from ssm_megatron_launch.monitoring.weights_and_biases import WandbRun, check_monitoring
 from ssm_megatron_launch.recipes import Recipe
@@ -25,13 +23,15 @@ class Recorder(Protocol):
     def record(self, step: int, figures: Figures) -> None: ...
 
 
-@dataclass(frozen=True)
 class Job(Protocol):
     """What a monitor reads of a planned job."""
 
-    recipe: Recipe
-    folder: Any  # its `path` is the run's folder
-    start: int  # steps already done
+    @property
+    def recipe(self) -> Recipe: ...
+    @property
+    def folder(self) -> Any: ...  # its `path` is the run's folder
+    @property
+    def start(self) -> int: ...  # steps already done
 
 
 class Monitor:

@@ -12,8 +12,8 @@ import torch
 
 from ssm_megatron import platforms
 from ssm_megatron.convert.settings import flattened
-from ssm_megatron_launch.cluster.failures import DisagreementError
 from ssm_megatron_launch.cluster.store import name_ranks
+from ssm_megatron_launch.cluster.watchdog import DisagreementError
 from ssm_megatron_launch.job.preflight import Job
 from ssm_megatron_launch.recipes import Recipe
 

@@ -9,19 +9,18 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from ssm_megatron import apex, platforms
-from ssm_megatron_launch.checkpointing.consensus import Consensus
+from ssm_megatron_launch.checkpointing.consensus import Consensus, from_every_rank
 from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED
 from ssm_megatron_launch.cluster.save_timer import SaveTimer
+from ssm_megatron_launch.cluster.signals import StopRequest
 from ssm_megatron_launch.doctor import self_test
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import Job
 from ssm_megatron_launch.monitoring import Monitor
 from ssm_megatron_launch.train import tuning
-from ssm_megatron_launch.train.divergence import roll_back
-from ssm_megatron_launch.train.resuming import restore
+from ssm_megatron_launch.train.resuming import restore, roll_back
 from ssm_megatron_launch.train.sample_index import open_datasets
 from ssm_megatron_launch.train.saving import Saver
-from ssm_megatron_launch.train.stopping import StopRequest
 from ssm_megatron_launch.train.trainer import Trainer
 
 
@@ -34,11 +33,8 @@ def train(job: Job) -> int:
     leads, consensus = dist.get_rank() == 0, Consensus(folder.path)
     if recipe.kernels.deterministic:
         torch.use_deterministic_algorithms(True)
-    with (
-        StopRequest(recipe.training.time_limit_minutes) as stop,
-        megatron_groups(recipe),
-        contextlib.ExitStack() as stack,
-    ):
+    stop = StopRequest(recipe.training.time_limit_minutes)
+    with stop.listening(), megatron_groups(recipe), contextlib.ExitStack() as stack:
         if platforms.current().self_tests if recipe.kernels.self_test is None else recipe.kernels.self_test:
             self_test(recipe.kernels.selection, recipe.training.precision)
         with consensus.together():
@@ -57,14 +53,13 @@ def train(job: Job) -> int:
             _announce(headline)
             _announce(trainer.switches.describe())
             monitor = stack.enter_context(Monitor(job))
-        saver = stack.enter_context(Saver(folder, trainer, consensus))
+        saver = stack.enter_context(contextlib.closing(Saver(folder, trainer, consensus)))
         step = _Loop(job, trainer, monitor, saver, consensus, stop).run(samples, validation)
         if step == recipe.training.steps:
             return FINISHED
-        reasons: list[str | None] = [None] * dist.get_world_size()
-        dist.all_gather_object(reasons, stop.reason)
+        reason = next(filter(None, from_every_rank(stop.reason)))
         with consensus.together():
-            _announce(f"Stopped by {next(filter(None, reasons))} and saved step {step}. The same command resumes.")
+            _announce(f"Stopped by {reason} and saved step {step}. The same command resumes.")
         return STOPPED
 
 

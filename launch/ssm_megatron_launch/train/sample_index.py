@@ -30,7 +30,7 @@ def open_datasets(job: Job, consensus: Consensus) -> tuple[Any, Any]:
         if dist.get_rank() == 0 and not _is_whole(folder):
             _build(job, folder)
     with consensus.together():
-        return build_datasets(job.recipe, job.corpora, folder, synchronize=False)
+        return build_datasets(job.recipe, job.corpora, folder)
 
 
 def _key(job: Job) -> str:
@@ -60,14 +60,12 @@ def _build(job: Job, folder: Path) -> None:
     shutil.rmtree(folder.parent, ignore_errors=True)
     folder.mkdir(parents=True)
     try:
-        build_datasets(job.recipe, job.corpora, folder, synchronize=False)
+        build_datasets(job.recipe, job.corpora, folder)
         _check_arrays(folder)
         write_manifest(folder, {})
-    except Exception as error:
+    except Exception:
         is_full = shutil.disk_usage(folder).free == 0
         shutil.rmtree(folder, ignore_errors=True)
         if is_full:  # numpy reports a short write without its cause, or not at all
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from None
-        if isinstance(error.__cause__, OSError):  # Megatron wraps it in advice about its own settings
-            raise error.__cause__ from None
         raise

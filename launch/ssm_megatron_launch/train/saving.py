@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch.distributed as dist
 
@@ -34,10 +34,7 @@ class Saver:
         self._partial: Path | None = None
         self._pending: tuple[Generator[Stage, Any, None], Future[Any]] | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         """Not a collective. An unfinished save is given up, and its space freed."""
         self._thread.shutdown()
         if self._partial is not None and dist.get_rank() == 0:
@@ -62,12 +59,19 @@ class Saver:
 
     def advance(self) -> None:
         """Starts the next stage, if there is one. Once no rank is busy, it does not wait."""
-        if self._pending is not None:
-            self._next_stage()
+        if self._pending is None:
+            return
+        (stages, running), self._pending = self._pending, None
+        with self._consensus.together():
+            result = running.result()
+        try:
+            self._pending = stages, self._start(stages.send(result))
+        except StopIteration:
+            self._partial = None
 
     def finish(self) -> None:
         while self._pending is not None:
-            self._next_stage()
+            self.advance()
 
     def _start(self, stage: Stage) -> Future[Any]:
         if self._background:
@@ -76,16 +80,6 @@ class Saver:
         with self._consensus.together():
             done.set_result(stage())
         return done
-
-    def _next_stage(self) -> None:
-        assert self._pending is not None
-        (stages, running), self._pending = self._pending, None
-        with self._consensus.together():
-            result = running.result()
-        try:
-            self._pending = stages, self._start(stages.send(result))
-        except StopIteration:
-            self._partial = None
 
     def _stages(self, snapshot: Snapshot, partial: Path, step: int, skipped_steps: int) -> Generator[Stage, Any, None]:
         """Yields the work of each stage, and is sent its result."""

@@ -73,9 +73,8 @@ class Trainer:
             use_distributed_optimizer=True,
             overlap_param_gather=self._gathers_late,
         )
-        overrides = get_standard_config_overrides(optimizer_config) | {
-            ParamKey(attr="_no_weight_decay"): {"wd_mult": 0.0}
-        }
+        overrides = get_standard_config_overrides(optimizer_config)
+        overrides[ParamKey(attr="_no_weight_decay")] = {"wd_mult": 0.0}
         self.optimizer = get_megatron_optimizer(optimizer_config, [self.model], overrides)
         self.scheduler = OptimizerParamScheduler(
             self.optimizer,
@@ -144,10 +143,8 @@ class Trainer:
         self.module.load_state_dict(state["model"])
         # Of the saved groups only the step counts: the recipe decides the rates and betas.
         saved = state["optimizer"]["optimizer"]
-        step = {
-            "step": max(group.get("step", 0) for group in saved["param_groups"])
-        }  # apex counts none in an empty one
-        saved["param_groups"] = [group | step | {"params": []} for group in self.optimizer.param_groups]
+        step = max(group.get("step", 0) for group in saved["param_groups"])  # apex counts none in an empty one
+        saved["param_groups"] = [group | {"step": step, "params": []} for group in self.optimizer.param_groups]
         self.optimizer.load_state_dict(state["optimizer"])
 
     def start_from(self, folder: Path) -> None:

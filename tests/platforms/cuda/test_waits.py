@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ssm_megatron_launch.data.datasets import build_datasets
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
@@ -18,7 +17,7 @@ from ssm_megatron_launch.train.trainer import Trainer
 from ssm_megatron_launch.train.update import Update
 from support import scripts
 from support.ranks import run_ranks
-from support.runs import QUICK, layout
+from support.runs import QUICK, layout, training_samples
 from support.simulator import device
 
 SMALL = [*QUICK, "model.hidden_size=32", "model.mamba2.head_dim=8", "model.mlp.size=32", "kernels.backend=torch"]
@@ -92,7 +91,7 @@ def _second_update(folder, layers, megatrons_own):
     settings = [*SMALL, f"model.layers={layers}", "training.precision=bf16", "training.clip_norm=0.01"]
     with megatron_groups(recipe := load_recipe("tiny-hybrid", [*settings, f"output={folder}"])):
         trainer = Trainer(recipe)
-        samples, _ = build_datasets(recipe, plan_job(recipe).corpora, folder)
+        samples = training_samples(recipe, folder)
         trainer.step(1, samples)  # it leaves its gradients, clipped to 0.01
         trainer.optimizer.step()  # at its first, 0.21 asks which kinds of norm the ranks have
         for buffer in trainer.model.buffers:

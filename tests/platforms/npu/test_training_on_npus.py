@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 import ssm_megatron_patches
 from ssm_megatron import platforms
-from ssm_megatron_launch.data.datasets import build_datasets
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import plan_job
@@ -21,7 +20,7 @@ from ssm_megatron_patches.devices import npu
 from support.ascend import operators, wheel
 from support.ascend.documented import documented
 from support.ranks import run_ranks
-from support.runs import QUICK, assert_same_run, layout, run
+from support.runs import QUICK, assert_same_run, layout, run, training_samples
 from support.scripts import assert_same_figures, train
 from support.simulator import device
 
@@ -93,7 +92,7 @@ def _record_a_step(folder, overrides):
     recipe = load_recipe(
         "tiny-hybrid", [*QUICK, *SHORT, *EVERY_LAYER, *overrides, f"output={folder}"], dist.get_world_size()
     )
-    job, inside, seen = plan_job(recipe), [], collections.defaultdict(set)
+    inside, seen = [], collections.defaultdict(set)
 
     def record(name, tensors):
         tensors = [t for t in tensors if t.is_floating_point() or t.is_complex()] or tensors  # not the indices
@@ -109,7 +108,7 @@ def _record_a_step(folder, overrides):
         (result[0] if isinstance(result, tuple) else result).register_hook(lambda _: inside.append(kind))
 
     with megatron_groups(recipe):
-        samples, _ = build_datasets(recipe, job.corpora, folder)
+        samples = training_samples(recipe, folder)
         trainer = Trainer(recipe)
         for layer, kind in zip(trainer.module.decoder.layers, recipe.model.layers, strict=True):
             layer.register_forward_pre_hook(functools.partial(enter, kind), with_kwargs=True)
