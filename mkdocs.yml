@@ -33,7 +33,7 @@ validation:
 theme: readthedocs
 
 markdown_extensions:
-  - toc: {permalink: true, toc_depth: 3}
+  - toc: {permalink: true, toc_depth: 4}
   - pymdownx.snippets: {check_paths: true}
 
 plugins:
@@ -48,5 +48,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+            filters: public
+            show_if_no_docstring: true
             members_order: source
             merge_init_into_class: true

@@ -1,7 +1,12 @@
 """The generated pages are current, and the tables that are written by hand are complete."""
 
+import importlib
+import re
 import runpy
+import subprocess
+import sys
 
+import pytest
 from pages import DOCS, ROOT
 
 from ssm_megatron.settings.graft import GraftSettings
@@ -33,3 +38,12 @@ def test_the_page_of_commands_is_current():
 def test_every_shipped_recipe_is_listed():
     page = (DOCS / "training.md").read_text()
     assert [name for name in shipped_recipes() if f"`{name}`" not in page] == []
+
+
+@pytest.mark.slow
+def test_the_site_has_every_exported_name_and_the_guides_source(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    shown = set(re.findall(r'<h\d id="[\w.]+\.(\w+)"', (tmp_path / "reference/python.html").read_text()))
+    for suffix in (".ops", ".mixers", ".parallel", ".mcore", "_patches", "_launch"):
+        assert set(importlib.import_module(f"ssm_megatron{suffix}").__all__) - shown == set()
+    assert "class MinGru(Mixer" in (tmp_path / "adding-a-layer.html").read_text()
