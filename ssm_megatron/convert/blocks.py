@@ -7,26 +7,20 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ssm_megatron.mixers import AttentionConfig, Mixer, MlpConfig, MoeConfig, Projections
-from ssm_megatron.mixers.kind import LayerKind
+from ssm_megatron.mixers import AttentionConfig, MlpConfig, MoeConfig, Projections
+from ssm_megatron.mixers.base import mixer_for
+from ssm_megatron.mixers.flops import Model
 from ssm_megatron.mixers.mlp import GATED
 
 
-class Architecture(Protocol):
+class Architecture(Model, Protocol):
     """The `model` section of a recipe, with its vocabulary set."""
 
     @property
     def layers(self) -> Sequence[str]: ...
     @property
-    def hidden_size(self) -> int: ...
-    @property
-    def vocab_size(self) -> int | None: ...
-    @property
     def tie_embeddings(self) -> bool: ...
-    @property
-    def kinds(self) -> Sequence[LayerKind]: ...
     def settings_of(self, name: str) -> Any: ...
-    def layer_settings(self) -> list[Any]: ...
     def model_dump(self) -> dict[str, Any]: ...
 
 
@@ -79,7 +73,7 @@ class _Projection(torch.nn.Linear):
 def _mixer(settings: Any, size: int) -> _Layer:
     projections = Projections(_Projection, _Projection)
     with torch.device("meta"):
-        mixer = Mixer.by_settings[type(settings)](size, settings, projections=projections, seed=0)
+        mixer = mixer_for(type(settings))(size, settings, projections=projections, seed=0)
     weights = {}
     for name, spec in mixer.specs.items():
         parts, dim = (spec.split.parts, spec.split.dim) if spec.split else ({}, 0)

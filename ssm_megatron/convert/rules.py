@@ -43,10 +43,6 @@ class Rule(ABC):
         raise NotImplementedError(f"{type(self).__name__} is for import only")
 
 
-def as_rule(entry: Rule | str) -> Rule:
-    return Joined(entry) if isinstance(entry, str) else entry
-
-
 class Joined(Rule):
     """One tensor for each of our parts. A single name stands for the whole."""
 

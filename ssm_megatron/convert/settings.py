@@ -42,9 +42,11 @@ def nested(flat: Settings) -> dict[str, Any]:
 
 def resolved(model: Architecture) -> dict[str, Any]:
     """Flat, with defaults worked out, and without the settings that have no effect."""
-    sections = {kind.name: kind.resolved(model.settings_of(kind.name), model.hidden_size) for kind in model.kinds}
-    dumped = model.model_dump() | sections
-    return flattened({name: value for name, value in dumped.items() if name in sections or name not in BUILT_IN})
+    values = {name: value for name, value in model.model_dump().items() if name in model.layers or name not in BUILT_IN}
+    for name in set(model.layers):
+        if hasattr(settings := model.settings_of(name), "resolved"):
+            values[name] = settings.resolved(model.hidden_size)
+    return flattened(values)
 
 
 def check_same(wanted: Settings, found: Settings) -> None:

@@ -9,10 +9,10 @@ from torch import Tensor
 from ssm_megatron.convert.blocks import Block, Stream
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.refusals import check_names, check_tensor
-from ssm_megatron.convert.rules import Rule, RuleUse, as_rule
+from ssm_megatron.convert.rules import Joined, Rule, RuleUse
 from ssm_megatron.convert.weight_files import WeightFiles
 from ssm_megatron.errors import UserError
-from ssm_megatron.mixers.registry import kind_of
+from ssm_megatron.mixers.registry import layer_kind
 
 
 def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequence[Block]) -> Stream:
@@ -63,7 +63,7 @@ def _prefixes(family: Family, blocks: Sequence[Block]) -> Iterator[str]:
     number = -1
     for block in blocks:
         is_layer = block.settings is not None
-        number += is_layer and not (family.pairs_layers and kind_of(block.settings).is_feed_forward)
+        number += is_layer and not (family.pairs_layers and layer_kind(block.kind).is_feed_forward)
         yield family.layer_prefix.format(number) if is_layer else ""
 
 
@@ -75,5 +75,6 @@ def _rules(
     for name, weight in block.weights.items():
         key = next(key for key in table if key == name or (key.endswith("*") and name.startswith(key[:-1])))
         star, parts = name[len(key) - 1 :], list(weight.parts.values())
-        rules[name] = as_rule(table[key]), RuleUse(prefix, star, weight.shape, parts, block.settings, config, present)
+        rule = Joined(entry) if isinstance(entry := table[key], str) else entry
+        rules[name] = rule, RuleUse(prefix, star, weight.shape, parts, block.settings, config, present)
     return rules

@@ -183,6 +183,13 @@ class Mixer(nn.Module, ABC):
         return self
 
 
+def mixer_for(settings: type) -> type[Mixer]:
+    """A mixer that is declared with these settings needs no entry point to be used from Python."""
+    if settings not in Mixer.by_settings:
+        raise TypeError(f"no mixer is declared with settings={settings.__name__}")
+    return Mixer.by_settings[settings]
+
+
 def project(layer: nn.Module, inputs: Tensor) -> Tensor:
     """Calls a projection as a module, so that hooks and adapters on it take effect."""
     result = layer(inputs)

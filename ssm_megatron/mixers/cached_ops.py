@@ -32,44 +32,25 @@ def causal_conv(
     def step(state: Tensor, x: Tensor, **rest: Any) -> Tensor:
         return ops.conv_update(state, x[:, None], weight, bias, **rest)[:, 0]
 
-    return _advance(cache, (weight.shape[1] - 1, x.shape[2]), x.dtype, scan, step, {"x": x}, options)
+    return advance(cache, (weight.shape[1] - 1, x.shape[2]), x.dtype, scan, step, {"x": x}, options)
 
 
 def ssd(
-    x: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    *,
-    z: Tensor | None = None,
-    chunk_size: int | None = None,
-    cache: LayerCache | None = None,
-    **options: Any,
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *, cache: LayerCache | None = None, **options: Any
 ) -> Tensor:
-    tokens: Tokens = {"x": x, "dt": dt, "B": B, "C": C, "z": z}
-    scan = partial(ops.ssd, A=A, chunk_size=chunk_size)
     if cache is None:
-        return scan(**tokens, **options)[0]
-    step = partial(ops.scan_update, A=A)
-    return _advance(cache, (*x.shape[2:], B.shape[-1]), compute_dtype(x, A), scan, step, tokens, options)
+        return ops.ssd(x, dt, A, B, C, **options)[0]
+    tokens = {"x": x, "dt": dt, "B": B, "C": C, "z": options.pop("z", None)}
+    scan, step = partial(ops.ssd, A=A, chunk_size=options.pop("chunk_size", None)), partial(ops.scan_update, A=A)
+    return advance(cache, (*x.shape[2:], B.shape[-1]), compute_dtype(x, A), scan, step, tokens, options)
 
 
 def selective_scan(
-    x: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    *,
-    z: Tensor | None = None,
-    cache: LayerCache | None = None,
-    **options: Any,
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *, cache: LayerCache | None = None, **options: Any
 ) -> Tensor:
-    tokens: Tokens = {"x": x, "dt": dt, "B": B, "C": C, "z": z}
-    scan = partial(ops.selective_scan, A=A)
     if cache is None:
-        return scan(**tokens, **options)[0]
+        return ops.selective_scan(x, dt, A, B, C, **options)[0]
+    tokens = {"x": x, "dt": dt, "B": B, "C": C, "z": options.pop("z", None)}
     groups = B.shape[2] if B.dim() == 4 else 1
 
     def step(state: Tensor, B: Tensor, C: Tensor, **rest: Any) -> Tensor:
@@ -80,29 +61,23 @@ def selective_scan(
         by_head = {"state": state.unflatten(1, (groups, -1)), "A": A.unflatten(0, (groups, -1))}
         return ops.scan_update(B=B, C=C, **by_head, **rest).flatten(1)
 
-    return _advance(cache, A.shape, compute_dtype(x, A), scan, step, tokens, options)
+    return advance(cache, A.shape, compute_dtype(x, A), partial(ops.selective_scan, A=A), step, tokens, options)
 
 
 def modal_conv(
-    x: Tensor,
-    log_poles: Tensor,
-    residues: Tensor,
-    *,
-    method: str = "chunked",
-    convolve: Any = None,
-    cache: LayerCache | None = None,
-    **options: Any,
+    x: Tensor, log_poles: Tensor, residues: Tensor, *, cache: LayerCache | None = None, **options: Any
 ) -> Tensor:
     """Complex poles come as real pairs."""
-    modes: dict[str, Any] = {"log_poles": log_poles, "residues": residues}
-    scan = partial(ops.modal_conv, **modes, method=method, convolve=convolve)
     if cache is None:
-        return scan(x=x, **options)[0]
+        return ops.modal_conv(x, log_poles, residues, **options)[0]
+    modes: dict[str, Any] = {"log_poles": log_poles, "residues": residues}
+    not_for_steps = {name: options.pop(name) for name in ("method", "convolve") if name in options}
+    scan = partial(ops.modal_conv, **modes, **not_for_steps)
     shape, step = (x.shape[2], *log_poles.shape[1:]), partial(ops.modal_update, **modes)
-    return _advance(cache, shape, compute_dtype(x, log_poles), scan, step, {"x": x}, options)
+    return advance(cache, shape, compute_dtype(x, log_poles), scan, step, {"x": x}, options)
 
 
-def _advance(
+def advance(
     cache: LayerCache,
     shape: Sequence[int],
     dtype: torch.dtype,
@@ -111,6 +86,10 @@ def _advance(
     tokens: Tokens,
     options: dict[str, Any],
 ) -> Tensor:
+    """Runs any operator from the layer's next state, which has this `shape` and `dtype` for each sequence.
+
+    `scan` is the operator, and `step` its decode step. Both get `tokens` and `options` by name, and `tokens` has `x`.
+    """
     x, batch, cp = tokens["x"], cache.batch, options.pop("cp", None)
     options.pop("gradient_out", None)  # the kernels get copies of some of the tokens
     states = batch.cache.state(next(cache.keys), shape, x, dtype)
@@ -136,12 +115,7 @@ def _advance(
 
 
 def long_conv(
-    x: Tensor,
-    taps: Callable[[int, Tensor], Tensor],
-    reach: int,
-    *,
-    cache: LayerCache | None = None,
-    **options: Any,
+    x: Tensor, taps: Callable[[int, Tensor], Tensor], reach: int, *, cache: LayerCache | None = None, **options: Any
 ) -> Tensor:
     """`taps` has at most `reach` of them. With no finite state, a cache keeps the inputs."""
     if cache is None:

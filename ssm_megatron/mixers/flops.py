@@ -8,7 +8,9 @@ products, norms and activations are not.
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from ssm_megatron.mixers.registry import kind_of
+import torch
+
+from ssm_megatron.mixers.base import mixer_for
 from ssm_megatron.mixers.settings import MultiplyAdds
 
 
@@ -34,4 +36,13 @@ def training_flops(model: Model, sequence_length: int, vocab_size: int | None = 
 
 
 def multiply_adds(settings: Any, hidden_size: int, length: int) -> MultiplyAdds:
-    return kind_of(settings).multiply_adds(settings, hidden_size, length)
+    """The settings' own count, or else one for each element of the mixer's weight matrices.
+
+    That is exact for linear layers and convolutions, and leaves out the recurrence.
+    """
+    if hasattr(settings, "multiply_adds"):
+        return settings.multiply_adds(hidden_size, length)
+    with torch.device("meta"):
+        mixer = mixer_for(type(settings))(hidden_size, settings, seed=0)
+    weights = (mixer.get_parameter(name) for name, spec in mixer.specs.items() if not spec.dynamics)
+    return MultiplyAdds(sum(weight.numel() for weight in weights if weight.dim() > 1))

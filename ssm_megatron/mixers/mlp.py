@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from ssm_megatron.mixers.kind import LayerKind
-from ssm_megatron.mixers.settings import MultiplyAdds, check_choice, check_positive, undivided
+from ssm_megatron.mixers.settings import Checked, MultiplyAdds, PositiveInt, undivided
 
 Activation = Literal["swiglu", "geglu", "bilinear", "gelu", "relu2"]
 GATED = ("swiglu", "geglu", "bilinear")
@@ -16,10 +16,10 @@ def matrix_count(activation: Activation) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MlpConfig:
+class MlpConfig(Checked):
     """The settings of an MLP layer, which are also the recipe keys under `model.mlp`."""
 
-    size: int | None = None
+    size: PositiveInt | None = None
     """Inner channels; by default 4 x the hidden size."""
     activation: Activation = "swiglu"
     """`bilinear` is a gate with no activation."""
@@ -27,11 +27,6 @@ class MlpConfig:
     """The activation of the model's first MLP; by default `activation`."""
     bias: bool = False
     """Whether the projections have biases."""
-
-    def __post_init__(self) -> None:
-        check_positive(self, "size")
-        check_choice("activation", self.activation, Activation)
-        check_choice("first_activation", self.first_activation or self.activation, Activation)
 
     def for_layer(self, index: int) -> "MlpConfig":
         """The settings of a model's `index`-th MLP."""

@@ -5,46 +5,42 @@ from typing import Any, Literal
 
 from ssm_megatron.mixers.kind import LayerKind
 from ssm_megatron.mixers.mlp import Activation, matrix_count
-from ssm_megatron.mixers.settings import MultiplyAdds, check_choice, check_positive, undivided
-
-Scores = Literal["softmax", "sigmoid"]
+from ssm_megatron.mixers.settings import Checked, MultiplyAdds, PositiveFloat, PositiveInt, undivided
 
 
 @dataclass(frozen=True, kw_only=True)
-class MoeConfig:
+class MoeConfig(Checked):
     """The settings of a mixture-of-experts layer, which are also the recipe keys under `model.moe`."""
 
-    experts: int = 8
+    experts: PositiveInt = 8
     """How many there are. Every rank holds a share of all experts."""
-    top_k: int = 2
+    top_k: PositiveInt = 2
     """Experts that each token chooses."""
-    size: int | None = None
+    size: PositiveInt | None = None
     """Inner channels of each expert; by default 4 x the hidden size."""
     activation: Activation = "swiglu"
     """`bilinear` is a gate with no activation."""
     aux_loss_weight: float = 0.01
     """The weight of Megatron's balancing loss, which is taken over each micro-batch, padding included. It is not in the
     reported loss."""
-    scores: Scores = "softmax"
+    scores: Literal["softmax", "sigmoid"] = "softmax"
     """With `sigmoid`, each expert has a bias that is added to its score for the choice alone. It starts at zero or
     comes from a checkpoint, and training leaves it as it is."""
     renormalize: bool | None = None
     """Divide the chosen scores by their sum; by default if `top_k` > 1."""
-    routed_multiplier: float = 1.0
+    routed_multiplier: PositiveFloat = 1.0
     """Scales the chosen experts' weights."""
-    groups: int = 1
+    groups: PositiveInt = 1
     """Groups of neighbouring experts. A group counts for the sum of its two best scores."""
-    top_groups: int = 1
+    top_groups: PositiveInt = 1
     """A token chooses only within this many of its best groups."""
-    shared_size: int | None = None
+    shared_size: PositiveInt | None = None
     """Inner channels of one more expert, which serves every token with weight 1."""
     shared_bias: bool = False
     """Whether the shared expert has biases."""
 
     def __post_init__(self) -> None:
-        check_positive(self, "experts", "top_k", "size", "routed_multiplier", "groups", "top_groups", "shared_size")
-        check_choice("scores", self.scores, Scores)
-        check_choice("activation", self.activation, Activation)
+        super().__post_init__()
         if self.top_k > self.experts:
             raise ValueError(f"top_k={self.top_k} exceeds experts={self.experts}")
         if not self.aux_loss_weight >= 0:

@@ -27,8 +27,6 @@ _NAMES = ("mamba1", "mamba2", "hyena", "attention", "mlp", "moe")
 BUILT_IN: dict[str, LayerKind] = {name: importlib.import_module(f"{__package__}.{name}").KIND for name in _NAMES}
 LETTERS = {kind.letter: name for name, kind in BUILT_IN.items() if kind.letter}
 
-_by_settings = {kind.settings: kind for kind in BUILT_IN.values()}  # a plug-in joins when it is loaded
-
 
 def kind_names() -> list[str]:
     """Ours, and then those of the installed plug-ins. It imports none of them."""
@@ -51,22 +49,13 @@ def layer_kind(name: str) -> LayerKind:
     return BUILT_IN[name] if name in BUILT_IN else _plug_in(entries[0])
 
 
-def kind_of(settings: object) -> LayerKind:
-    """A mixer that is declared with these settings needs no entry point to be used from Python."""
-    kind, mixer = _by_settings.get(type(settings)), Mixer.by_settings.get(type(settings))
-    if kind and kind.mixer is mixer:
-        return kind
-    if mixer:
-        return LayerKind(name=mixer.__name__, settings=type(settings), mixer=mixer)
-    raise TypeError(f"no mixer is declared with settings={type(settings).__name__}")
-
-
 def layer_settings(names: Iterable[str], settings_of: Callable[[str], Any]) -> list[Any]:
     """The settings of each layer of a model, from those of its kind."""
     earlier: collections.Counter[str] = collections.Counter()
     layers = []
     for name in names:
-        layers.append(layer_kind(name).for_layer(settings_of(name), earlier[name]))
+        settings = settings_of(name)
+        layers.append(settings.for_layer(earlier[name]) if hasattr(settings, "for_layer") else settings)
         earlier[name] += 1
     return layers
 
@@ -96,9 +85,7 @@ def _plug_in(entry: EntryPoint) -> LayerKind:
         Mixer.by_settings |= owners  # layers are built by their settings, and a plug-in must not take another's
     if problem := next(_problems(mixer, declared), None):
         raise SettingsError(f"{refusal} {problem}")
-    kind = LayerKind(name=entry.name, settings=declared[0], mixer=mixer)
-    _by_settings.setdefault(kind.settings, kind)
-    return kind
+    return LayerKind(name=entry.name, settings=declared[0], mixer=mixer)
 
 
 def _problems(mixer: Any, declared: list[type]) -> Iterator[str]:

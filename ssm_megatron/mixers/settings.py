@@ -1,8 +1,9 @@
 """What the settings of a layer must answer, and the checks that they share."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol, get_args
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, get_args, get_origin
 
 from ssm_megatron.errors import SettingsError
 
@@ -50,28 +51,37 @@ def check_parallel_size(layers: Sequence[LayerConfig], hidden_size: int, axis: A
         raise SettingsError(f"{axis} parallelism of {ranks} is impossible: {reason}. Legal sizes: {legal}")
 
 
-def check_positive(settings: object, *names: str) -> None:
-    for name in names:
-        value = getattr(settings, name)
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be positive, not {value}")
+class Must(NamedTuple):
+    """In a field's annotation: what its value must be, in words and as a test."""
+
+    be: str
+    holds: Callable[[Any], bool]
 
 
-def check_ranges(settings: object, *names: str) -> None:
-    for name in names:
-        low, high = getattr(settings, name)
-        if not 0 < low <= high < math.inf:
-            raise ValueError(f"{name} must be positive and in order, not [{low}, {high}]")
+_POSITIVE = Must("positive", lambda value: 0 < value < math.inf)
+PositiveInt = Annotated[int, _POSITIVE]
+PositiveFloat = Annotated[float, _POSITIVE]
+Range = Annotated[tuple[float, float], Must("positive and in order", lambda pair: 0 < pair[0] <= pair[1] < math.inf)]
+Limit = Annotated[tuple[float, float], Must("in order and not negative", lambda pair: 0 <= pair[0] <= pair[1])]
 
 
-def check_dt_limit(limit: tuple[float, float] | None) -> None:
-    if limit is not None and not 0 <= limit[0] <= limit[1]:
-        raise ValueError(f"dt_limit must be in order and not negative, not {list(limit)}")
+class Checked:
+    """A dataclass that checks its fields' values by their annotations, as pydantic would if mixers could need it."""
+
+    def __post_init__(self: Any) -> None:
+        for field in dataclasses.fields(self):
+            check_value(field.name, getattr(self, field.name), field.type)
 
 
-def check_choice(name: str, value: object, choices: Any) -> None:
-    if value not in get_args(choices):
-        raise ValueError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}")
+def check_value(name: str, value: Any, annotation: Any) -> None:
+    """It knows a `Literal`, a type with a `Must`, and either of them `| None`."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal and value not in arguments:
+        raise ValueError(f"{name} must be one of {', '.join(map(str, arguments))}, not {value!r}")
+    if origin is Annotated and isinstance(must := arguments[1], Must) and not must.holds(value):
+        raise ValueError(f"{name} must be {must.be}, not {list(value) if isinstance(value, tuple) else value}")
+    if arguments[1:] == (type(None),) and value is not None:
+        check_value(name, value, arguments[0])
 
 
 def inner_size(expand: float, hidden_size: int) -> int:

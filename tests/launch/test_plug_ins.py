@@ -14,8 +14,9 @@ import pytest
 
 from ssm_megatron.errors import UserError
 from ssm_megatron.mixers import Mamba2, Mamba2Config, MultiplyAdds
+from ssm_megatron.mixers.base import mixer_for
 from ssm_megatron.mixers.flops import multiply_adds
-from ssm_megatron.mixers.registry import BUILT_IN, LETTERS, kind_of
+from ssm_megatron.mixers.registry import BUILT_IN, LETTERS
 from ssm_megatron.settings.keys import all_keys
 from ssm_megatron.settings.reading import read_yaml
 from ssm_megatron_launch import load_model
@@ -52,7 +53,7 @@ def _gru(*overrides):
 def test_our_kinds_have_their_own_letters_and_name_keys_that_exist():
     assert [LETTERS[letter] for letter in "SMY*-E"] == ["mamba1", "mamba2", "hyena", "attention", "mlp", "moe"]
     for name, kind in BUILT_IN.items():
-        assert kind.name == name and kind_of(kind.settings()) is kind
+        assert kind.name == name and (kind.mixer is None or mixer_for(kind.settings) is kind.mixer)
         assert kind.letter is None or LETTERS[kind.letter] == name
         assert {*kind.speed_keys, *kind.training_keys, *kind.adjustable_keys} <= set(all_keys(kind.settings))
 
@@ -119,7 +120,7 @@ def test_a_bad_plug_in_is_explained_and_stops_no_other_recipe(install, source, v
     with pytest.raises(UserError, match=f"the layer kind 'gru' .*{re.escape(message)}"):
         _gru()
     assert dump_recipe(load_recipe("tiny-hybrid")) == before
-    assert kind_of(Mamba2Config()).mixer is Mamba2
+    assert mixer_for(Mamba2Config) is Mamba2
 
 
 def test_a_name_that_is_taken_stops_only_those_who_use_it(install):

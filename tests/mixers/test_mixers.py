@@ -1,10 +1,21 @@
 """Each mixer on one rank, against its definition written out in float64."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from ssm_megatron.mixers import Mamba2, Mamba2Config
+from ssm_megatron.mixers import (
+    AttentionConfig,
+    HyenaConfig,
+    Mamba1Config,
+    Mamba2,
+    Mamba2Config,
+    MediumFilter,
+    MlpConfig,
+    MoeConfig,
+)
 from ssm_megatron.mixers.parameters import Split
 from support.definitions import DEFINITIONS
 from support.mixers import VARIANTS, build, randomized
@@ -99,3 +110,23 @@ def test_modal_poles_are_stable_for_any_parameters():
     mixer = randomized(build(VARIANTS["hyena-complex"]))
     mixer.filter.log_rates.data.uniform_(-50, 50)
     assert mixer(torch.randn(2000, 1, 16)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        (Mamba1Config, {"dt_rank": 0}, "dt_rank must be positive, not 0"),
+        (Mamba1Config, {"dt_limit": (-1, 2)}, "dt_limit must be in order and not negative, not [-1, 2]"),
+        (Mamba2Config, {"ssm_size": 0}, "ssm_size must be positive, not 0"),
+        (Mamba2Config, {"expand": float("nan")}, "expand must be positive, not nan"),
+        (MediumFilter, {"groups": -1}, "groups must be positive, not -1"),
+        (MediumFilter, {"decay_range": (0, 1)}, "decay_range must be positive and in order, not [0, 1]"),
+        (HyenaConfig, {"filter": ("short", "long")}, "filter must be one of modal, short, medium, implicit, not"),
+        (AttentionConfig, {"rope_fraction": 2}, "rope_fraction must be from 0 to 1, not 2"),
+        (MlpConfig, {"first_activation": "tanh"}, "first_activation must be one of swiglu,"),
+        (MoeConfig, {"top_k": 0}, "top_k must be positive, not 0"),
+    ],
+)
+def test_a_value_is_checked_by_its_annotation(kind, settings, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        kind(**settings)

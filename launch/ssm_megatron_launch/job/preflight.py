@@ -7,7 +7,7 @@ from typing import Any
 
 from ssm_megatron import apex, platforms
 from ssm_megatron.convert.settings import flattened
-from ssm_megatron.mixers.registry import BUILT_IN, kind_of
+from ssm_megatron.mixers.registry import BUILT_IN
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends import Backend, BackendError, Request, choices
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder
@@ -92,7 +92,8 @@ def check_kernels(recipe: Recipe, platform: platforms.Platform) -> str:
         if wanted and (reason := apex.problem(part)):
             raise UserError(f"kernels.apex.{part} is true, but {reason}; leave it unset to train without it")
 
-    needs = {kind_of(layer).main_operator(layer)[::-1] for layer in recipe.model.layer_settings()}
+    layers, norm = recipe.model.layer_settings(), ("gated_rms_norm", 0)  # every layer has at least that
+    needs = {(layer.main_operator() if hasattr(layer, "main_operator") else norm)[::-1] for layer in layers}
     requests = [Request(name, platform.type, frozenset(), size) for size, name in sorted(needs, reverse=True)]
     try:
         chosen = [dispatch.resolve(kernels.selection, request) for request in requests]

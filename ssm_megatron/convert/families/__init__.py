@@ -1,30 +1,11 @@
 """One table for each family. An export takes the first that fits, so the plainer ones come first."""
 
-from ssm_megatron.convert.families import (
-    bamba,
-    evo2,
-    falcon_mamba,
-    granitemoehybrid,
-    jamba,
-    mamba,
-    mamba2,
-    mamba_ssm,
-    nemotron_h,
-    stripedhyena,
-)
+import importlib
 
-FAMILIES = {
-    module.FAMILY.name: module.FAMILY
-    for module in (
-        mamba,
-        falcon_mamba,
-        mamba2,
-        nemotron_h,
-        bamba,
-        granitemoehybrid,
-        jamba,
-        mamba_ssm,
-        stripedhyena,
-        evo2,
-    )
-}
+from ssm_megatron.convert.family import Family
+
+# Each is a file of this package that defines FAMILY. To add a family, add its name here.
+_OF_TRANSFORMERS = ("mamba", "falcon_mamba", "mamba2", "nemotron_h", "bamba", "granitemoehybrid", "jamba")
+_NAMES = (*_OF_TRANSFORMERS, "mamba_ssm", "stripedhyena", "evo2")
+
+FAMILIES: dict[str, Family] = {name: importlib.import_module(f"{__package__}.{name}").FAMILY for name in _NAMES}

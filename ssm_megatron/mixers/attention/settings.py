@@ -1,36 +1,31 @@
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from ssm_megatron.mixers.settings import MultiplyAdds, check_positive, undivided
+from ssm_megatron.mixers.settings import Checked, MultiplyAdds, Must, PositiveFloat, PositiveInt, undivided
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionConfig:
+class AttentionConfig(Checked):
     """The settings of an attention layer, which are also the recipe keys under `model.attention`."""
 
-    heads: int | None = None
+    heads: PositiveInt | None = None
     """Query heads; by default as many as fill the hidden size."""
-    kv_heads: int | None = None
+    kv_heads: PositiveInt | None = None
     """Key-value heads; by default `heads`. Fewer gives grouped-query attention."""
-    head_dim: int | None = None
+    head_dim: PositiveInt | None = None
     """Channels in a head; by default the hidden size over `heads`, or 64 if neither is given."""
-    rope_fraction: float = 0.0
+    rope_fraction: Annotated[float, Must("from 0 to 1", lambda fraction: 0 <= fraction <= 1)] = 0.0
     """The part of each head that RoPE rotates. Positions restart in each packed document."""
-    rope_base: float = 10000.0
+    rope_base: PositiveFloat = 10000.0
     """The base of RoPE's frequencies."""
-    rope_interpolation: float = 1.0
+    rope_interpolation: PositiveFloat = 1.0
     """Positions are divided by it."""
-    scale: float | None = None
+    scale: PositiveFloat | None = None
     """Multiplies the scores before the softmax; by default `head_dim^-0.5`."""
     qkv_bias: bool = False
     """Whether the query, key and value projections have biases."""
     out_bias: bool = False
     """Whether the output projection has a bias."""
-
-    def __post_init__(self) -> None:
-        check_positive(self, "heads", "kv_heads", "head_dim", "rope_base", "rope_interpolation", "scale")
-        if not 0 <= self.rope_fraction <= 1:
-            raise ValueError(f"rope_fraction must be from 0 to 1, not {self.rope_fraction}")
 
     def sizes(self, hidden_size: int) -> tuple[int, int, int]:
         """Heads, key-value heads and head size."""

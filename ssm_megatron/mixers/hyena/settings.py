@@ -3,42 +3,36 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from ssm_megatron.mixers.settings import MultiplyAdds, check_choice, check_positive, check_ranges, undivided
+from ssm_megatron.mixers.settings import Checked, MultiplyAdds, PositiveInt, Range, check_value, undivided
 
 FilterName = Literal["modal", "short", "medium", "implicit"]
-Method = Literal["chunked", "fft"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Filter:
-    groups: int | None = None
+class Filter(Checked):
+    groups: PositiveInt | None = None
     """Distinct filters, each shared by neighbouring channels; by default one for each channel."""
     skip: bool = True
     """Whether there is a D."""
-
-    def __post_init__(self) -> None:
-        check_positive(self, "groups")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModalFilter(Filter):
     """The settings of a filter that is a sum of decaying modes."""
 
-    modes: int = 16
+    modes: PositiveInt = 16
     """Poles of each filter. They are stable for any parameter values."""
     complex: bool = False
     """Complex poles and residues."""
-    rate_init_range: tuple[float, float] = (0.001, 1.0)
+    rate_init_range: Range = (0.001, 1.0)
     """Decay rates start log-uniform in this range."""
-    method: Method = "chunked"
+    method: Literal["chunked", "fft"] = "chunked"
     """How the filter is applied."""
-    truncate: int | None = None
+    truncate: PositiveInt | None = None
     """Keep this many taps, and run them as a FIR."""
 
     def __post_init__(self) -> None:
-        check_positive(self, "groups", "modes", "truncate")
-        check_ranges(self, "rate_init_range")
-        check_choice("method", self.method, Method)
+        super().__post_init__()
         if self.truncate and self.method == "fft":
             raise ValueError("a truncated filter runs as a FIR, so it cannot have method 'fft'")
 
@@ -47,59 +41,47 @@ class ModalFilter(Filter):
 class ShortFilter(Filter):
     """The settings of a filter whose few taps are learned directly."""
 
-    taps: int = 7
+    taps: PositiveInt = 7
     """The filter's length."""
-
-    def __post_init__(self) -> None:
-        check_positive(self, "groups", "taps")
 
 
 @dataclass(frozen=True, kw_only=True)
 class MediumFilter(Filter):
     """The settings of a filter whose taps are learned under a decay envelope."""
 
-    taps: int = 128
+    taps: PositiveInt = 128
     """The filter's length."""
-    decay_range: tuple[float, float] | None = (1.0, 16.0)
+    decay_range: Range | None = (1.0, 16.0)
     """The envelope's e-folds over the filter, from the first group to the last. `null` is no envelope."""
-
-    def __post_init__(self) -> None:
-        check_positive(self, "groups", "taps")
-        if self.decay_range is not None:
-            check_ranges(self, "decay_range")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImplicitFilter(Filter):
     """The settings of a filter that an MLP makes from time."""
 
-    taps: int = 8192
+    taps: PositiveInt = 8192
     """The filter's length. Set it to the context length."""
-    decay_range: tuple[float, float] = (3.0, 15.0)
+    decay_range: Range = (3.0, 15.0)
     """The envelope's e-folds over the filter, from the first group to the last."""
-    bands: int = 8
+    bands: PositiveInt = 8
     """Frequencies in the MLP's encoding of time."""
-    width: int = 64
+    width: PositiveInt = 64
     """The MLP's width."""
-    depth: int = 2
+    depth: PositiveInt = 2
     """The MLP's depth."""
-
-    def __post_init__(self) -> None:
-        check_positive(self, "groups", "taps", "bands", "width", "depth")
-        check_ranges(self, "decay_range")
 
 
 @dataclass(frozen=True, kw_only=True)
-class HyenaConfig:
+class HyenaConfig(Checked):
     """The settings of a Hyena mixer, which are also the recipe keys under `model.hyena`."""
 
     filter: FilterName | tuple[FilterName, ...] = "modal"
     """The kind of filter. A model's Hyena layers take the entries of a list in turn."""
-    conv_width: int = 3
+    conv_width: PositiveInt = 3
     """Taps of the short convolution."""
     conv_bias: bool = True
     """Whether the short convolution has a bias."""
-    interleave: int | None = None
+    interleave: PositiveInt | None = None
     """x2, x1 and v lie together for each head of this many channels; by default they lie end to end."""
     in_proj_bias: bool = False
     """Whether the input projection has a bias."""
@@ -115,9 +97,9 @@ class HyenaConfig:
     """A filter made by a sine MLP of time, under a decay envelope. Under CP it trades whole activations."""
 
     def __post_init__(self) -> None:
-        check_positive(self, "conv_width", "interleave")
+        super().__post_init__()
         for name in self.filter_names or [None]:
-            check_choice("filter", name, FilterName)
+            check_value("filter", name, FilterName)
 
     @property
     def filter_names(self) -> tuple[FilterName, ...]:

@@ -10,9 +10,7 @@ from ssm_megatron.mixers import cached_ops
 from ssm_megatron.mixers.base import Mixer, Projections, Weights, float32_parameter, project
 from ssm_megatron.mixers.mamba1.settings import Mamba1Config
 from ssm_megatron.mixers.parameters import ParameterSpec, Split, constant, log_uniform_steps, uniform
-from ssm_megatron.mixers.settings import (
-    inner_size,
-)
+from ssm_megatron.mixers.settings import inner_size
 from ssm_megatron.ops.backends.splitting import split
 from ssm_megatron.parallel.tensor import share_out, sum_shares
 

@@ -3,36 +3,35 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from ssm_megatron.mixers.settings import (
+    Checked,
+    Limit,
     MultiplyAdds,
-    check_choice,
-    check_dt_limit,
-    check_positive,
-    check_ranges,
+    PositiveFloat,
+    PositiveInt,
+    Range,
     inner_size,
     undivided,
 )
 
-NormPosition = Literal["after_gate", "before_gate", "off"]
-
 
 @dataclass(frozen=True, kw_only=True)
-class Mamba2Config:
+class Mamba2Config(Checked):
     """The settings of a Mamba-2 mixer, which are also the recipe keys under `model.mamba2`."""
 
-    state_size: int = 128
+    state_size: PositiveInt = 128
     """Elements of state for each channel."""
-    head_dim: int = 64
+    head_dim: PositiveInt = 64
     """Channels in a head."""
-    groups: int = 1
+    groups: PositiveInt = 1
     """Groups of heads that share B and C."""
-    expand: float = 2
+    expand: PositiveFloat = 2
     """Inner size over hidden size."""
-    ssm_size: int | None = None
-    """Channels that are scanned; by default the inner size. The rest form a gated MLP, placed before them in the output
-    projection."""
-    conv_width: int = 4
+    ssm_size: PositiveInt | None = None
+    """Channels that are scanned; by default the inner size. The rest form a gated MLP, which comes before them in the
+    output projection."""
+    conv_width: PositiveInt = 4
     """Taps of the short convolution."""
-    chunk_size: int | None = None
+    chunk_size: PositiveInt | None = None
     """Tokens between stored states; by default the backend's choice. It changes speed and memory, not results."""
     conv_bias: bool = True
     """Whether the short convolution has a bias."""
@@ -40,36 +39,19 @@ class Mamba2Config:
     """Whether the input and output projections have biases."""
     D_per_channel: bool = False
     """One skip weight for each channel, not for each head."""
-    norm: NormPosition = "after_gate"
+    norm: Literal["after_gate", "before_gate", "off"] = "after_gate"
     """Where the RMS norm stands. `off` keeps the gate."""
-    norm_groups: int | None = None
+    norm_groups: PositiveInt | None = None
     """Groups of channels that are normalised together; by default `groups`. TP must divide it, or be a multiple of
     it."""
-    norm_eps: float = 1e-5
+    norm_eps: PositiveFloat = 1e-5
     """The epsilon of that norm."""
-    dt_init_range: tuple[float, float] = (0.001, 0.1)
+    dt_init_range: Range = (0.001, 0.1)
     """Steps start log-uniform in this range. It does not clamp them."""
-    dt_limit: tuple[float, float] | None = None
+    dt_limit: Limit | None = None
     """[lowest, highest]: clamps the steps at run time. `.inf` is allowed."""
-    A_init_range: tuple[float, float] = (1, 16)
+    A_init_range: Range = (1, 16)
     """Decay rates start uniform in this range."""
-
-    def __post_init__(self) -> None:
-        check_positive(
-            self,
-            "state_size",
-            "head_dim",
-            "groups",
-            "norm_groups",
-            "expand",
-            "ssm_size",
-            "conv_width",
-            "chunk_size",
-            "norm_eps",
-        )
-        check_ranges(self, "dt_init_range", "A_init_range")
-        check_dt_limit(self.dt_limit)
-        check_choice("norm", self.norm, NormPosition)
 
     def sizes(self, hidden_size: int) -> tuple[int, int, int]:
         """Scanned channels, MLP channels and heads."""
