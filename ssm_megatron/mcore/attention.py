@@ -45,19 +45,22 @@ class CoreAttention(nn.Module):
         **arguments: Any,
     ) -> None:
         super().__init__()
-        unsupported = {
-            "a mask that is not causal": arguments["attn_mask_type"] not in _CAUSAL,
+        # In float32 Transformer Engine writes out the scores.
+        fused = options.transformer_engine and config.params_dtype != torch.float32
+        self.needs_engine = {
             "window_size": config.window_size is not None,
             f"softmax_type {config.softmax_type}": config.softmax_type != "vanilla",
+        }
+        never = {
+            "a mask that is not causal": arguments["attn_mask_type"] not in _CAUSAL,
+            "softmax_type learnable": config.softmax_type == "learnable",
             "qk_clip": config.qk_clip or config.log_max_attention_logit,
         }
-        if used := [name for name, is_used in unsupported.items() if is_used]:
-            raise ValueError(f"here ssm_megatron's attention stands in for Megatron's, and it does not take {used[0]}")
+        _refuse(never if fused else never | self.needs_engine)
         self.config, self.options, self.settings = config, options, settings or AttentionConfig()
         self.layer_number, self.cp_group = arguments["layer_number"], arguments["pg_collection"].cp
         self.scale = self.settings.scale or softmax_scale
-        # In float32 Transformer Engine writes out the scores. The list keeps its state out of checkpoints.
-        fused = options.transformer_engine and config.params_dtype != torch.float32
+        # The list keeps Transformer Engine's state out of checkpoints.
         self.fused = [transformer_engine.TEDotProductAttention(config=config, **arguments)] if fused else []
 
     def forward(
@@ -85,7 +88,7 @@ class CoreAttention(nn.Module):
             positions = torch.arange(key.shape[1], device=key.device)
             query = rotate(query, self.settings, positions[-query.shape[1] :])
             key = rotate(key, self.settings, positions)
-            with self._dropout() as dropout:
+            with self._own_attention() as dropout:
                 return _tokens_first(attend_to_earlier_keys(query, key, value, dropout, self.options.backend))
 
         cu_seqlens, cp = self.options.sequence(packed_seq_params, self.cp_group, query.shape[1])
@@ -94,7 +97,7 @@ class CoreAttention(nn.Module):
         stock_layout = "zigzag" if cu_seqlens is None else "zigzag_per_document"
         is_stock = cp is not None and cp.group is self.cp_group and (cp.group.size() == 1 or cp.layout == stock_layout)
         if not self.fused or not is_stock:
-            with self._dropout() as dropout:
+            with self._own_attention() as dropout:
                 return _tokens_first(causal_attention(query, key, value, placement, dropout, self.options.backend))
         packing = None if cu_seqlens is None else _packing(placement.layout, query.device)
         tensors = (_plainly_laid_out(t.transpose(0, 1) if packing is None else t[0]) for t in (query, key, value))
@@ -102,13 +105,15 @@ class CoreAttention(nn.Module):
         return output if packing is None else output[:, None]
 
     @contextlib.contextmanager
-    def _dropout(self) -> Iterator[float]:
-        """The rate, with this rank's own generator. Under sequence parallelism the default one already is that."""
+    def _own_attention(self) -> Iterator[float]:
+        """Gives the rate of dropout, with this rank's own generator. Under sequence parallelism the default is that."""
+        _refuse(self.needs_engine)
         rate = self.config.attention_dropout if self.training else 0.0
         with get_cuda_rng_tracker().fork() if rate and not self.config.sequence_parallel else contextlib.nullcontext():
             yield rate
 
     def _cached(self, query: Tensor, key: Tensor, value: Tensor, packing: CachedPacking) -> Tensor:
+        _refuse(self.needs_engine)
         positions = own_positions(packing.batch, packing.cp, query.device)
         query, key = rotate(query, self.settings, positions), rotate(key, self.settings, positions)
         cache = LayerCache.of(packing.batch, self.layer_number)
@@ -117,6 +122,11 @@ class CoreAttention(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         without_engine = {key: value for key, value in state_dict.items() if key != f"{prefix}_extra_state"}
         super()._load_from_state_dict(without_engine, prefix, *arguments, **options)
+
+
+def _refuse(is_used: dict[str, bool]) -> None:
+    if used := next(filter(is_used.get, is_used), None):
+        raise ValueError(f"here ssm_megatron's attention stands in for Megatron's, and it does not take {used}")
 
 
 def _tokens_first(output: Tensor) -> Tensor:

@@ -90,3 +90,23 @@ def test_a_packed_step_on_simulated_devices_attends_in_one_call_a_layer(tmp_path
     for found in run_ranks(2, _in_each_layout, tmp_path, overrides, device="cuda", transformer_engine=engine):
         kernels = ["_flash_attention_forward"] * 2 + ["Transformer Engine" if engine else "_flash_attention_forward"]
         assert found == [({kernel: 4}, []) for kernel in kernels]
+
+
+def _with_a_window():
+    sizes = {"num_layers": 1, "hidden_size": 16, "num_attention_heads": 1, "attention_dropout": 0.0}
+    core = CoreAttention(
+        config=TransformerConfig(**sizes, window_size=(2, 0), bf16=True, params_dtype=torch.bfloat16),
+        attn_mask_type=AttnMaskType.causal,
+        attention_type="self",
+        options=StackOptions("auto", None, 0, transformer_engine=True),
+        pg_collection=SimpleNamespace(tp=dist.group.WORLD, cp=dist.group.WORLD),
+        layer_number=1,
+    )
+    x = torch.randn(8, 1, 1, 16, dtype=torch.bfloat16, device="cuda")
+    assert core(x, x, x, None, AttnMaskType.causal).shape == (8, 1, 16)
+    with pytest.raises(ValueError, match="does not take window_size"):
+        core(x[-1:], x, x, None, AttnMaskType.causal)  # a decode step, which is our operator's
+
+
+def test_a_window_is_left_to_transformer_engine_and_refused_in_the_calls_that_it_does_not_serve():
+    run_ranks(1, _with_a_window, device="cuda", transformer_engine=True)
