@@ -69,7 +69,8 @@ class LayerSections(Section):
                 if layer_kind(name).name in cls.model_fields.keys() - BUILT_IN.keys():
                     raise ValueError(f"the plug-in {name!r} has the name of another key here; rename its entry point")
             except ValueError as error:
-                problem: Any = {"type": "value_error", "loc": (index,), "input": name, "ctx": {"error": error}}
+                key = str(index) if isinstance(layers, dict) else index  # a number would be read as a list's index
+                problem: Any = {"type": "value_error", "loc": (key,), "input": name, "ctx": {"error": error}}
                 raise ValidationError.from_exception_data("layers", [problem]) from None
         return layers
 
