@@ -30,10 +30,8 @@ _lettered: contextvars.ContextVar[dict[int, str] | None] = contextvars.ContextVa
 
 def patches(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
     planner = GraftPlanner(graft_settings(), functools.partial(_graft_for, settings, words))
-    setting = (
-        settings.model_dump(exclude={"backend", "npu", "apex_adam", "drop_ins", "on_clash"}),
-        settings.overrides(STOCK_KIND),
-    )
+    unrelated = {"backend", "npu", "apex_adam", "drop_ins", "on_clash"}
+    setting = settings.model_dump(exclude=unrelated), settings.stock_overrides
     mixer = "megatron.core.ssm.mamba_mixer:MambaMixer"
     return [
         Patch(
@@ -85,14 +83,13 @@ def _constructor(kind: type) -> str:
 
 
 def _graft_for(settings: GraftSettings, words: Sequence[str], config: Any, of_spec: GraftSettings) -> Graft:
-    """The patches' settings come first, then the script's defaults, and then the settings of the spec."""
     lettered = _lettered.get() or {}
     if twice := [index for index, name in settings.layers.items() if lettered.get(index, name) != name]:
         raise ValueError(f"the pattern and the setting `layers` name different mixers for layer {twice[0]}")
     for unused in sorted(settings.sections_given - {STOCK_KIND, *lettered.values(), *settings.layers.values()}):
         warnings.warn(f"there are {unused} settings, but no {unused} layer", PatchWarning, stacklevel=2)
-    reconciled = script.reconciled(settings, words, config)
-    return Graft.of(config, graft_settings(of_spec.given(), reconciled.given(), {"layers": lettered}))
+    reconciled = script.reconciled(settings, words, config, of_spec)
+    return Graft.of(config, graft_settings(reconciled.given(), {"layers": lettered}))
 
 
 def _grafting_stack(planner: GraftPlanner, init: Callable[..., None]) -> Callable[..., None]:

@@ -6,20 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ssm_megatron.settings.graft import STOCK_KIND, GraftSettings, graft_settings
+from ssm_megatron.settings.graft import GraftSettings, graft_settings
 from ssm_megatron_patches import flags
 from ssm_megatron_patches.declaration import PatchWarning
 
 
-def reconciled(settings: GraftSettings, words: Sequence[str], config: Any) -> GraftSettings:
-    """`settings`, with the script's defaults for those that were not given."""
+def reconciled(settings: GraftSettings, words: Sequence[str], config: Any, of_spec: GraftSettings) -> GraftSettings:
+    """`settings`, over the script's defaults, over the settings of the spec. But a spec's seed is over `--seed`."""
     _check_one_megatron()
     arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
     # The generators' seeds differ between pipeline stages, and the argument does not.
-    whole = graft_settings(flags.defaults_in(arguments), {"seed": getattr(arguments, "seed", None)}, settings.given())
+    seed = {"seed": getattr(arguments, "seed", None)}
+    whole = graft_settings(seed, of_spec.given(), flags.defaults_in(arguments), settings.given())
     if whole.context_layout == "contiguous" and settings.context_layout is None:  # too late to patch the batches
         raise ValueError(f"give --context-parallel-algo {arguments.context_parallel_algo}, the script's default")  # type: ignore[union-attr]
-    has_size = "expand" in whole.overrides(STOCK_KIND) or config.mamba_num_heads is not None
+    has_size = "expand" in whole.stock_overrides or config.mamba_num_heads is not None
     if not has_size and flags.has_mindspeed_flags(words):
         _warn("MindSpeed-LLM's flags are given without --mamba-expand: its default is 1, and here it is 2")
     if getattr(arguments, "reset_attention_mask", False):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.inference import CachedPacking, static_batch
 from ssm_megatron.mcore.options import StackOptions
-from ssm_megatron.mixers.base import Mixer, Projections
+from ssm_megatron.mixers.base import Mixer, Projections, mixer_for
 from ssm_megatron.mixers.parameters import Fill, Split, normal
 from ssm_megatron.mixers.settings import LayerConfig, check_parallel_size
 
@@ -138,7 +138,5 @@ def _stored_in_parts(fused: ShardedTensor, split: Split, rank: int, ranks: int) 
 @functools.cache
 def megatron_mixer(settings: type, adapter: type = MegatronMixer) -> type:
     """The class that Megatron builds for settings of this type."""
-    if settings not in Mixer.by_settings:
-        raise TypeError(f"no mixer is declared with settings={settings.__name__}")
-    mixer = Mixer.by_settings[settings]
+    mixer = mixer_for(settings)
     return type(f"Megatron{mixer.__name__}", (adapter, mixer), {})

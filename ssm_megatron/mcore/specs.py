@@ -141,14 +141,18 @@ def _attention(settings: AttentionConfig, hidden_size: int, options: StackOption
     )
 
 
-def _feed_forward(settings: MlpConfig | MoeConfig, hidden_size: int, options: StackOptions) -> dict[str, Any]:
-    return {
+def _feed_forward(
+    settings: MlpConfig | MoeConfig, hidden_size: int, options: StackOptions, changes: dict[str, Any], **slots: Any
+) -> ModuleSpec:
+    shared = {
         "use_te_activation_func": _activation(settings, options) is not None,
         "ffn_hidden_size": settings.size or 4 * hidden_size,
         "activation_func": _ACTIVATIONS[settings.activation],
         "gated_linear_unit": settings.activation in GATED,
         **(_FUSED.get(settings.activation, {}) if options.fused_activation else {}),
     }
+    norm, add = ModuleSpec(Norm, {"options": options}), residual_add(options.residual_multiplier)
+    return _standard(shared | changes, pre_mlp_layernorm=norm, mlp_bda=add, **slots)
 
 
 def _activation(settings: MlpConfig | MoeConfig, options: StackOptions) -> ModuleSpec | None:
@@ -166,13 +170,9 @@ def _mlp_parts(settings: MlpConfig | MoeConfig, options: StackOptions) -> MLPSub
 def _mlp(settings: MlpConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
     if settings.first_activation is not None:
         raise ValueError("one MLP has one activation, and so no first_activation; pick one with for_layer(index)")
-    return _standard(
-        _feed_forward(settings, hidden_size, options) | {"add_bias_linear": settings.bias},
-        pre_mlp_layernorm=ModuleSpec(Norm, {"options": options}),
-        mlp=versions.mlp_spec(_mlp_parts(settings, options)),
-        mlp_bda=residual_add(options.residual_multiplier),
-        sharded_state_dict_keys_map={"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"},
-    )
+    mlp, changes = versions.mlp_spec(_mlp_parts(settings, options)), {"add_bias_linear": settings.bias}
+    keys = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
+    return _feed_forward(settings, hidden_size, options, changes, mlp=mlp, sharded_state_dict_keys_map=keys)
 
 
 def _moe(settings: MoeConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
@@ -194,12 +194,7 @@ def _moe(settings: MoeConfig, hidden_size: int, options: StackOptions) -> Module
         slots.router = partial(Router, settings=settings)
     if _activation(settings, options) is not None:
         slots.experts = ModuleSpec(SequentialMLP, submodules=parts)
-    return _standard(
-        _feed_forward(settings, hidden_size, options) | routing,
-        pre_mlp_layernorm=ModuleSpec(Norm, {"options": options}),
-        mlp=moe,
-        mlp_bda=residual_add(options.residual_multiplier),
-    )
+    return _feed_forward(settings, hidden_size, options, routing, mlp=moe)
 
 
 # The kinds that have no mixer. They are made of Megatron's modules, which the registry may not import.

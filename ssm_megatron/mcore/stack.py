@@ -1,13 +1,17 @@
 """Builds Megatron's stack of layers from a plan. `specs` plans those of our models, and `graft` those of stock ones."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from megatron.core.transformer import TransformerConfig
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.extensions import transformer_engine
+from megatron.core.transformer import TransformerConfig, TransformerLayer
+from torch import Tensor
 
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.options import read_boundaries_once
-from ssm_megatron.mcore.recompute import honour_recompute
 
 
 class StackPlan(NamedTuple):
@@ -37,6 +41,27 @@ class Stack(versions.StockStack):
 def build_stack(init: Callable[..., None], stack: Any, config: TransformerConfig, plan: StackPlan, *more: Any) -> None:
     """`init` is the stock constructor, and `more` any further arguments that it takes by position."""
     versions.init_stack(init, stack, config, plan.submodules, *more, **plan.arguments)
-    honour_recompute(stack)
+    if config.recompute_granularity == "full" and versions.STACK_IGNORES_RECOMPUTE:
+        # Method `block` recomputes the stage's first layers. `uniform` recomputes all, and keeps each one's input.
+        for layer in stack.layers[: config.recompute_num_layers if config.recompute_method == "block" else None]:
+            layer.forward = functools.partial(_recomputed, layer, stack.tp_group)
     read_boundaries_once(stack)
     plan.check(stack)
+
+
+def _recomputed(layer: Any, tp_group: Any, hidden_states: Tensor, **arguments: Any) -> Any:
+    forward, config = functools.partial(type(layer).forward, layer, **arguments), layer.config
+    if not (layer.training and torch.is_grad_enabled()):
+        return forward(hidden_states)
+    returns_pair = isinstance(layer, TransformerLayer)
+    output_of = (lambda hidden: forward(hidden)[0]) if returns_pair else forward
+    if not hidden_states.requires_grad:  # behind frozen embeddings, the layer's own gradients would be skipped
+        hidden_states = hidden_states.detach().requires_grad_()
+    if config.fp8:
+        tracker = tensor_parallel.get_cuda_rng_tracker
+        output = transformer_engine.te_checkpoint(
+            output_of, config.distribute_saved_activations, tracker, tp_group, hidden_states
+        )
+    else:
+        output = tensor_parallel.checkpoint(output_of, config.distribute_saved_activations, hidden_states)
+    return (output, None) if returns_pair else output

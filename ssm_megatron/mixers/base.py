@@ -45,6 +45,7 @@ class Mixer(nn.Module, ABC):
     """
 
     by_settings: ClassVar[dict[type, type["Mixer"]]] = {}
+    keeps_dynamics_wide: ClassVar[bool] = True  # in float32, when the module is cast to 16 bits
 
     def __init_subclass__(cls, settings: type | None = None) -> None:
         """`class New(Mixer, settings=NewConfig)` makes New the layer that a model builds for those settings."""
@@ -175,10 +176,7 @@ class Mixer(nn.Module, ABC):
             converted = fn(tensor)
             return tensor.to(converted.device) if id(tensor) in kept and converted.itemsize < 4 else converted
 
-        return self._converted(convert, recurse)
-
-    def _converted(self, convert: Callable[[Tensor], Tensor], recurse: bool) -> Self:
-        super()._apply(convert, recurse)
+        super()._apply(convert if self.keeps_dynamics_wide else fn, recurse)
         self.mark_parameters()  # a move between some kinds of device makes new parameters
         return self
 

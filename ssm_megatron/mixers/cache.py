@@ -89,10 +89,8 @@ class StateCache:
         for key, state in snapshot.states.items():
             self.state(key, state.shape[1:], state)[device_table(slots, state.device)] = state
         for key, history in snapshot.histories.items():
-            entry, rows = (
-                self.history(key, history.shape[1], history.shape[2:], history),
-                device_table(slots, history.device),
-            )
+            entry = self.history(key, history.shape[1], history.shape[2:], history)
+            rows = device_table(slots, history.device)
             entry[rows] = 0
             entry[rows, : history.shape[1]] = history
         for slot, length in zip(slots, snapshot.lengths, strict=True):

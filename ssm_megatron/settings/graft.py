@@ -46,9 +46,10 @@ class GraftSettings(LayerSections):
         """Switches that are all at their defaults leave the process's in force."""
         return Backend(self.backend, None if self.npu == NpuOptions() else self.npu)
 
-    def overrides(self, kind: str) -> dict[str, Any]:
-        """The keys that were given in a kind's section. Where Megatron has settings too, only these replace them."""
-        return {key: getattr(self.settings_of(kind), key) for key in self._given.get(kind, ())}
+    @property
+    def stock_overrides(self) -> dict[str, Any]:
+        """Megatron has settings for its own mixer, and only the keys that were given here replace them."""
+        return {key: getattr(self.settings_of(STOCK_KIND), key) for key in self._given.get(STOCK_KIND, ())}
 
     def given(self) -> dict[str, Any]:
         """Without the defaults, as a source for `graft_settings`."""

@@ -21,18 +21,14 @@ from torch import nn
 
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.attention import CoreAttention
-from ssm_megatron.mcore.graft.mamba2 import GraftedMamba2
-from ssm_megatron.mcore.graft.mixer import GraftedMixer
+from ssm_megatron.mcore.graft.mixer import GraftedMamba2, GraftedMixer
 from ssm_megatron.mcore.graft.stand_ins import EngineNorm, LocalAttention, NormColumnParallelLinear
 from ssm_megatron.mcore.mixer import megatron_mixer
 from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
 from ssm_megatron.mcore.stack import Factory
-from ssm_megatron.mixers.registry import layer_kind
+from ssm_megatron.mixers.registry import layer_kind, layer_settings
 from ssm_megatron.settings.graft import STOCK_KIND, GraftSettings
-
-# Where stock Megatron has a mixer too, ours takes that one's settings and parameters.
-_TWINS = {STOCK_KIND: GraftedMamba2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,12 +116,12 @@ class Graft:
         for setting, value in versions.stock_kernel_choices(config, submodules).items():
             raise ValueError(f"{setting}={value} is for the stock mixer's kernels; unset it, or set graft to false")
         index = rest["layer_number"] - 1
-        kind = layer_kind(self.layers.get(index, STOCK_KIND))
-        if twin := _TWINS.get(kind.name):
-            return twin(config, submodules, params=params, overrides=self.settings.overrides(kind.name), **rest)
-        earlier = sum(name == kind.name and other < index for other, name in self.layers.items())
-        settings = kind.for_layer(self.settings.settings_of(kind.name), earlier)
-        return megatron_mixer(kind.settings, GraftedMixer)(config, submodules, settings=settings, **rest)
+        if self.layers.get(index, STOCK_KIND) == STOCK_KIND:
+            return GraftedMamba2(config, submodules, params=params, overrides=self.settings.stock_overrides, **rest)
+        names = [name for other, name in sorted(self.layers.items()) if other <= index]
+        settings = layer_settings(names, self.settings.settings_of)[-1]
+        mixer = megatron_mixer(layer_kind(self.layers[index]).settings, GraftedMixer)
+        return mixer(config, submodules, settings=settings, **rest)
 
     def _attention_or_mixer(self, attention: Any, fuses_norm: bool, **arguments: Any) -> nn.Module:
         if arguments["layer_number"] - 1 not in self.layers:

@@ -299,7 +299,7 @@ def test_an_unknown_name_builds_no_mixer():
 
 @on_one_rank
 def test_a_spec_takes_the_patches_settings_over_its_own_wherever_it_is_built():
-    spec = grafted_spec(backend="reference", mamba2={"conv_width": 2, "groups": 2})
+    spec = grafted_spec(backend="reference", seed=7, mamba2={"conv_width": 2, "groups": 2})
     config, groups = config_of(1), ProcessGroupCollection.use_mpu_process_groups()
 
     def mixer():
@@ -308,6 +308,11 @@ def test_a_spec_takes_the_patches_settings_over_its_own_wherever_it_is_built():
     with patches.apply(mamba2={"conv_width": 3}, npu={"fft": True}):
         patched = mixer()
     assert (patched.settings.conv_width, patched.settings.groups) == (3, 2)
+    assert patched.options.seed == 7
+    script = SimpleNamespace(_GLOBAL_ARGS=SimpleNamespace(seed=1234))
+    with patches.apply(), pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "megatron.training.global_vars", script)
+        assert (mixer().options.seed, model_of("M").decoder.layers[0].mixer.options.seed) == (7, 1234)
     assert patched.backend == Backend("reference", NpuOptions(fft=True))
     assert (mixer().settings.conv_width, mixer().backend) == (2, Backend("reference"))
 
