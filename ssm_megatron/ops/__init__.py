@@ -22,16 +22,13 @@ capture it. It is not differentiable.
 """
 
 from ssm_megatron.ops.backends import Backend, BackendError, NpuOptions, choices
-from ssm_megatron.ops.conv.operator import causal_conv
-from ssm_megatron.ops.conv.step import conv_update
+from ssm_megatron.ops.conv.operator import causal_conv, conv_update
 from ssm_megatron.ops.dispatch import set_npu_options
 from ssm_megatron.ops.long_conv.operator import long_conv
-from ssm_megatron.ops.modal.operator import modal_conv
-from ssm_megatron.ops.modal.step import modal_update
+from ssm_megatron.ops.modal.operator import modal_conv, modal_update
 from ssm_megatron.ops.norm.operator import gated_rms_norm
 from ssm_megatron.ops.selective.operator import selective_scan
-from ssm_megatron.ops.ssd.operator import ssd
-from ssm_megatron.ops.ssd.step import scan_update
+from ssm_megatron.ops.ssd.operator import scan_update, ssd
 from ssm_megatron.ops.swiglu.operator import swiglu
 from ssm_megatron.parallel.board import JobBoard
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ssm_megatron.ops.backends.splitting import Destinations
+from ssm_megatron.parallel.boundaries import Boundaries
+from ssm_megatron.parallel.context import ContextParallel, Placement, locate_tokens
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -37,12 +39,17 @@ class Shapes:
             raise self.error(f"{name} is on {tensor.device}, but x is on {self.device}")
         self._match(name, tensor, patterns)
 
-    def check_mask(self, mask: Tensor | None) -> None:
-        if mask is None:
-            return
-        if mask.dtype != torch.bool:
-            raise self.error(f"mask must be bool, not {mask.dtype}")
-        self._match("mask", mask, ("B L",))
+    def locate(
+        self, x: Tensor, cu_seqlens: Boundaries | None, mask: Tensor | None, cp: ContextParallel | None
+    ) -> Placement:
+        """Checks what every sequence operator takes, and sets S."""
+        if mask is not None:
+            if mask.dtype != torch.bool:
+                raise self.error(f"mask must be bool, not {mask.dtype}")
+            self._match("mask", mask, ("B L",))
+        placement = locate_tokens(x, cu_seqlens, cp)
+        self.sizes["S"] = placement.sequences
+        return placement
 
     def check_row_indices(self, name: str, indices: Tensor | None) -> None:
         if indices is None:

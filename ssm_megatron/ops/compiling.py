@@ -80,9 +80,9 @@ def _diverted(operator: Operator, traced: Callable[[dict[str, Any]], Any]) -> Op
 
 
 def compilable_step(operator: Operator) -> Operator:
-    """For a decode step, which changes `state`."""
+    """For a decode step, which changes `state` and has no gradients."""
     schema = _schema(operator) | {"state": "Tensor(a!)"}
-    names = tuple(schema)
+    names, operator = tuple(schema), torch.no_grad()(operator)
 
     @torch.library.custom_op(
         f"ssm_megatron::{operator.__name__}", mutates_args=["state"], schema=f"({_listed(schema)}) -> Tensor"

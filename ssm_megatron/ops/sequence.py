@@ -78,7 +78,7 @@ class _Scan(torch.autograd.Function):
         ctx.call = scan, inputs_type, options, type(transition), len(fields), placement
         relay = _relay(placement, inputs[0].device, transition, state, return_state)
         y, kept = scan.forward(inputs, options, placement.segments, relay)
-        ctx.save_for_backward(relay.received, relay.effect, *fields, *inputs, *kept)
+        ctx.save_for_backward(relay.effect, *fields, *inputs, *kept)
         ctx.has_state = state is not None
         # Autograd forbids changing an output in place if it is a view, and detaching hides that.
         return y.detach(), None if relay.result is None else relay.result.detach()
@@ -87,10 +87,10 @@ class _Scan(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_leaving: Tensor | None) -> Gradients:
         scan, inputs_type, options, transition_type, fields, placement = ctx.call
-        entering, effect, *saved = ctx.saved_tensors
+        effect, *saved = ctx.saved_tensors
         end = fields + len(inputs_type._fields)
         inputs, kept = inputs_type(*saved[fields:end]), tuple(saved[end:])
         relay = _relay(placement, dy.device, transition_type(*saved[:fields]), d_leaving, ctx.has_state, effect)
         with on_device(dy.device):
-            gradients = scan.backward(inputs, options, placement.segments, relay, entering, kept, dy)
+            gradients = scan.backward(inputs, options, placement.segments, relay, kept, dy)
         return None, relay.result, *gradients

@@ -32,7 +32,6 @@ class LocalRelay:
     ) -> None:
         self.transition, self.given, self.wants_summary, self.effect = transition, given, wants_result, effect
         self.reverse = effect is not None
-        self.received = given
         self.result: Tensor | None = None
 
     def send(self, summary: Tensor, effect: Tensor | None = None) -> None:
@@ -110,7 +109,6 @@ class StateScan:
         assert placement.group is not None
         self.group, self.ranks, self.rank = placement.group, placement.layout.ranks, placement.rank
         self.transition, self.given, self.wants_result, self.effect = transition, given, wants_result, effect
-        self.received: Tensor | None = None
         self.result: Tensor | None = None
         self.reverse = effect is not None
         has_given = given is not None
@@ -161,8 +159,7 @@ class StateScan:
         local = len(self.receivers.local)
         if self.wants_result and not self.reverse:
             self.result = returned[local:].clone()
-        self.received = returned.new_zeros(self.shape).index_copy_(0, self.receivers.local, returned[:local])
-        return self.received
+        return returned.new_zeros(self.shape).index_copy_(0, self.receivers.local, returned[:local])
 
     def _arrivals(self) -> tuple[Tensor, Tensor | None]:
         """This rank's slice of every summary, and of what each document's fold starts from."""

@@ -41,17 +41,10 @@ class Scan(Protocol):
     """A recurrence `state = transition(state) + input`, run outside autograd. A module with these functions is one."""
 
     def forward(self, inputs: Any, options: Any, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
-        """The outputs, and the tensors to keep for `backward`."""
+        """The outputs, and the tensors to keep for `backward`: the entering state too, if that needs it."""
 
     def backward(
-        self,
-        inputs: Any,
-        options: Any,
-        segments: Segments,
-        relay: Relay,
-        entering: Tensor | None,
-        kept: Gradients,
-        dy: Tensor,
+        self, inputs: Any, options: Any, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
     ) -> Gradients:
         """One gradient for each of `inputs`, in any floating type."""
 

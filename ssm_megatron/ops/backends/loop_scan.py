@@ -22,23 +22,16 @@ class LoopScan:
         if relay.wants_summary:
             _, summary, total_step = self._run(wide, options, segments, None, outputs=False)
             relay.send(summary, total_step)
-        y, _, _ = self._run(wide, options, segments, relay.receive())
-        return y.to(inputs.x.dtype), ()
+        entering = relay.receive()
+        y, _, _ = self._run(wide, options, segments, entering)
+        return y.to(inputs.x.dtype), (entering,)
 
     def backward(
-        self,
-        inputs: Any,
-        options: Any,
-        segments: Segments,
-        relay: Relay,
-        entering: Tensor | None,
-        kept: Gradients,
-        dy: Tensor,
+        self, inputs: Any, options: Any, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
     ) -> Gradients:
         with torch.enable_grad():
             wide = inputs._make(t if t is None else t.detach().requires_grad_() for t in _widen(inputs))
-            if entering is not None:
-                entering = entering.detach().requires_grad_()
+            entering = None if kept[0] is None else kept[0].detach().requires_grad_()
             y, leaving, _ = self._run(wide, options, segments, entering)
             objective = (y * dy).sum()
             if relay.wants_summary:

@@ -20,7 +20,7 @@ class ConvInputs(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    entering: Tensor | None
+    entering: Tensor | None = None
 
 
 class Conv(NamedTuple):

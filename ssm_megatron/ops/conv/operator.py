@@ -8,15 +8,16 @@ from ssm_megatron.ops.arguments import Shapes
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.ops.backends.interface import Gradients
 from ssm_megatron.ops.backends.splitting import Destination, Destinations
-from ssm_megatron.ops.compiling import compilable
+from ssm_megatron.ops.compiling import compilable, compilable_step
 from ssm_megatron.ops.conv.interface import Conv, ConvInputs
 from ssm_megatron.ops.dispatch import Operator
 from ssm_megatron.ops.sequence import Result, on_device, run_on_segments
 from ssm_megatron.parallel.boundaries import Boundaries
-from ssm_megatron.parallel.context import ContextParallel, Placement, locate_tokens
+from ssm_megatron.parallel.context import ContextParallel, Placement
 from ssm_megatron.parallel.halo import Halos, Heads
 
 CAUSAL_CONV = Operator("causal_conv", __package__)
+CONV_UPDATE = Operator("conv_update", __package__, ("torch", "triton"))
 
 _Call = tuple[Conv, bool, Placement, Halos | None, Destination | None]  # the flag is `silu`
 
@@ -46,16 +47,8 @@ def causal_conv(
     x [B,L,C]. weight [C,W], or [G,W] shared by neighbouring channels; its last tap meets the current token.
     bias [C]. activation None, "silu" or "swish". state [S,W-1,C], oldest input first.
     """
-    shapes = Shapes("causal_conv")
-    shapes.check("x", x, "B L C")
-    shapes.check("weight", weight, "G W")
-    shapes.check_divides("G", "C")
-    shapes.check_optional("bias", bias, "C")
-    shapes.check_mask(mask)
-    if activation not in (None, "silu", "swish"):
-        raise shapes.error(f"activation must be None, 'silu' or 'swish', not {activation!r}")
-    placement, halo = locate_tokens(x, cu_seqlens, cp), shapes["W"] - 1
-    shapes.sizes |= {"S": placement.sequences, "W-1": halo}
+    shapes = _checked("causal_conv", x, weight, bias, activation)
+    placement, halo = shapes.locate(x, cu_seqlens, mask, cp), shapes["W-1"]
     shapes.check_optional("state", state, "S W-1 C")
     dx_out = shapes.check_destinations(gradient_out, "x").get("x")
     kernels = CAUSAL_CONV.select(backend, x, weight, bias, state)
@@ -68,6 +61,46 @@ def causal_conv(
         return _Convolution.apply((conv, activation is not None, placement, halos, dx_out), *arguments, state)
 
     return run_on_segments(convolve, {"x": x}, mask, placement, cp, halo * shapes["C"] * x.element_size())
+
+
+@compilable_step
+def conv_update(
+    state: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    positions: Tensor | None = None,
+    slots: Tensor | None = None,
+    backend: str | Backend = "auto",
+) -> Tensor:
+    """`causal_conv` of x [B,L,C] after the inputs in `state` [S,T,C], which then holds the newest T >= W-1.
+
+    `state` is oldest first. With `positions` [B] it is a ring instead: a row's token t goes to (position + t) % T.
+    """
+    shapes = _checked("conv_update", x, weight, bias, activation)
+    shapes.check_row_indices("positions", positions)
+    shapes.check_slots(slots)
+    shapes.check("state", state, "S W-1 C", "S T C")
+    if state.shape[1] < shapes["W-1"]:
+        raise shapes.error(f"the state must hold at least W-1={shapes['W-1']} inputs, not {state.shape[1]}")
+
+    kernels = CONV_UPDATE.select(backend, x, state, weight, bias)
+    with on_device(x.device):
+        return kernels.step(state, ConvInputs(x, weight, bias), activation is not None, positions, slots)
+
+
+def _checked(operator: str, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Shapes:
+    shapes = Shapes(operator)
+    shapes.check("x", x, "B L C")
+    shapes.check("weight", weight, "G W")
+    shapes.check_divides("G", "C")
+    shapes.check_optional("bias", bias, "C")
+    if activation not in (None, "silu", "swish"):
+        raise shapes.error(f"activation must be None, 'silu' or 'swish', not {activation!r}")
+    shapes.sizes["W-1"] = shapes["W"] - 1
+    return shapes
 
 
 class _Convolution(torch.autograd.Function):
@@ -102,12 +135,11 @@ class _Convolution(torch.autograd.Function):
         x, entering = inputs.x, inputs.entering
         with on_device(dy.device):
             if halos:
-                heads, d_heads = halos.heads, None
+                heads, d_halos = halos.heads, None
                 if heads:
-                    d_heads = conv.backward(_of_heads(heads, *inputs), silu, heads.segments, dy[heads.positions], None)[
-                        3
-                    ]
-                d_given = halos.send_back(x, d_heads, d_leaving)
+                    of_heads = _of_heads(heads, *inputs)
+                    *_, d_halos = conv.backward(of_heads, silu, heads.segments, dy[heads.positions], None)
+                d_given = halos.send_back(x, d_halos, d_leaving)
             dx, d_weight, d_bias, d_state = conv.backward(inputs, silu, placement.segments, dy, dx_out)
             if halos:
                 halos.receive_back(dx := dx.to(x.dtype))

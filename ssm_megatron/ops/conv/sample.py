@@ -1,5 +1,4 @@
-from ssm_megatron.ops.conv.operator import causal_conv
-from ssm_megatron.ops.conv.step import conv_update
+from ssm_megatron.ops.conv.operator import causal_conv, conv_update
 from ssm_megatron.ops.samples import Draw, Problem, SequenceProblem
 
 

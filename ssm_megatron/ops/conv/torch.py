@@ -153,15 +153,8 @@ def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx
     return layout.collect(d_stream[:, layout.halo :]), d_taps.T, d_bias, d_entering
 
 
-def step(
-    state: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    silu: bool,
-    positions: Tensor | None,
-    slots: Tensor | None,
-) -> Tensor:
+def step(state: Tensor, inputs: ConvInputs, silu: bool, positions: Tensor | None, slots: Tensor | None) -> Tensor:
+    x, weight, bias, _ = inputs
     length, capacity, halo = x.shape[1], state.shape[1], weight.shape[1] - 1
     old = read_slots(state, slots)
     if positions is None:
@@ -173,8 +166,8 @@ def step(
         new = old.scatter(1, _ring_indices(old, positions, first_kept, length), x[:, first_kept:].to(old.dtype))
 
     dtype = compute_dtype(state, x, weight, bias)
-    inputs, taps = torch.cat([history.to(dtype), x.to(dtype)], 1), by_channel(weight, x.shape[2]).to(dtype)
-    y = (inputs.unfold(1, halo + 1, 1) * taps).sum(-1) if length else inputs[:, :0]
+    stream, taps = torch.cat([history.to(dtype), x.to(dtype)], 1), by_channel(weight, x.shape[2]).to(dtype)
+    y = (stream.unfold(1, halo + 1, 1) * taps).sum(-1) if length else stream[:, :0]
     if bias is not None:
         y += bias
     write_slots(state, slots, old, new)

@@ -14,7 +14,7 @@ from ssm_megatron.ops.dispatch import Operator
 from ssm_megatron.ops.long_conv.torch import Convolve, FftOptions
 from ssm_megatron.ops.sequence import on_device
 from ssm_megatron.parallel.boundaries import Boundaries
-from ssm_megatron.parallel.context import ContextParallel, locate_tokens, without_padding
+from ssm_megatron.parallel.context import ContextParallel, without_padding
 from ssm_megatron.parallel.segments import Span
 from ssm_megatron.parallel.whole_sequence import scatter_sequence, split_channels
 
@@ -44,8 +44,7 @@ def long_conv(
     if isinstance(taps, Tensor):
         shapes.check("taps", taps, "G W")
         shapes.check_divides("G", "C")
-    shapes.check_mask(mask)
-    placement = locate_tokens(x, cu_seqlens, cp)
+    placement = shapes.locate(x, cu_seqlens, mask, cp)
     documents = without_padding(placement, mask, x.device).layout.extents
 
     # Channels that only fill up the last ranks' shares repeat the last real channel's filter.

@@ -1,7 +1,6 @@
 import torch
 
-from ssm_megatron.ops.modal.operator import modal_conv
-from ssm_megatron.ops.modal.step import modal_update
+from ssm_megatron.ops.modal.operator import modal_conv, modal_update
 from ssm_megatron.ops.samples import Draw, Problem, SequenceProblem
 
 

@@ -109,13 +109,7 @@ def forward(inputs: ModalInputs, options: None, segments: Segments, relay: Relay
 
 
 def backward(
-    inputs: ModalInputs,
-    options: None,
-    segments: Segments,
-    relay: Relay,
-    entering: Tensor | None,
-    kept: Gradients,
-    dy: Tensor,
+    inputs: ModalInputs, options: None, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
 ) -> Gradients:
     layout, (states,) = _Layout(inputs, segments), kept
     assert states is not None

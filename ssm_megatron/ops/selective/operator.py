@@ -10,7 +10,7 @@ from ssm_megatron.ops.compiling import compilable, state_dtype
 from ssm_megatron.ops.dispatch import Operator
 from ssm_megatron.ops.sequence import Result, run_on_segments, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
-from ssm_megatron.parallel.context import ContextParallel, Placement, locate_tokens
+from ssm_megatron.parallel.context import ContextParallel, Placement
 from ssm_megatron.parallel.transitions import Rate
 
 SELECTIVE_SCAN = Operator("selective_scan", __package__)
@@ -58,9 +58,7 @@ def selective_scan(
     shapes.check_optional("D", D, "C")
     shapes.check_optional("z", z, "B L C")
     shapes.check_optional("dt_bias", dt_bias, "C")
-    shapes.check_mask(mask)
-    placement = locate_tokens(x, cu_seqlens, cp)
-    shapes.sizes["S"] = placement.sequences
+    placement = shapes.locate(x, cu_seqlens, mask, cp)
     shapes.check_optional("state", state, "S C N")
     inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)
     gradient_out = shapes.check_destinations(gradient_out, "x", "dt", "z")

@@ -145,13 +145,7 @@ def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay:
 
 
 def backward(
-    inputs: ScanInputs,
-    options: ScanOptions,
-    segments: Segments,
-    relay: Relay,
-    entering: Tensor | None,
-    kept: Gradients,
-    dy: Tensor,
+    inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
 ) -> Gradients:
     data, (leg_states,) = _Chunked(inputs, options, segments), kept
     assert leg_states is not None

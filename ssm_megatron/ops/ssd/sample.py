@@ -1,6 +1,5 @@
 from ssm_megatron.ops.samples import Draw, Problem, SequenceProblem, Step
-from ssm_megatron.ops.ssd.operator import ssd
-from ssm_megatron.ops.ssd.step import scan_update
+from ssm_megatron.ops.ssd.operator import scan_update, ssd
 
 
 def problems(draw: Draw, length: int) -> dict[str, Problem]:

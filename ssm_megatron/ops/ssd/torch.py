@@ -115,19 +115,13 @@ def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay:
     data.add_outputs_of_states(y, carry.finish(entering) if carry is not None and chunks.links else entering)
     if data.z is not None:
         y *= F.silu(data.z)
-    return chunks.from_rows(y, inputs.x.dtype), ()
+    return chunks.from_rows(y, inputs.x.dtype), (entering,)
 
 
 def backward(
-    inputs: ScanInputs,
-    options: ScanOptions,
-    segments: Segments,
-    relay: Relay,
-    entering: Tensor | None,
-    kept: Gradients,
-    dy: Tensor,
+    inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
 ) -> Gradients:
-    data = _Chunked(inputs, options, segments)
+    data, (entering,) = _Chunked(inputs, options, segments), kept
     chunks = data.chunks
     d_gated = chunks.rows(dy, data.dtype)
     dy = d_gated if data.z is None else F.silu(data.z).mul_(d_gated)

@@ -78,7 +78,7 @@ class ScanTrial(Trial):
         there, back = _Relay(tensors.get("entering")), _Relay(d_leaving)
         with torch.no_grad():
             y, kept = kernels.forward(*call, there)
-            gradients = kernels.backward(*call, back, there.given, kept, dy)
+            gradients = kernels.backward(*call, back, kept, dy)
         results = {"y": y, "the leaving state": there.summary, "d_entering": back.summary}
         return results | {f"d_{name}": gradient for name, gradient in zip(names, gradients, strict=True)}
 

@@ -79,15 +79,8 @@ def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx
     return dx, sums[:taps].T, None if bias is None else sums[taps], d_entering
 
 
-def step(
-    state: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    silu: bool,
-    positions: Tensor | None,
-    slots: Tensor | None,
-) -> Tensor:
+def step(state: Tensor, inputs: ConvInputs, silu: bool, positions: Tensor | None, slots: Tensor | None) -> Tensor:
+    x, weight, bias, _ = inputs
     (rows, length, channels), y = x.shape, x.new_empty(x.shape)
     sizes = {"C": channels, "PER_FILTER": channels // len(weight), "W": weight.shape[1], "CAPACITY": state.shape[1]}
     constants = tiles.step_tiles(state.shape[1], is_interpreted(x))

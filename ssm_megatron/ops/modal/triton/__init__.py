@@ -103,13 +103,7 @@ def forward(inputs: ModalInputs, options: None, segments: Segments, relay: Relay
 
 
 def backward(
-    inputs: ModalInputs,
-    options: None,
-    segments: Segments,
-    relay: Relay,
-    entering: Tensor | None,
-    kept: Gradients,
-    dy: Tensor,
+    inputs: ModalInputs, options: None, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
 ) -> Gradients:
     launcher, dy = _Launcher(inputs, segments), with_adjacent_channels(dy)
     dx = like(launcher.x, segments)

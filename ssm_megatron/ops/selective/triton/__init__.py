@@ -68,13 +68,7 @@ def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay:
 
 
 def backward(
-    inputs: ScanInputs,
-    options: ScanOptions,
-    segments: Segments,
-    relay: Relay,
-    entering: Tensor | None,
-    kept: Gradients,
-    dy: Tensor,
+    inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
 ) -> Gradients:
     launcher, dy = _Launcher(inputs, options, segments), with_adjacent_channels(dy)
     table, (rows, length, groups, state_size), channels = launcher.table, inputs.B.shape, dy.shape[2]

@@ -147,24 +147,18 @@ def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay:
     launcher = _Launcher(inputs, options, segments, None)
     launcher.by_span(tabulate_decays, *strided(launcher.dt), TILE=launcher.tiles.tokens)
     states, gaps = launcher.summarize(relay, launcher.x, launcher.B, reverse=False)
-    y = like(launcher.x, segments)
-    launcher.walk(y, launcher.reaching(states, gaps, relay.receive()), None, None)
-    return y.view(inputs.x.shape), (launcher.decays, states, gaps)
+    y, entering = like(launcher.x, segments), relay.receive()
+    launcher.walk(y, launcher.reaching(states, gaps, entering), None, None)
+    return y.view(inputs.x.shape), (launcher.decays, states, gaps, entering)
 
 
 def backward(
-    inputs: ScanInputs,
-    options: ScanOptions,
-    segments: Segments,
-    relay: Relay,
-    entering: Tensor | None,
-    kept: Gradients,
-    dy: Tensor,
+    inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
 ) -> Gradients:
     launcher = _Launcher(inputs, options, segments, kept[0])
     x, B, C, dy = launcher.x, launcher.B, launcher.C, with_adjacent_channels(dy)
     spans, span, (heads, head_dim) = launcher.spans.chunks, launcher.tiles.span, inputs.x.shape[2:]
-    reaching, dz = launcher.reaching(kept[1], kept[2], entering), None
+    reaching, dz = launcher.reaching(*kept[1:]), None
     if launcher.z is not None:
         dz, gated, dy = launcher.gradient("z"), dy, like(dy, segments)
         launcher.walk(dz, reaching, gated, dy)
