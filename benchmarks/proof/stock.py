@@ -18,7 +18,7 @@ from benchmarks.figures import Figure
 from benchmarks.gpu.device import DTYPE, Device
 from ssm_megatron.mixers import Mamba2Config
 from ssm_megatron.ops.conv.interface import ConvInputs
-from ssm_megatron.ops.conv.triton import sliding
+from ssm_megatron.ops.conv.triton import sliding_backward, sliding_forward
 from ssm_megatron.parallel.context import locate_tokens
 
 _SCAN, _NORM = "mamba_ssm.ops.triton.ssd_combined", "mamba_ssm.ops.triton.layernorm_gated"
@@ -26,12 +26,12 @@ CHUNK = 256  # mamba-ssm's default, which is faster than Megatron's 128
 
 
 def _conv_forward(x: Tensor, weight: Tensor, bias: Tensor, *unused: Any) -> Tensor:
-    return sliding.forward(ConvInputs(x.mT, weight, bias, None), True, locate_tokens(x.mT, None, None).segments).mT
+    return sliding_forward(ConvInputs(x.mT, weight, bias, None), True, locate_tokens(x.mT, None, None).segments).mT
 
 
 def _conv_backward(x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     dx, segments = rest[3], locate_tokens(x.mT, None, None).segments
-    return dx, *sliding.backward(ConvInputs(x.mT, weight, bias, None), True, segments, dy.mT, lambda _: dx.mT)[1:]
+    return dx, *sliding_backward(ConvInputs(x.mT, weight, bias, None), True, segments, dy.mT, lambda _: dx.mT)[1:]
 
 
 @functools.cache

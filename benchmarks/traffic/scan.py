@@ -78,7 +78,7 @@ def run(record: Record) -> None:
     quicken()
     length, heads, their_chunks = (64, 2, [64]) if record.toy else (512, 16, [128, 256, 512])
     peer = {size: count(partial(_theirs, size), length, heads) for size in their_chunks}
-    with patch.object(tiles, "ssd_teams", lambda spans, members: 1):  # as for a long sequence
+    with patch.object(tiles, "ssd_splits", lambda spans, members: 1):  # as for a long sequence
         short = count(ours, length, heads)
     for size, theirs in peer.items():
         check_agreement(f"SSD beside chunk {size}", short.results, theirs.results, torch.bfloat16)
@@ -86,7 +86,7 @@ def run(record: Record) -> None:
 
     # A short sequence is one chunk, which flatters it. Several chunks cost the same for each token at any length.
     for size in (128,) if record.toy else (1024, 512):
-        with patch.object(tiles, "ssd_teams", lambda spans, members: 1):
+        with patch.object(tiles, "ssd_splits", lambda spans, members: 1):
             _bytes(record, f"chunks of {size}", count(partial(ours, size), 2 * size, heads), peer)
     with without_running():
         _at_full_size(record)

@@ -21,7 +21,7 @@ negative slot is padding: it gives zero and changes nothing. A step reads no val
 capture it. It is not differentiable.
 """
 
-from ssm_megatron.ops.backends import Backend, BackendError, NpuOptions, choices
+from ssm_megatron.ops.backends import Backend, BackendError, NpuOptions
 from ssm_megatron.ops.conv.operator import causal_conv, conv_update
 from ssm_megatron.ops.dispatch import set_npu_options
 from ssm_megatron.ops.long_conv.operator import long_conv
@@ -30,9 +30,6 @@ from ssm_megatron.ops.norm.operator import gated_rms_norm
 from ssm_megatron.ops.selective.operator import selective_scan
 from ssm_megatron.ops.ssd.operator import scan_update, ssd
 from ssm_megatron.ops.swiglu.operator import swiglu
-from ssm_megatron.parallel.board import JobBoard
-
-choices.board = JobBoard()
 
 __all__ = [
     "Backend",

@@ -6,14 +6,15 @@ That takes no collective, so ranks may meet a class of shape at different times,
 import torch.distributed as dist
 
 
-class JobBoard:
-    def read(self, name: str) -> str | None:
-        store = _store()
-        return store.get(name).decode() if store is not None and store.check([name]) else None
+def read(name: str) -> str | None:
+    store = _store()
+    return store.get(name).decode() if store is not None and store.check([name]) else None
 
-    def post(self, name: str, text: str) -> str:
-        store = _store()
-        return text if store is None else store.compare_set(name, "", text).decode()
+
+def post(name: str, text: str) -> str:
+    """Returns the first text that any rank posted under `name`."""
+    store = _store()
+    return text if store is None else store.compare_set(name, "", text).decode()
 
 
 def _store() -> dist.Store | None:

@@ -34,7 +34,7 @@ def test_the_meter_on_known_work():
 
 
 def test_bytes_with_short_chunks(monkeypatch):
-    monkeypatch.setattr(tiles, "ssd_teams", lambda spans, members: 1)  # as for a long sequence
+    monkeypatch.setattr(tiles, "ssd_splits", lambda spans, members: 1)  # as for a long sequence
     counted = scan.count(partial(scan.ours, 512), 1024)
     assert 2 < counted.ratio("forward") <= 2.5
     assert 4 < counted.ratio("backward") <= 5  # a state for each span, and its gradient, pass through memory

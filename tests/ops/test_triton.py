@@ -39,9 +39,9 @@ def test_every_ssd_tile(target, tile, ragged):
 
 
 @triton_targets
-@pytest.mark.parametrize("teams", [1, 2, 3])
-def test_teams_of_any_size_sum_a_groups_gradients(target, teams, monkeypatch):
-    monkeypatch.setattr(tiles, "ssd_teams", lambda spans, members: teams)
+@pytest.mark.parametrize("splits", [1, 2, 3])
+def test_splits_of_any_size_sum_a_groups_gradients(target, splits, monkeypatch):
+    monkeypatch.setattr(tiles, "ssd_splits", lambda spans, members: splits)
     ssd_problem(2, 9, H=6, G=2, extras=False).check(target)
 
 

@@ -12,12 +12,12 @@ from ssm_megatron import ops
 from ssm_megatron.errors import SettingsError
 from ssm_megatron.ops.backends import BackendError, choices
 from ssm_megatron.ops.backends.triton import trials, tuning
-from ssm_megatron.ops.conv.triton.trial import ConvTrial
-from ssm_megatron.ops.modal.triton.trial import ModalTrial
+from ssm_megatron.ops.conv.triton.tiles import ConvTrial
+from ssm_megatron.ops.modal.triton.tiles import ModalTrial
 from ssm_megatron.ops.norm import triton as norm
 from ssm_megatron.ops.norm.triton import tiles
-from ssm_megatron.ops.selective.triton.trial import SelectiveTrial
-from ssm_megatron.ops.ssd.triton.trial import SsdTrial
+from ssm_megatron.ops.selective.triton.tiles import SelectiveTrial
+from ssm_megatron.ops.ssd.triton.tiles import SsdTrial
 from support.problems import conv_problem, modal_problem, norm_problem, selective_problem, ssd_problem
 from support.targets import needs_interpreter, triton_targets
 

@@ -1,4 +1,4 @@
-"""What several operators' kernels share, and the value that names a backend. No backend talks to other ranks."""
+"""What several operators' kernels share, and the value that names a backend. No kernel talks to other ranks."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ssm_megatron.errors import SettingsError
 
@@ -43,15 +43,6 @@ class Record:
         return f"{self.shape}: {'; '.join(describe(*part) for part in self.choice.items())}"
 
 
-class Board(Protocol):
-    """Where a job's ranks leave their choices for each other. Neither call waits for another rank."""
-
-    def read(self, name: str) -> str | None: ...
-
-    def post(self, name: str, text: str) -> str:
-        """Returns the first text that any rank posted under `name`."""
-
-
 @dataclass
 class Policy:
     """How this process chooses. It must not change between a call's forward and its backward."""
@@ -64,7 +55,6 @@ class Policy:
 
 
 _policy: Policy | None = None
-board: Board | None = None  # `ops` sets it, since a backend knows of no ranks
 
 
 def policy() -> Policy:
@@ -142,7 +132,7 @@ def every_cached() -> list[Record]:
 
 
 def write_cached(record: Record) -> None:
-    """A file to a record, renamed into place, so writers need no lock."""
+    """A file to a record, renamed once it is whole, so writers need no lock."""
     path = cache_folder() / f"{record.name}.json"
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:

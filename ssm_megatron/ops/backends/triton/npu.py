@@ -8,7 +8,7 @@ def block(size: int) -> int:
     return max(16, power_of_2(size))
 
 
-def state_tiles(state_size: int, channels: int) -> dict[str, int]:
+def state_tiles(state_size: int, channels: int, parts: int, interpreted: bool) -> dict[str, int]:
     """The whole state of at least 16 channels, in about 1,024 values."""
     state = block(state_size)
     return {"BLOCK_C": min(block(channels), block(1024 // state)), "BLOCK_N": state}

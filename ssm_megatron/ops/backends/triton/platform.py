@@ -56,7 +56,7 @@ def declines(request: Request, folder: str) -> str | None:
 
 
 def per_compiler(function: Function) -> Function:
-    """For an operator's tiles.py. Under triton-ascend, the function of the same name in npu.py is called instead."""
+    """For a tiles.py. Under triton-ascend, the function of the same name in the npu.py beside it is called instead."""
     package, name = function.__module__.rpartition(".")[0], function.__name__
     return cast(Function, lambda *arguments: getattr(_ascend_tiles(package), name)(*arguments)) if ASCEND else function
 

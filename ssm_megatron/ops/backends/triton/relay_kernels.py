@@ -19,7 +19,7 @@ def turned(angle, steps):
 # fmt: off
 @triton.jit
 def carry_states(
-    added, rates, total_step, table, first, incoming, reaching, outgoing, segment_elapsed,
+    added, rates, total_step, table, first, incoming, reaching, outgoing, segment_step,
     N: tl.constexpr, PARTS: tl.constexpr, C: tl.constexpr, REVERSE: tl.constexpr, BLOCK: tl.constexpr, first_program,
 ):
     # fmt: on
@@ -67,4 +67,4 @@ def carry_states(
         if PARTS == 2:
             tl.store(outgoing + segment * size + C + offsets, state_i, inside)
         if n == 0:
-            tl.store(segment_elapsed + segment * C + c, total, inside)
+            tl.store(segment_step + segment * C + c, total, inside)

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 
 from ssm_megatron import platforms
-from ssm_megatron.ops.backends.triton.platform import INTERPRETED, product_precision
+from ssm_megatron.ops.backends.triton.platform import INTERPRETED, per_compiler, product_precision
 from ssm_megatron.parallel.segments import Segments
 
 _DOT_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
@@ -40,6 +40,7 @@ def chunk_size(segments: Segments, programs_per_chunk: int, shortest: int, longe
     return size
 
 
+@per_compiler
 def state_tiles(state_size: int, channels: int, parts: int, interpreted: bool) -> dict[str, int]:
     """For a decode step. No two warps may hold one element of the state, or one could read the other's result."""
     state = power_of_2(state_size)

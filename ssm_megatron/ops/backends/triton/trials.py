@@ -21,7 +21,7 @@ Tensors = Mapping[str, Tensor | None]
 
 
 class Trial:
-    """One problem. An operator subclasses this in its triton/trial.py."""
+    """One problem. An operator subclasses this in its triton/tiles.py."""
 
     operator: ClassVar[str]
     tokens: ClassVar[tuple[str, ...]] = ("x",)  # the tensors that start with the rows and the length
@@ -55,7 +55,7 @@ class Trial:
         raise NotImplementedError
 
     def solve(self, backend: str, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
-        kernels = importlib.import_module(type(self).__module__.removesuffix("triton.trial") + backend)
+        kernels = importlib.import_module(type(self).__module__.removesuffix("triton.tiles") + backend)
         tensors = {key: tensor.to(dtype or tensor.dtype).detach() for key, tensor in self.tensors.items()}
         results = self.run(kernels, tensors, tensors.pop("dy"), tensors.pop("d_leaving", None))
         return {key: result.detach() for key, result in results.items() if result is not None}

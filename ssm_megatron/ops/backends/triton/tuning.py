@@ -41,6 +41,7 @@ from ssm_megatron.ops.backends.choices import VARIABLE, Candidate, Choice, Key, 
 from ssm_megatron.ops.backends.triton import trials
 from ssm_megatron.ops.backends.triton.platform import INTERPRETED
 from ssm_megatron.ops.backends.triton.trials import Shape, Tensors, Trial
+from ssm_megatron.parallel import board
 
 Table = Mapping[str, Sequence[Candidate]]
 Timer = Callable[[Callable[[], object]], float]
@@ -110,8 +111,8 @@ def _decide(policy: Policy, table: Table, device: torch.device, shape: Shape, ti
         if record is None:
             raise BackendError(f"tuning is pinned to {policy.pinned_to}, which has no choice for {timed} on {setting}")
         return _reported(record)
-    board, name = choices.board, choices.name_of(key if record is None else record.key)
-    if record is None and board is not None and (posted := board.read(name)):
+    name = choices.name_of(key if record is None else record.key)
+    if record is None and (posted := board.read(name)):
         return _reported(choices.loads(posted)[0])
     record = record or usable(choices.read_cached(key))
     if record is None and is_capturing():
@@ -120,7 +121,7 @@ def _decide(policy: Policy, table: Table, device: torch.device, shape: Shape, ti
     elif record is None:
         is_timed = not repeatable and shape.channels >= FEWEST_TIMED_CHANNELS
         record = _searched(_Search(table, device, shape), key, timer if is_timed else None)
-    return _reported(record if board is None else choices.loads(board.post(name, choices.dumps([record])))[0])
+    return _reported(choices.loads(board.post(name, choices.dumps([record])))[0])
 
 
 def _searched(search: "_Search", key: Key, timer: Timer | None) -> Record:

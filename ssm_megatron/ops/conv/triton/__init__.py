@@ -1,6 +1,6 @@
 """Launches the causal convolution."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,12 +18,12 @@ from ssm_megatron.ops.backends.triton.tables import (
     with_strides,
 )
 from ssm_megatron.ops.backends.triton.tiles import cdiv, chunk_size, is_interpreted
-from ssm_megatron.ops.backends.triton.tuning import choose
+from ssm_megatron.ops.backends.triton.tuning import Table
 from ssm_megatron.ops.conv.interface import Conv, ConvInputs
-from ssm_megatron.ops.conv.triton import sliding, tiles, wide
+from ssm_megatron.ops.conv.triton import tiles, wide
+from ssm_megatron.ops.conv.triton.sliding_kernels import slide_backward, slide_forward
 from ssm_megatron.ops.conv.triton.step_kernels import conv_step
 from ssm_megatron.ops.conv.triton.tiled_kernels import conv_backward, conv_forward
-from ssm_megatron.ops.conv.triton.trial import ConvTrial
 from ssm_megatron.parallel.segments import Segments
 
 
@@ -32,49 +32,82 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Conv, T
     if tiles.is_wide_conv(taps, channels // len(weight)):
         conv = Conv(wide.forward, wide.backward)
     elif tiles.is_sliding_conv(taps):
-        conv, weight = Conv(sliding.forward, sliding.backward), by_channel(weight, channels)
+        conv, weight = Conv(sliding_forward, sliding_backward), by_channel(weight, channels)
     else:
-        conv, weight = Conv(_forward, _backward), by_channel(weight, channels)
+        conv, weight = Conv(_tiled_forward, _tiled_backward), by_channel(weight, channels)
     return conv, with_adjacent_channels(x), weight.contiguous(), contiguous(bias)
 
 
-def _plan(
-    inputs: ConvInputs, silu: bool, segments: Segments, part: str, lead: int = 0
-) -> tuple[int, int, dict[str, Any]]:
-    """The numbers of programs and of chunks, and the last arguments."""
-    x, weight, bias, _ = inputs
-    (channels, taps), tensors = weight.shape, {"x": x, "weight": weight, "bias": bias}
-    constants = choose(ConvTrial, tiles.conv_candidates(taps, is_interpreted(x)), tensors, silu=silu)[part]
-    blocks = cdiv(channels, constants["BLOCK_C"])
+class _Plan(NamedTuple):
+    """For the kernels that give each channel a filter of its own: the sliding ones and the tiled ones."""
+
+    chunks: int
+    blocks: int  # of channels
+    last_arguments: dict[str, Any]
+
+    def launch(self, kernel: Any, silu: bool, tokens: Gradients, *arguments: Tensor | None) -> None:
+        grid(kernel, self.chunks * self.blocks)(*strided(*tokens), *arguments, SILU=silu, **self.last_arguments)
+
+
+def _constants(table: Table, inputs: ConvInputs, silu: bool, part: str) -> tuple[int, dict[str, Any]]:
+    """With the number of blocks of channels."""
+    (channels, taps), own = inputs.weight.shape, tiles.chosen(table, inputs, silu)[part]
+    return cdiv(channels, own["BLOCK_C"]), {"C": channels, "W": taps, **own}
+
+
+def _sliding_plan(inputs: ConvInputs, silu: bool, segments: Segments, part: str) -> _Plan:
+    interpreted = is_interpreted(inputs.x)
+    blocks, constants = _constants(tiles.sliding_conv_candidates(interpreted), inputs, silu, part)
+    run = tiles.sliding_conv_run(segments, blocks, interpreted)
+    table = chunk_table(segments, run * constants["RUNS"], 1, inputs.x.device)
+    return _Plan(table.chunks, blocks, {"table": table.entries, "run": run, **constants})
+
+
+def _tiled_plan(inputs: ConvInputs, silu: bool, segments: Segments, part: str, lead: int = 0) -> _Plan:
+    candidates = tiles.conv_candidates(inputs.weight.shape[1], is_interpreted(inputs.x))
+    blocks, constants = _constants(candidates, inputs, silu, part)
     size = chunk_size(segments, max(1, blocks // 8), 64, 512)
-    table = chunk_table(segments, size, constants["TILE"], weight.device, lead)
-    return table.chunks * blocks, table.chunks, {"table": table.entries, "C": channels, "W": taps, **constants}
+    table = chunk_table(segments, size, constants["TILE"], inputs.x.device, lead)
+    return _Plan(table.chunks, blocks, {"table": table.entries, **constants})
 
 
-def _forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
-    x, weight, bias, entering = inputs
-    y = like(x, segments)
-    programs, _, arguments = _plan(inputs, silu, segments, "forward")
-    grid(conv_forward, programs)(*strided(x, y, None), weight, bias, entering, SILU=silu, **arguments)
+def sliding_forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
+    y = like(inputs.x, segments)
+    _sliding_plan(inputs, silu, segments, "forward").launch(slide_forward, silu, (inputs.x, y), *inputs[1:])
     return y
 
 
-def _backward(inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx_out: Destination | None) -> Gradients:
-    x, weight, bias, entering = inputs
-    channels, taps = weight.shape
-    dy, lead = with_adjacent_channels(dy), 0 if entering is None else taps - 1
-    programs, chunks, arguments = _plan(inputs, silu, segments, "backward", lead)
-    if silu and taps > tiles.FUSED_CONV_TAPS:
-        before_activation = like(dy, segments)
-        count, _, plan = _plan(inputs, silu, segments, "forward")
-        grid(conv_forward, count)(*strided(x, before_activation, dy), weight, bias, entering, SILU=True, **plan)
-        dy, silu = before_activation, False
+def sliding_backward(
+    inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx_out: Destination | None
+) -> Gradients:
+    dx, plan = gradient_of(inputs.x, segments, dx_out), _sliding_plan(inputs, silu, segments, "backward")
+    return _gradients(slide_backward, plan, inputs, silu, with_adjacent_channels(dy), dx)
 
-    dx = gradient_of(x, segments, dx_out)
-    d_entering = None if entering is None else torch.empty_like(entering)
-    new = x.new_zeros if arguments["BLOCK_W"] is None else x.new_empty
-    sums = new(chunks, taps + 1, channels, dtype=torch.float32)
-    grid(conv_backward, programs)(*strided(x, dy, dx), weight, bias, entering, d_entering, sums, SILU=silu, **arguments)
+
+def _tiled_forward(inputs: ConvInputs, silu: bool, segments: Segments) -> Tensor:
+    y = like(inputs.x, segments)
+    _tiled_plan(inputs, silu, segments, "forward").launch(conv_forward, silu, (inputs.x, y, None), *inputs[1:])
+    return y
+
+
+def _tiled_backward(
+    inputs: ConvInputs, silu: bool, segments: Segments, dy: Tensor, dx_out: Destination | None
+) -> Gradients:
+    dy, taps = with_adjacent_channels(dy), inputs.weight.shape[1]
+    plan = _tiled_plan(inputs, silu, segments, "backward", 0 if inputs.entering is None else taps - 1)
+    if silu and taps > tiles.FUSED_CONV_TAPS:
+        before_activation, forward = like(dy, segments), _tiled_plan(inputs, silu, segments, "forward")
+        forward.launch(conv_forward, True, (inputs.x, before_activation, dy), *inputs[1:])
+        dy, silu = before_activation, False
+    return _gradients(conv_backward, plan, inputs, silu, dy, gradient_of(inputs.x, segments, dx_out))
+
+
+def _gradients(kernel: Any, plan: _Plan, inputs: ConvInputs, silu: bool, dy: Tensor, dx: Tensor) -> Gradients:
+    x, weight, bias, entering = inputs
+    (channels, taps), d_entering = weight.shape, None if entering is None else torch.empty_like(entering)
+    adds_in_memory = plan.last_arguments.get("BLOCK_W", taps) is None
+    sums = (x.new_zeros if adds_in_memory else x.new_empty)(plan.chunks, taps + 1, channels, dtype=torch.float32)
+    plan.launch(kernel, silu, (x, dy, dx), weight, bias, entering, d_entering, sums)
     sums = sums.sum(0)
     return dx, sums[:taps].T, None if bias is None else sums[taps], d_entering
 

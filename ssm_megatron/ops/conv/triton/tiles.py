@@ -1,12 +1,18 @@
-"""Tile sizes, which follow from shapes and types, and the candidates that the tuner chooses from."""
+"""Tile sizes, which follow from shapes and types; the tuner's candidates, and the problems that it tries them on."""
 
 import functools
+import math
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from ssm_megatron.ops.backends.choices import Choice
 from ssm_megatron.ops.backends.triton.platform import per_compiler
 from ssm_megatron.ops.backends.triton.tiles import chunk_size, power_of_2
-from ssm_megatron.ops.backends.triton.tuning import Table
+from ssm_megatron.ops.backends.triton.trials import Tensors, Trial
+from ssm_megatron.ops.backends.triton.tuning import Table, choose
+from ssm_megatron.ops.conv.interface import ConvInputs
 from ssm_megatron.parallel.segments import Segments
 
 # Up to this width the backward kernel recomputes the activation at each of its W shifts, and so makes one pass.
@@ -70,3 +76,27 @@ def wide_conv_candidates(channels_per_filter: int, dtype: torch.dtype) -> Table:
 @per_compiler
 def step_tiles(capacity: int, interpreted: bool) -> dict[str, int]:
     return {"TILE": min(16, power_of_2(max(2, capacity))), "BLOCK_C": 256 if interpreted else 64, "num_warps": 1}
+
+
+class ConvTrial(Trial):
+    operator = "causal_conv"
+
+    def plausible(self, name: str, values: Tensor) -> Tensor:
+        return values / math.sqrt(values.shape[1]) if name == "weight" else values
+
+    def state(self) -> tuple[tuple[int, ...], torch.dtype]:
+        x = self.tensors["x"]
+        return (self.tensors["weight"].shape[1] - 1, x.shape[2]), x.dtype
+
+    def run(self, kernels: Any, tensors: dict[str, Tensor], dy: Tensor, d_leaving: Tensor | None) -> Tensors:
+        conv, x, weight, bias = kernels.causal_conv(*map(tensors.get, ("x", "weight", "bias")))
+        call = ConvInputs(x, weight, bias, tensors.get("entering")), self.options["silu"], self.segments
+        with torch.no_grad():
+            y, (dx, d_weight, d_bias, d_entering) = conv.forward(*call), conv.backward(*call, dy, None)
+        if len(weight) != len(tensors["weight"]):  # this backend gave each channel a filter of its own
+            d_weight = d_weight.unflatten(0, (len(tensors["weight"]), -1)).sum(1)
+        return {"y": y, "d_x": dx, "d_weight": d_weight, "d_bias": d_bias, "d_entering": d_entering}
+
+
+def chosen(table: Table, inputs: ConvInputs, silu: bool) -> Choice:
+    return choose(ConvTrial, table, inputs._asdict() | {"entering": None}, silu=silu)

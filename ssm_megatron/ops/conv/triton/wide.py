@@ -10,22 +10,18 @@ from ssm_megatron.ops.backends.splitting import Destination
 from ssm_megatron.ops.backends.triton.platform import grid
 from ssm_megatron.ops.backends.triton.tables import chunk_table, gradient_of, like, strided, with_adjacent_channels
 from ssm_megatron.ops.backends.triton.tiles import cdiv, chunk_size, product_type
-from ssm_megatron.ops.backends.triton.tuning import choose
 from ssm_megatron.ops.conv.interface import ConvInputs
 from ssm_megatron.ops.conv.triton import tiles
-from ssm_megatron.ops.conv.triton.trial import ConvTrial
 from ssm_megatron.ops.conv.triton.wide_kernels import tabulate_toeplitz, wide_conv_outputs, wide_conv_products
 from ssm_megatron.parallel.segments import Segments
 
 
 def _plan(inputs: ConvInputs, silu: bool, part: str) -> tuple[int, dict[str, Any]]:
     """The programs of one chunk, and their constants."""
-    x, weight, bias, _ = inputs
-    (groups, taps), channels = weight.shape, x.shape[2]
-    candidates = tiles.wide_conv_candidates(channels // groups, x.dtype)
-    own = choose(ConvTrial, candidates, {"x": x, "weight": weight, "bias": bias}, silu=silu)[part]
+    (groups, taps), channels, dtype = inputs.weight.shape, inputs.x.shape[2], inputs.x.dtype
+    own = tiles.chosen(tiles.wide_conv_candidates(channels // groups, dtype), inputs, silu)[part]
     sizes = {"C": channels, "W": taps, "WIDTH": channels // groups, "SHIFTS": cdiv(taps - 1, own["TILE"]) + 1}
-    return groups * cdiv(channels // groups, own["BLOCK_C"]), sizes | own | product_type(x.dtype)
+    return groups * cdiv(channels // groups, own["BLOCK_C"]), sizes | own | product_type(dtype)
 
 
 def _convolve(

@@ -17,7 +17,7 @@ from ssm_megatron.ops.backends.triton.tables import (
     with_adjacent_channels,
     with_strides,
 )
-from ssm_megatron.ops.backends.triton.tiles import cdiv, chunk_size, is_interpreted, power_of_2
+from ssm_megatron.ops.backends.triton.tiles import cdiv, chunk_size, is_interpreted, power_of_2, state_tiles
 from ssm_megatron.ops.backends.triton.tuning import choose
 from ssm_megatron.ops.modal.modes import ModalInputs
 from ssm_megatron.ops.modal.triton import tiles
@@ -30,7 +30,6 @@ from ssm_megatron.ops.modal.triton.product_kernels import (
     tabulate_powers,
 )
 from ssm_megatron.ops.modal.triton.step_kernels import modal_step
-from ssm_megatron.ops.modal.triton.trial import ModalTrial
 from ssm_megatron.ops.modal.triton.walk_kernels import LOG_POLES, modal_gradients, modal_walk, tabulate_modes
 from ssm_megatron.parallel.segments import Segments
 
@@ -45,7 +44,7 @@ class _Launcher:
         channels, (groups, count, parts) = self.x.shape[2], inputs.log_poles.shape
         self.sizes = channels, count, parts
         candidates = tiles.modal_candidates(count, parts, channels, self.x.dtype, is_interpreted(self.x))
-        self.choice = choose(ModalTrial, candidates, inputs._asdict())
+        self.choice = choose(tiles.ModalTrial, candidates, inputs._asdict())
         size = chunk_size(segments, max(1, channels // 256), 64, _LONGEST_CHUNK)
         self.table = chunk_table(segments, size, 1, self.x.device)
         self.modes = self.floats(3, count, parts, channels)
@@ -115,7 +114,7 @@ def backward(
 def step(state: Tensor, inputs: ModalInputs, slots: Tensor | None) -> Tensor:
     x, log_poles, residues, D = inputs
     (rows, channels), (groups, modes, parts), y = x.shape, log_poles.shape, x.new_empty(x.shape)
-    constants = tiles.step_tiles(modes, channels, parts, is_interpreted(state))
+    constants = state_tiles(modes, channels, parts, is_interpreted(state))
     grid(modal_step, rows * cdiv(channels, constants["BLOCK_C"]))(
         *(*with_strides(state, 4), *with_strides(x, 2), y),
         *(log_poles.contiguous(), residues.contiguous(), contiguous(D), contiguous(slots), len(state)),

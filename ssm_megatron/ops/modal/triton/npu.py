@@ -9,9 +9,5 @@ MAX_STATE_SIZE = 64
 
 
 def modal_candidates(modes: int, parts: int, channels: int, dtype: torch.dtype, interpreted: bool) -> Table:
-    only = {"design": "tokens", "TILE": 1} | state_tiles(modes, channels)
+    only = {"design": "tokens", "TILE": 1} | state_tiles(modes, channels, parts, interpreted)
     return dict.fromkeys(("summaries", "outputs", "gradients"), (only,))
-
-
-def step_tiles(state_size: int, channels: int, parts: int, interpreted: bool) -> dict[str, int]:
-    return state_tiles(state_size, channels)

@@ -1,13 +1,16 @@
-"""Tile sizes, which follow from shapes and types, and the candidates that the tuner chooses from."""
+"""Tile sizes, which follow from shapes and types; the tuner's candidates, and the problems that it tries them on."""
 
 import functools
 
 import torch
+from torch import Tensor
 
 from ssm_megatron.ops.backends.choices import Candidate
 from ssm_megatron.ops.backends.triton.platform import per_compiler
-from ssm_megatron.ops.backends.triton.tiles import power_of_2, state_tiles
+from ssm_megatron.ops.backends.triton.tiles import power_of_2
+from ssm_megatron.ops.backends.triton.trials import ScanTrial
 from ssm_megatron.ops.backends.triton.tuning import Table
+from ssm_megatron.ops.modal.modes import ModalInputs
 
 
 @per_compiler
@@ -38,6 +41,11 @@ def modal_candidates(modes: int, parts: int, channels: int, dtype: torch.dtype, 
     return dict(zip(names, map(in_order, (walks, walks, gradients)), strict=True))
 
 
-@per_compiler
-def step_tiles(state_size: int, channels: int, parts: int, interpreted: bool) -> dict[str, int]:
-    return state_tiles(state_size, channels, parts, interpreted)
+class ModalTrial(ScanTrial):
+    operator, inputs = "modal_conv", ModalInputs
+
+    def plausible(self, name: str, values: Tensor) -> Tensor:
+        return torch.cat([-0.02 * values[..., :1].exp(), values[..., 1:]], -1) if name == "log_poles" else values
+
+    def state(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (self.tensors["x"].shape[2], self.tensors["log_poles"][0].numel()), torch.float32

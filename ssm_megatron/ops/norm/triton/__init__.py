@@ -17,7 +17,6 @@ from ssm_megatron.ops.backends.triton.tuning import choose
 from ssm_megatron.ops.norm.interface import NormOptions
 from ssm_megatron.ops.norm.triton import tiles
 from ssm_megatron.ops.norm.triton.norm_kernels import norm_backward, norm_forward
-from ssm_megatron.ops.norm.triton.trial import NormTrial
 
 _BACKWARD_PROGRAMS = 512
 
@@ -46,7 +45,7 @@ def _strided(*tensors: Tensor | None) -> list[Any]:
 
 def _choice(x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | None, options: NormOptions) -> dict[str, Any]:
     tensors, table = {"x": x, "weight": weight, "z": z, "bias": bias}, tiles.norm_candidates(options.width)
-    return choose(NormTrial, table, tensors, width=options.width, norm_before_gate=options.norm_before_gate)
+    return choose(tiles.NormTrial, table, tensors, width=options.width, norm_before_gate=options.norm_before_gate)
 
 
 def _launch(kernel: Callable[..., Any], inverse_rms: Tensor, options: NormOptions) -> None:

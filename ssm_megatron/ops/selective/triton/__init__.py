@@ -20,7 +20,6 @@ from ssm_megatron.ops.backends.triton.tables import (
 from ssm_megatron.ops.backends.triton.tiles import cdiv, chunk_size, is_interpreted
 from ssm_megatron.ops.backends.triton.tuning import choose
 from ssm_megatron.ops.selective.triton import tiles
-from ssm_megatron.ops.selective.triton.trial import SelectiveTrial
 from ssm_megatron.ops.selective.triton.walk_kernels import KEYS, selective_gradients, selective_walk, tabulate_keys
 from ssm_megatron.parallel.segments import Segments
 
@@ -33,7 +32,7 @@ class _Launcher:
         groups, state_size = inputs.B.shape[2:]
         width = inputs.x.shape[2] // groups
         candidates = tiles.selective_candidates(state_size, width, is_interpreted(self.x))
-        self.choice = choose(SelectiveTrial, candidates, inputs._asdict(), dt_softplus=options.dt_softplus)
+        self.choice = choose(tiles.SelectiveTrial, candidates, inputs._asdict(), dt_softplus=options.dt_softplus)
         self.blocks = {part: groups * cdiv(width, own["BLOCK_C"]) for part, own in self.choice.items()}
         size, tile = chunk_size(segments, max(1, groups * width // 1024), 64, 512), self.choice["walk"]["TILE"]
         self.table = chunk_table(segments, size, tile, self.x.device)

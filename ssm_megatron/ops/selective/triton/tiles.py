@@ -1,4 +1,4 @@
-"""Tile sizes, which follow from shapes and types, and the candidates that the tuner chooses from."""
+"""Tile sizes, which follow from shapes and types; the tuner's candidates, and the problems that it tries them on."""
 
 import functools
 
@@ -7,6 +7,7 @@ import torch
 from ssm_megatron.ops.backends.triton.platform import per_compiler
 from ssm_megatron.ops.backends.triton.tiles import power_of_2
 from ssm_megatron.ops.backends.triton.tuning import Table
+from ssm_megatron.ops.ssd.triton.tiles import SsdTrial
 
 
 @per_compiler
@@ -27,3 +28,7 @@ def selective_candidates(state_size: int, width: int, interpreted: bool) -> Tabl
             launch(warp * warps, stages) | {"num_warps": warps} for warps, stages in ((1, 3), (1, 1), (2, 3))
         ],
     }
+
+
+class SelectiveTrial(SsdTrial):
+    operator = "selective_scan"

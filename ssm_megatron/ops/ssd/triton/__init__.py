@@ -17,7 +17,7 @@ from ssm_megatron.ops.backends.triton.tables import (
     with_adjacent_channels,
     with_strides,
 )
-from ssm_megatron.ops.backends.triton.tiles import cdiv, is_interpreted
+from ssm_megatron.ops.backends.triton.tiles import cdiv, is_interpreted, state_tiles
 from ssm_megatron.ops.backends.triton.tuning import choose
 from ssm_megatron.ops.ssd.triton import tiles
 from ssm_megatron.ops.ssd.triton.decay_kernels import tabulate_decays
@@ -28,7 +28,6 @@ from ssm_megatron.ops.ssd.triton.gradient_kernels import (
 )
 from ssm_megatron.ops.ssd.triton.step_kernels import scan_step
 from ssm_megatron.ops.ssd.triton.summary_kernels import pass_states, replay_states, summarize_chunks
-from ssm_megatron.ops.ssd.triton.trial import SsdTrial
 from ssm_megatron.ops.ssd.triton.walk_kernels import walk_outputs
 from ssm_megatron.parallel.segments import Segments
 
@@ -52,13 +51,13 @@ class _Launcher:
 
         dtype = torch.promote_types(self.x.dtype, torch.promote_types(self.B.dtype, self.C.dtype))
         self.tiles = own = tiles.ssd_tiles(self.state_size, dtype)
-        self.choice = choose(SsdTrial, tiles.ssd_candidates(own), inputs._asdict(), dt_softplus=self.softplus)
+        self.choice = choose(tiles.SsdTrial, tiles.ssd_candidates(own), inputs._asdict(), dt_softplus=self.softplus)
         self.blocks, self.parts = cdiv(self.head_dim, own.head), cdiv(self.state_size, own.key)
         size = options.chunk_size or tiles.ssd_chunk_size(segments, self.heads * self.blocks, own.span)
         size = min(cdiv(size, own.span) * own.span, tiles.LONGEST_CHUNK)
         self.table = chunk_table(segments, size, own.span, self.x.device)
         self.spans = chunk_table(segments, own.span, own.span, self.x.device)
-        self.teams = tiles.ssd_teams(self.spans.chunks * self.groups, self.heads // self.groups * self.blocks)
+        self.splits = tiles.ssd_splits(self.spans.chunks * self.groups, self.heads // self.groups * self.blocks)
         self.decays = self.floats(self.spans.chunks, self.heads, own.rows, own.span) if decays is None else decays
 
     def floats(self, *shape: int) -> Tensor:
@@ -81,9 +80,9 @@ class _Launcher:
             **self.tiles.walking(self.choice[kernel.__name__]),
         )
 
-    def by_team(self, kernel: Any, parts: int, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
-        grid(kernel, self.spans.chunks * self.groups * self.teams * parts)(
-            *(*strided(*tokens), *arguments, self.decays, self.spans.entries, self.teams, self.heads, self.groups),
+    def by_split(self, kernel: Any, parts: int, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
+        grid(kernel, self.spans.chunks * self.groups * self.splits * parts)(
+            *(*strided(*tokens), *arguments, self.decays, self.spans.entries, self.splits, self.heads, self.groups),
             **constants,
             **self.sizes,
             **self.tiles.summing(self.choice[kernel.__name__]),
@@ -116,30 +115,30 @@ class _Launcher:
         self.by_chunk(summarize_chunks, (values, keys), states, total_step, int(whole), REVERSE=reverse)
 
         summary = self.floats(count, *states.shape[1:]) if whole else None
-        summary_elapsed = self.floats(count, self.heads, 1, 1) if whole else None
+        segment_step = self.floats(count, self.heads, 1, 1) if whole else None
         size = self.head_dim * self.state_size
         grid(pass_states, count * self.heads * cdiv(size, _PASS_BLOCK))(
-            *(states, total_step, gaps, self.A, self.table.first, summary, summary_elapsed),
+            *(states, total_step, gaps, self.A, self.table.first, summary, segment_step),
             *(self.heads, size, reverse, _PASS_BLOCK),
         )
         if summary is not None:
-            relay.send(summary, None if reverse else summary_elapsed)
+            relay.send(summary, None if reverse else segment_step)
         return (states, gaps) if chunks > count else (None, None)
 
     def key_gradient(
         self, values: Tensor, keys: Tensor, others: Tensor, span_states: Tensor, d_scores: Tensor, readers: bool
     ) -> tuple[Tensor, Tensor]:
         """That of `keys`, and the sums of the paths that leave each span, or for `readers` enter it."""
-        gradient = by_team = self.gradient("C" if readers else "B")
-        if self.teams > 1:
+        gradient = by_split = self.gradient("C" if readers else "B")
+        if self.splits > 1:
             new = keys.new_zeros if self.segments.has_gaps else keys.new_empty
-            by_team = new(*keys.shape[:2], self.groups * self.teams * self.state_size)
+            by_split = new(*keys.shape[:2], self.groups * self.splits * self.state_size)
         paths = self.floats(self.spans.chunks, self.heads * self.blocks, self.parts, self.tiles.span)
-        tokens = (values, keys, others, by_team)
-        self.by_team(sum_key_gradients, self.parts, tokens, span_states, d_scores, paths, READERS=readers)
+        tokens = (values, keys, others, by_split)
+        self.by_split(sum_key_gradients, self.parts, tokens, span_states, d_scores, paths, READERS=readers)
         gradient = gradient.unflatten(2, (self.groups, self.state_size))
-        if self.teams > 1:
-            torch.sum(by_team.unflatten(2, (self.groups, self.teams, self.state_size)), 3, out=gradient)
+        if self.splits > 1:
+            torch.sum(by_split.unflatten(2, (self.groups, self.splits, self.state_size)), 3, out=gradient)
         return gradient, paths
 
 
@@ -165,11 +164,11 @@ def backward(
     d_reaching = launcher.summarize(relay, dy, C, reverse=True)
 
     # These need no state, so the exchange runs beside them.
-    d_scores = x.new_empty(spans * launcher.groups * launcher.teams, span, span, dtype=launcher.tiles.dtype)
+    d_scores = x.new_empty(spans * launcher.groups * launcher.splits, span, span, dtype=launcher.tiles.dtype)
     within = launcher.floats(spans, heads * launcher.blocks, 3, span)
     per_channel = inputs.D is not None and inputs.D.dim() == 2
     dD = None if inputs.D is None else launcher.floats(spans * 2, heads, head_dim if per_channel else launcher.blocks)
-    launcher.by_team(sum_score_gradients, 3, (x, dy, B, C), d_scores, within, dD, PER_CHANNEL=per_channel)
+    launcher.by_split(sum_score_gradients, 3, (x, dy, B, C), d_scores, within, dD, PER_CHANNEL=per_channel)
     if dD is not None:
         dD = dD.sum(0 if per_channel else (0, 2))
 
@@ -199,7 +198,7 @@ def backward(
 
 def step(state: Tensor, inputs: ScanInputs, options: ScanOptions, slots: Tensor | None) -> Tensor:
     (rows, heads, head_dim), y = inputs.x.shape, inputs.x.new_empty(inputs.x.shape)
-    constants, A = tiles.step_tiles(state.shape[3], head_dim, is_interpreted(state)), inputs.A
+    constants, A = state_tiles(state.shape[3], head_dim, 1, is_interpreted(state)), inputs.A
     tensors = [(state, 4), *((t, 3) for t in (inputs.x, inputs.z, inputs.dt, inputs.B, inputs.C, A))]
     grid(scan_step, rows * heads * cdiv(head_dim, constants["BLOCK_C"]))(
         *(item for pair in (*tensors, (inputs.D, 2), (inputs.dt_bias, 2)) for item in with_strides(*pair)),

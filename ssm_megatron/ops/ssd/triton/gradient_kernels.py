@@ -1,7 +1,7 @@
 """The gradients of B, C and the steps of Mamba-2's scan. Conventions are those of `ssd_kernels`.
 
-A program takes one span and a team of a group's heads, and sums over them in registers. So C.B is made once for all
-of them, and nothing is added atomically. A head wider than BLOCK_P is several members of the team.
+A program takes one span and one split of a group's heads, and sums over them in registers. So C.B is made once for all
+of them, and nothing is added atomically. A head wider than BLOCK_P is several members of its group.
 
 A token's log decay scales every path from a writer before it to a reader at or after it. Such paths lie within its
 span, start there, end there, or pass the whole span. Each kind is added up directly, so nothing cancels.
@@ -38,23 +38,23 @@ from ssm_megatron.ops.ssd.triton.walk_kernels import state_tile
 
 
 @helper
-def _team(team, teams, G, MEMBERS: tl.constexpr):
-    """Span and group, and the first and last member, of the MEMBERS in a group that `teams` programs share."""
-    group, own = team // teams % G, team % teams
-    first, last = group * MEMBERS + own * MEMBERS // teams, group * MEMBERS + (own + 1) * MEMBERS // teams
-    return (team // (teams * G)).to(tl.int64), group, first, last
+def _split(split, splits, G, MEMBERS: tl.constexpr):
+    """Span and group, and the first and last member, of the MEMBERS in a group that `splits` programs share."""
+    group, own = split // splits % G, split % splits
+    first, last = group * MEMBERS + own * MEMBERS // splits, group * MEMBERS + (own + 1) * MEMBERS // splits
+    return (split // (splits * G)).to(tl.int64), group, first, last
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["teams"])
+@triton.jit(do_not_specialize=["splits"])
 def sum_score_gradients(
     x, x_row, x_token, dy, dy_row, dy_token, B, B_row, B_token, C, C_row, C_token, d_scores, within, dD,
-    decays, spans, teams, H: tl.constexpr, G: tl.constexpr, PER_CHANNEL: tl.constexpr,
+    decays, spans, splits, H: tl.constexpr, G: tl.constexpr, PER_CHANNEL: tl.constexpr,
     P: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, BLOCK_P: tl.constexpr,
     BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
 ):
     # fmt: on
-    """`d_scores` [teams,SPAN,SPAN] takes the gradient of B[j].C[i]. A program takes one quarter that is not zero.
+    """`d_scores` [splits,SPAN,SPAN] takes the gradient of B[j].C[i]. A program takes one quarter that is not zero.
 
     `within` [spans,members,3,SPAN] takes sums over the span's own paths. For those that stay in one half, the first row
     has the paths that start at each token, before its step scales them, and the second those that cross it. For those
@@ -63,8 +63,8 @@ def sum_score_gradients(
     """
     blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
     HALF: tl.constexpr = SPAN // 2
-    team, quarter = program_index(first_program) // 3, program_index(first_program) % 3
-    span, group, first_member, last_member = _team(team, teams, G, H // G * blocks)
+    split, quarter = program_index(first_program) // 3, program_index(first_program) % 3
+    span, group, first_member, last_member = _split(split, splits, G, H // G * blocks)
     row, start, end, _ = chunk_bounds(spans, span)
     writers, readers = quarter // 2 * HALF, (quarter + 1) // 2 * HALF
     index, lanes = tl.arange(0, HALF), tl.arange(0, BLOCK_P)
@@ -106,33 +106,33 @@ def sum_score_gradients(
                 else:
                     own = tl.sum(tl.sum(tl.where(index[:, None] == index[None, :], pairs, 0.0), 1), 0)
                     tl.store(dD + (span * 2 + quarter // 2) * (H * blocks) + member, own)
-    tl.store(d_scores + team.to(tl.int64) * (SPAN * SPAN) + (j * SPAN + i), rounded(total, DTYPE))
+    tl.store(d_scores + split.to(tl.int64) * (SPAN * SPAN) + (j * SPAN + i), rounded(total, DTYPE))
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["teams"])
+@triton.jit(do_not_specialize=["splits"])
 def sum_key_gradients(
     x, x_row, x_token, B, B_row, B_token, C, C_row, C_token, dB, dB_row, dB_token, span_states, d_scores, beyond,
-    decays, spans, teams, H: tl.constexpr, G: tl.constexpr, READERS: tl.constexpr,
+    decays, spans, splits, H: tl.constexpr, G: tl.constexpr, READERS: tl.constexpr,
     P: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, BLOCK_P: tl.constexpr,
     BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
 ):
     # fmt: on
-    """A team's dB, from the gradients in `span_states`. For READERS it makes dC, from dy and the states themselves.
+    """A split's dB, from the gradients in `span_states`. For READERS it makes dC, from dy and the states themselves.
 
     `beyond` [spans,members,blocks of N,SPAN] takes the sum of the paths from each token to later spans, before its
     step scales them, or for READERS of those from earlier spans.
     """
     blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
     parts: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    team, part = program_index(first_program) // parts, program_index(first_program) % parts
-    span, group, first_member, last_member = _team(team, teams, G, H // G * blocks)
+    split, part = program_index(first_program) // parts, program_index(first_program) % parts
+    span, group, first_member, last_member = _split(split, splits, G, H // G * blocks)
     row, start, end, _ = chunk_bounds(spans, span)
     index, n = tl.arange(0, SPAN), part * BLOCK_N + tl.arange(0, BLOCK_N)
     valid = index < end - start
     in_state = tile_mask(valid, n, N)
 
-    d_scores_tile = tl.load(d_scores + team.to(tl.int64) * (SPAN * SPAN) + (index[:, None] * SPAN + index[None, :]))
+    d_scores_tile = tl.load(d_scores + split.to(tl.int64) * (SPAN * SPAN) + (index[:, None] * SPAN + index[None, :]))
     if READERS:
         d_scores_tile = tl.where(index[:, None] >= index[None, :], tl.trans(d_scores_tile), 0.0)
     else:
@@ -151,7 +151,7 @@ def sum_key_gradients(
         total += through_state * weights[:, None]
         paths = tl.sum(through_state * B_tile.to(tl.float32), 1) * decay
         tl.store(beyond + ((span * H * blocks + member) * parts + part) * SPAN + index, paths)
-    store_tile(dB + row * dB_row + (group * teams + team % teams) * N, start, dB_token, index, n, in_state, total)
+    store_tile(dB + row * dB_row + (group * splits + split % splits) * N, start, dB_token, index, n, in_state, total)
 
 
 @helper

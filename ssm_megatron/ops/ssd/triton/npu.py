@@ -2,7 +2,7 @@
 
 import torch
 
-from ssm_megatron.ops.backends.triton.npu import block, state_tiles
+from ssm_megatron.ops.backends.triton.npu import block
 from ssm_megatron.ops.ssd.triton.tiles import SsdTiles
 
 MAX_STATE_SIZE = 128
@@ -12,7 +12,3 @@ def ssd_tiles(state_size: int, dtype: torch.dtype) -> SsdTiles:
     state = block(state_size)
     tokens, head = (32, 32) if state <= 32 else (16, 32 if state == 64 else 16)
     return SsdTiles(32, tokens, head, state, min(64, state), dtype)
-
-
-def step_tiles(state_size: int, channels: int, interpreted: bool) -> dict[str, int]:
-    return state_tiles(state_size, channels)

@@ -101,7 +101,7 @@ def replay_states(
 # fmt: off
 @triton.jit
 def pass_states(
-    states, total_step, gaps, A, first, segment_states, segment_elapsed, H,
+    states, total_step, gaps, A, first, segment_states, segment_step, H,
     SIZE: tl.constexpr, REVERSE: tl.constexpr, BLOCK: tl.constexpr, first_program,
 ):
     # fmt: on
@@ -125,4 +125,4 @@ def pass_states(
 
     if segment_states is not None:
         tl.store(segment_states + (segment * H + head) * SIZE + offsets, state, mask=offsets < SIZE)
-        tl.store(segment_elapsed + segment * H + head, gap, mask=block == 0)
+        tl.store(segment_step + segment * H + head, gap, mask=block == 0)

@@ -1,13 +1,16 @@
-"""Tile sizes, which follow from shapes and types, and the candidates that the tuner chooses from."""
+"""Tile sizes, which follow from shapes and types; the tuner's candidates, and the problems that it tries them on."""
 
 import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from ssm_megatron.ops.backends.interface import ScanInputs, ScanOptions
 from ssm_megatron.ops.backends.triton.platform import per_compiler
-from ssm_megatron.ops.backends.triton.tiles import cdiv, power_of_2, product_type, state_tiles
+from ssm_megatron.ops.backends.triton.tiles import cdiv, power_of_2, product_type
+from ssm_megatron.ops.backends.triton.trials import ScanTrial
 from ssm_megatron.ops.backends.triton.tuning import Table
 from ssm_megatron.parallel.segments import Segments
 
@@ -71,7 +74,7 @@ def ssd_tiles(state_size: int, dtype: torch.dtype) -> SsdTiles:
     return SsdTiles(128, 32, 32, state, 128, dtype) if state > 128 else SsdTiles(128, 64, 64, state, state, dtype)
 
 
-def ssd_teams(spans: int, members: int) -> int:
+def ssd_splits(spans: int, members: int) -> int:
     """The programs that share a group's `members` in each of its spans: as few as still fill a GPU."""
     return max(1, min(members // 2, _RESIDENT_WALKS // 2 // spans))
 
@@ -94,6 +97,16 @@ def ssd_chunk_size(segments: Segments, programs_per_chunk: int, span: int) -> in
     return int(sizes[np.argmin(np.minimum(in_waves, unevenly) + _SUMMARY_COST * cuts * sizes * share)])
 
 
-@per_compiler
-def step_tiles(state_size: int, channels: int, interpreted: bool) -> dict[str, int]:
-    return state_tiles(state_size, channels, 1, interpreted)
+class SsdTrial(ScanTrial):
+    operator, inputs, tokens = "ssd", ScanInputs, ("x", "dt", "B", "C", "z")
+
+    def plausible(self, name: str, values: Tensor) -> Tensor:
+        if name in ("dt", "dt_bias"):
+            return values - 2 * (name == "dt") if self.options["dt_softplus"] else 0.1 * values.abs()
+        return -0.1 * (0.7 * values).exp() if name == "A" else values
+
+    def state(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (*self.tensors["x"].shape[2:], self.tensors["B"].shape[-1]), torch.float32
+
+    def scan_options(self) -> ScanOptions:
+        return ScanOptions(self.options["dt_softplus"], None, None)
