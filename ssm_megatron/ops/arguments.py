@@ -18,7 +18,7 @@ class Shapes:
     def __init__(self, operator: str) -> None:
         self.operator = operator
         self.sizes: dict[str, int] = {}
-        self.device: torch.device | None = None
+        self.first: tuple[str, torch.device] | None = None  # the tensor that sets the device
 
     def __getitem__(self, letter: str) -> int:
         return self.sizes[letter]
@@ -34,9 +34,7 @@ class Shapes:
         if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
             found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
             raise self.error(f"{name} must be a floating-point tensor, not {found}")
-        self.device = self.device or tensor.device
-        if tensor.device != self.device:
-            raise self.error(f"{name} is on {tensor.device}, but x is on {self.device}")
+        self._check_device(name, tensor)
         self._match(name, tensor, patterns)
 
     def locate(
@@ -56,8 +54,7 @@ class Shapes:
             return
         if indices.dtype not in (torch.int32, torch.int64) or indices.shape != (self["B"],):
             raise self.error(f"{name} must be int32 or int64 [B={self['B']}], not {indices.dtype} {[*indices.shape]}")
-        if indices.device != self.device:
-            raise self.error(f"{name} is on {indices.device}, but x is on {self.device}")
+        self._check_device(name, indices)
 
     def check_slots(self, slots: Tensor | None) -> None:
         self.check_row_indices("slots", slots)
@@ -73,6 +70,11 @@ class Shapes:
     def check_divides(self, part: str, whole: str) -> None:
         if self[whole] % self[part]:
             raise self.error(f"{part}={self[part]} must divide {whole}={self[whole]}")
+
+    def _check_device(self, name: str, tensor: Tensor) -> None:
+        first, device = self.first = self.first or (name, tensor.device)
+        if tensor.device != device:
+            raise self.error(f"{name} is on {tensor.device}, but {first} is on {device}")
 
     def _match(self, name: str, tensor: Tensor, patterns: tuple[str, ...]) -> None:
         shape, sizes = tensor.shape, self.sizes

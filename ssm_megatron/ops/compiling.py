@@ -8,7 +8,7 @@ tensors are offloaded, it runs forward again.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -20,6 +20,7 @@ from ssm_megatron.ops.backends import Backend
 from ssm_megatron.ops.tape import Tape, as_in_eager
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
+Hook = Callable[..., Tensor]
 
 _TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -33,16 +34,17 @@ _TYPES: dict[Any, str] = {
     int | None: "SymInt?",
     tuple[float, float] | None: "float[]?",
 }
-_TYPES_BY_NAME = {"cu_seqlens": "Tensor?", "taps": "Tensor"}
-_OBJECTS = ("cp", "tp_group", "convolve", "gradient_out")  # which no custom op can take
 
 _tapes: WeakKeyDictionary[torch.UntypedStorage, Tape] = WeakKeyDictionary()
 
 
-def _schema(operator: Callable[..., Any]) -> dict[str, str]:
-    parameters = inspect.signature(operator).parameters
-    names = [name for name in parameters if name not in _OBJECTS]
-    return {name: _TYPES_BY_NAME.get(name) or _TYPES[parameters[name].annotation] for name in names}
+def _schema(operator: Callable[..., Any], tensors: Container[str] = ()) -> dict[str, str]:
+    """Without the optional objects, which no custom op can take. `tensors` become such before the call."""
+    return {
+        name: "Tensor?" if name in tensors else _TYPES[each.annotation]
+        for name, each in inspect.signature(operator).parameters.items()
+        if name in tensors or each.annotation in _TYPES or each.default is not None
+    }
 
 
 def _listed(schema: dict[str, str]) -> str:
@@ -61,9 +63,9 @@ def _named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
     return arguments | {"backend": Backend.from_text(arguments["backend"])}
 
 
-def _diverted(operator: Operator, traced: Callable[[dict[str, Any]], Any]) -> Operator:
-    """`operator`, but the compiler traces `traced`, which gets all the arguments by name."""
-    parameters = inspect.signature(operator).parameters.values()
+def _diverted(operator: Operator, traced: Callable[[dict[str, Any]], Any], taken: Sequence[str]) -> Operator:
+    """`operator`, but the compiler traces `traced`, which gets the arguments by name. Its op has those `taken`."""
+    parameters, title = inspect.signature(operator).parameters.values(), operator.__name__
     names = tuple(parameter.name for parameter in parameters)
     positional = tuple(parameter.name for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY)
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
@@ -72,10 +74,13 @@ def _diverted(operator: Operator, traced: Callable[[dict[str, Any]], Any]) -> Op
         if is_dynamo_compiling():
             given = dict(zip(positional, values, strict=False)) | named
             if len(given) == len(values) + len(named) and set(defaults | given) == set(names):  # or else a TypeError
+                if obstacle := _obstacle(given, taken):
+                    torch._dynamo.graph_break(msg=f"{title} cannot be compiled with {obstacle}. Leave out fullgraph")
+                    return torch.compiler.disable(operator)(**given)
                 return traced(defaults | given)
         return operator(*values, **named)
 
-    call.__code__ = call.__code__.replace(co_name=operator.__name__)  # the compiler counts graphs for each code object
+    call.__code__ = call.__code__.replace(co_name=title)  # the compiler counts graphs for each code object
     return cast(Operator, functools.wraps(operator)(call))
 
 
@@ -96,19 +101,24 @@ def compilable_step(operator: Operator) -> Operator:
         with torch.no_grad():
             return step(*_values(names, arguments))
 
-    return _diverted(operator, traced)
+    return _diverted(operator, traced, names)
 
 
-def compilable(empty_state: Callable[..., Tensor] | None = None) -> Callable[[Operator], Operator]:
-    """For an operator that returns y, or (y, leaving state or None).
+def compilable(
+    empty_state: Hook | None = None, like_output: Hook = lambda x, **others: x, **to_tensor: Hook
+) -> Callable[[Operator], Operator]:
+    """For an operator that returns y, or (y, leaving state or None). Each hook gets its arguments by name.
 
-    The latter gives `empty_state`, from the number of sequences and its arguments to a tensor like that state.
+    `empty_state` first gets the number of sequences, and gives a tensor like the leaving state. `like_output` gives one
+    like y. `to_tensor` names the arguments that need not be tensors, each with the hook that makes it one.
     """
-    return lambda operator: _differentiable(operator, empty_state)
+    return lambda operator: _differentiable(operator, empty_state, like_output, to_tensor | {"cu_seqlens": _boundaries})
 
 
-def _differentiable(operator: Operator, empty_state: Callable[..., Tensor] | None) -> Operator:
-    schema, title = _schema(operator), operator.__name__
+def _differentiable(
+    operator: Operator, empty_state: Hook | None, like_output: Hook, to_tensor: dict[str, Hook]
+) -> Operator:
+    schema, title = _schema(operator, to_tensor), operator.__name__
     names, count = tuple(schema), len(schema)
 
     def run(**arguments: Any) -> list[Tensor]:
@@ -124,7 +134,8 @@ def _differentiable(operator: Operator, empty_state: Callable[..., Tensor] | Non
     @define(title, "bool taped")
     def forward(*values: Any) -> list[Tensor]:
         arguments, taped = _named(names, values), values[count]
-        ticket, taken = arguments["x"].new_empty(1, dtype=torch.uint8), _storages(values)
+        like_y, taken = like_output(**arguments), _storages(values)
+        ticket = like_y.new_empty(1, dtype=torch.uint8)
         with torch.no_grad(), as_in_eager():
             if taped:
                 tape = _tapes[ticket.untyped_storage()] = Tape()
@@ -132,15 +143,15 @@ def _differentiable(operator: Operator, empty_state: Callable[..., Tensor] | Non
                 taken |= tape.saving.storages
             else:
                 y, *states = run(**arguments)
-        return [_own(y, _is_length_first(arguments["x"]), taken), *(_own(s, False, taken) for s in states), ticket]
+        return [_own(y, _is_length_first(like_y), taken), *(_own(s, False, taken) for s in states), ticket]
 
     @forward.register_fake
     def _(*values: Any) -> list[Tensor]:
         arguments = _named(names, values)
-        x, cu_seqlens, states = arguments["x"], arguments.get("cu_seqlens"), []
+        y, cu_seqlens, states = like_output(**arguments), arguments.get("cu_seqlens"), []
         if empty_state is not None and arguments["return_state"]:
-            states.append(empty_state(x.shape[0] if cu_seqlens is None else cu_seqlens.numel() - 1, **arguments))
-        return [_empty(x, _is_length_first(x)), *states, x.new_empty(1, dtype=torch.uint8)]
+            states.append(empty_state(y.shape[0] if cu_seqlens is None else cu_seqlens.numel() - 1, **arguments))
+        return [_empty(y, _is_length_first(y)), *states, y.new_empty(1, dtype=torch.uint8)]
 
     @define(f"{title}_backward", "Tensor ticket, Tensor[] d_outputs, str[] wanted")
     def backward(*values: Any) -> list[Tensor]:
@@ -172,15 +183,15 @@ def _differentiable(operator: Operator, empty_state: Callable[..., Tensor] | Non
     forward.register_autograd(differentiate, setup_context=keep)
 
     def traced(arguments: dict[str, Any]) -> Any:
-        if obstacle := _obstacle(arguments):
-            torch._dynamo.graph_break(msg=f"{title} cannot be compiled with {obstacle}. Leave out fullgraph")
-            return torch.compiler.disable(operator)(**arguments)
-        values = _values(names, _as_tensors(arguments))
+        for name, hook in to_tensor.items():
+            if arguments.get(name) is not None and not isinstance(arguments[name], Tensor):
+                arguments = arguments | {name: hook(**arguments)}
+        values = _values(names, arguments)
         taped = torch.is_grad_enabled() and any([isinstance(v, Tensor) and v.requires_grad for v in values])  # noqa: C419
         y, *states, _ = forward(*values, taped)
         return y if empty_state is None else (y, states[0] if states else None)
 
-    return _diverted(operator, traced)
+    return _diverted(operator, traced, names)
 
 
 def state_dtype(*arguments: Any) -> torch.dtype:
@@ -189,23 +200,20 @@ def state_dtype(*arguments: Any) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes, torch.float32)
 
 
-def _obstacle(arguments: dict[str, Any]) -> str | None:
+def _obstacle(arguments: dict[str, Any], taken: Sequence[str]) -> str | None:
     """The compiler could drop or reorder an exchange that it cannot see, and differently on each rank."""
     if (cp := arguments.get("cp")) is not None and cp.group.size() > 1:
         return "context parallelism"
     if (group := arguments.get("tp_group")) is not None and group.size() > 1:
         return "a group that spans ranks"
-    return None if arguments.get("convolve") is None else "a `convolve` of your own"
+    for name, value in arguments.items():
+        if value is not None and name not in (*taken, "cp", "tp_group", "gradient_out"):
+            return f"a `{name}` of your own"
+    return None
 
 
-def _as_tensors(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A filter's function is traced, and asked for as many taps as the longest document could need."""
-    x, cu_seqlens, taps = arguments["x"], arguments.get("cu_seqlens"), arguments.get("taps")
-    if cu_seqlens is not None and not isinstance(cu_seqlens, Tensor):
-        arguments = arguments | {"cu_seqlens": torch.tensor(cu_seqlens, device="cpu")}
-    if taps is not None and not isinstance(taps, Tensor):
-        arguments = arguments | {"taps": taps(max(1, x.shape[1]), torch.arange(x.shape[2], device=x.device))}
-    return arguments
+def _boundaries(cu_seqlens: Sequence[int], **others: Any) -> Tensor:
+    return torch.tensor(cu_seqlens, device="cpu")
 
 
 def _is_length_first(tokens: Tensor) -> bool:

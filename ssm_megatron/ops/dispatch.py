@@ -31,10 +31,7 @@ _default = Resolved("auto", NpuOptions())
 
 
 class Operator:
-    """Registers an operator. `folder` is its package, and `backends` are those that have a module there.
-
-    The torch backend does the work of a missing one. With its switch `triton`, the npu backend takes Triton's instead.
-    """
+    """Registers an operator. `folder` is its package, and `backends` are those that have a module there."""
 
     def __init__(self, name: str, folder: str, backends: tuple[str, ...] = ("reference", "torch", "triton")) -> None:
         self.name, self.folder, self.backends = name, folder, backends
@@ -47,12 +44,15 @@ class Operator:
 
     def select(self, backend: str | Backend, x: Tensor, *others: Tensor | None, state_size: int = 0) -> Any:
         """The kernels for these tensors: a module, or the `Kernels` of npu.py, which have the same names."""
-        name, switches = self.resolve(backend, x, *others, state_size=state_size)
-        if name != "npu":
-            return self.load(name)
-        if name in self.backends:
-            return self.load(name).Kernels(switches)
-        return self.load("triton" if switches.triton else "torch")
+        chosen = self.resolve(backend, x, *others, state_size=state_size)
+        module = self.module_for(*chosen)
+        return self.load(module).Kernels(chosen.npu) if module == "npu" else self.load(module)
+
+    def module_for(self, name: str, switches: NpuOptions) -> str:
+        """The torch module stands in for a missing one, or Triton's if the npu backend's switch `triton` says so."""
+        if name == "npu" and name not in self.backends and switches.triton:
+            name = "triton"
+        return name if name in self.backends else "torch"
 
 
 def default() -> Backend:
@@ -108,17 +108,16 @@ def _candidates(asked: str, operator: Operator, device_type: str) -> tuple[str, 
 
 
 def _declines(name: str, switches: NpuOptions, request: Request) -> str | None:
-    operator = OPERATORS[request.operator]
-    if name == "triton":
-        platform = _triton_platform()
-        return platform if isinstance(platform, str) else platform.declines(request, operator.folder)
-    if name != "npu":
-        return None
-    if reason := npu.declines(request):
+    if name == "npu" and (reason := npu.declines(request)):
         return reason
-    if switches.triton and "npu" not in operator.backends and (reason := _declines("triton", switches, request)):
+    operator = OPERATORS[request.operator]
+    if operator.module_for(name, switches) != "triton":
+        return None
+    platform = _triton_platform()
+    reason = platform if isinstance(platform, str) else platform.declines(request, operator.folder)
+    if reason and name != "triton":
         return f"its option `triton` is on, and the Triton kernels decline: {reason}"
-    return None
+    return reason
 
 
 @functools.cache

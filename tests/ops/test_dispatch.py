@@ -69,18 +69,44 @@ from ssm_megatron.ops.dispatch import Operator
 SCALED = Operator("scaled", __package__, ("reference", "torch"))
 
 
-@compilable()
-def scaled(x: Tensor, *, scale: float | None = None, backend: str | Backend = "auto") -> Tensor:
-    return SCALED.select(backend, x).FACTOR * (scale or 1) * x
+@compilable(like_output=lambda v, **others: v)
+def scaled(v: Tensor, *, scale: float | None = None, backend: str | Backend = "auto") -> Tensor:
+    return SCALED.select(backend, v).FACTOR * (scale or 1) * v
 """
 
 
-def test_a_new_operator_is_one_folder(tmp_path, monkeypatch):
+@pytest.fixture
+def scaled(tmp_path, monkeypatch):
     (folder := tmp_path / "scaling").mkdir()
     for name, text in {"operator": OPERATOR, "reference": "FACTOR = 2", "torch": "FACTOR = 3"}.items():
         (folder / f"{name}.py").write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(dispatch, "OPERATORS", dict(dispatch.OPERATORS))
-    scaled, x = importlib.import_module("scaling.operator").scaled, torch.ones(1, requires_grad=True)
+    module = importlib.import_module("scaling.operator")
+    dispatch.OPERATORS["scaled"] = module.SCALED  # which only the first import registers
+    return module.scaled
+
+
+def test_a_new_operator_is_one_folder(scaled):
+    x = torch.ones(1, requires_grad=True)
     assert [scaled(x, backend=name).item() for name in ("reference", "torch", "auto")] == [2, 3, 3]
     assert torch.autograd.grad(Whole(scaled)(x, scale=5.0, backend=Backend("reference")), x)[0] == 10
+
+
+@pytest.mark.ascend
+def test_an_operator_without_triton_kernels_runs_under_the_npus_triton_switch(scaled):
+    assert scaled(torch.ones(1), backend=Backend("npu", NpuOptions(triton=True))) == 3
+
+
+@pytest.mark.parametrize("length_first", [False, True])
+def test_swiglu_compiles_whole(length_first):
+    pair = torch.randn(3, 2, 8, requires_grad=True)
+    given = pair.transpose(0, 1) if length_first else pair
+    found, expected = Whole(ops.swiglu)(given), ops.swiglu(given)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), pair) for y in (found, expected)))
+
+
+def test_swiglu_refuses_halves_of_two_sizes():
+    with pytest.raises(ValueError, match=r"swiglu: .* even last dimension, not \[2, 3\]"):
+        ops.swiglu(torch.ones(2, 3))

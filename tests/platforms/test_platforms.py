@@ -11,7 +11,7 @@ import torch
 
 from ssm_megatron import platforms
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.attention.operator import _KERNELS
+from ssm_megatron.ops.attention.operator import ATTENTION
 from ssm_megatron.ops.backends import Request
 from ssm_megatron.ops.samples import every_problem
 
@@ -19,7 +19,8 @@ from ssm_megatron.ops.samples import every_problem
 @pytest.mark.parametrize("platform", platforms.ALL, ids=lambda platform: platform.type)
 def test_what_a_platform_names_exists(platform):
     assert platforms.of(platform.type) is platform
-    assert platform.preferred_backend in dispatch.CONCRETE and platform.attention in _KERNELS
+    assert platform.preferred_backend in dispatch.CONCRETE
+    assert {"attend", "step"} <= vars(ATTENTION.load(platform.attention)).keys()
     assert importlib.util.find_spec(f"ssm_megatron_patches.devices.{platform.type}")
 
 

@@ -19,7 +19,7 @@ _MASK_SIZE = 2048
 _CAUSAL_FROM_THE_LAST_KEY = 3  # the `sparse_mode` called rightDownCausal
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, steady_shape: bool) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float) -> Tensor:
     starts = _run_starts(pieces, len(query))
     runs = Pieces(np.add.reduceat(pieces.queries, starts), np.add.reduceat(pieces.keys, starts))
     sizes = zip(np.split(pieces.queries, starts[1:]), np.split(pieces.keys, starts[1:]), strict=True)

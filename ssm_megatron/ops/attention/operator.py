@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ssm_megatron import platforms
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.attention import meta, npu, products, varlen
-from ssm_megatron.ops.attention import torch as plain
 from ssm_megatron.ops.attention.pieces import Pieces
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.parallel.context import Placement
@@ -18,7 +16,6 @@ from ssm_megatron.parallel.layouts import Layout
 from ssm_megatron.parallel.whole_sequence import gather_pasts
 
 ATTENTION = dispatch.Operator("attention", __package__, ("torch", "npu"))
-_KERNELS = {"torch": plain, "varlen": varlen, "products": products, "meta": meta}
 
 
 def causal_attention(
@@ -33,8 +30,7 @@ def causal_attention(
     if placement.group is not None:
         key, value = gather_pasts(torch.stack([key, value], 2), placement).unbind(2)
     pieces = _pieces(placement.layout, placement.rank)
-    whole_rows = placement.group is None and len(pieces.queries) == 1
-    return attend_in_pieces(query, key, value, pieces, dropout, backend, steady_shape=whole_rows)
+    return attend_in_pieces(query, key, value, pieces, dropout, backend)
 
 
 def attend_to_earlier_keys(query: Tensor, key: Tensor, value: Tensor, dropout: float, backend: str | Backend) -> Tensor:
@@ -44,22 +40,13 @@ def attend_to_earlier_keys(query: Tensor, key: Tensor, value: Tensor, dropout: f
 
 
 def attend_in_pieces(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    pieces: Pieces,
-    dropout: float,
-    backend: str | Backend,
-    steady_shape: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, backend: str | Backend
 ) -> Tensor:
-    """query [B,L,H,P] and key and value [B,S,G,P] each hold the pieces end to end.
-
-    `steady_shape` says that later calls will have these shapes too, so a kernel that plans for each shape is worth it.
-    """
+    """query [B,L,H,P] and key and value [B,S,G,P] each hold the pieces end to end."""
     kernels = _of_device(query)
     if (chosen := ATTENTION.resolve(backend, query, key, value)).name == "npu":
-        kernels = npu if chosen.npu.fusion_attention else products
-    return kernels.attend(query, key, value, pieces, dropout, steady_shape) if query.numel() else query
+        kernels = ATTENTION.load("npu" if chosen.npu.fusion_attention else "products")
+    return kernels.attend(query, key, value, pieces, dropout) if query.numel() else query
 
 
 def attention_step(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
@@ -68,11 +55,11 @@ def attention_step(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -
 
 
 def _of_device(query: Tensor) -> ModuleType:
-    return _KERNELS[platforms.of(query.device).attention]
+    return ATTENTION.load(platforms.of(query.device).attention)
 
 
 @functools.lru_cache(maxsize=32)
 def _pieces(layout: Layout, rank: int) -> Pieces:
     own = layout.held_in_a_row(rank)
     own = own[layout.size[own] > 0]
-    return Pieces(layout.size[own], layout.earlier(own) + layout.size[own])
+    return Pieces(layout.size[own], layout.earlier(own) + layout.size[own], layout.ranks == len(own) == 1)

@@ -14,6 +14,7 @@ class Pieces:
 
     queries: np.ndarray
     keys: np.ndarray
+    steady_shape: bool = False  # later calls will have it too, so a kernel that plans for each shape is worth it
 
     def split(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Along the second axis. One split has one backward, unlike many slices."""

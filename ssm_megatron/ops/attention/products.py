@@ -10,7 +10,7 @@ from ssm_megatron.ops.attention.pieces import Pieces
 _BLOCK_SCORES = 2**26
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, steady_shape: bool) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float) -> Tensor:
     return pieces.one_by_one(attend_in_blocks, query, key, value, dropout)
 
 

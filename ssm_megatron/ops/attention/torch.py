@@ -9,7 +9,7 @@ from ssm_megatron.ops.attention.pieces import Pieces, repeat_groups
 _QUERY_BLOCK = 1024
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, steady_shape: bool) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float) -> Tensor:
     return pieces.one_by_one(_attend_to_past, query, key, value, dropout)
 
 

@@ -66,16 +66,11 @@ _OF_A_GPU = Kernels()
 
 
 def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    pieces: Pieces,
-    dropout: float,
-    steady_shape: bool,
-    kernels: Kernels = _OF_A_GPU,
+    query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, kernels: Kernels = _OF_A_GPU
 ) -> Tensor:
     """Only with a `steady_shape` does torch choose the kernel. It may prefer cuDNN, which plans anew for each shape."""
-    if not steady_shape and (output := _attend_at_once(query, key, value, pieces, dropout, kernels)) is not None:
+    output = None if pieces.steady_shape else _attend_at_once(query, key, value, pieces, dropout, kernels)
+    if output is not None:
         return output
 
     def attend_to_past(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:

@@ -21,7 +21,12 @@ from ssm_megatron.parallel.whole_sequence import scatter_sequence, split_channel
 LONG_CONV = Operator("long_conv", __package__, ("torch", "npu"))
 
 
-@compilable()
+def _written_out(x: Tensor, taps: Callable[[int, Tensor], Tensor], **others: Any) -> Tensor:
+    """The compiler traces a filter's function, and asks it for as many taps as the longest document could need."""
+    return taps(max(1, x.shape[1]), torch.arange(x.shape[2], device=x.device))
+
+
+@compilable(taps=_written_out)
 def long_conv(
     x: Tensor,
     taps: Tensor | Callable[[int, Tensor], Tensor],

@@ -216,13 +216,8 @@ class _Paths:
 def step(state: Tensor, inputs: ScanInputs, options: ScanOptions, slots: Tensor | None) -> Tensor:
     x, dt, A, B, C, D, z, dt_bias = inputs
     dtype = compute_dtype(state, x, dt, A, B, C, D, z, dt_bias)
-    steps = _broadcastable(dt, 3, dtype)
-    if dt_bias is not None:
-        steps = steps + _broadcastable(dt_bias, 2, dtype)
-    if options.dt_softplus:
-        steps = F.softplus(steps, threshold=40)
-    if options.dt_limit is not None:
-        steps = steps.clamp(*options.dt_limit)
+    dt_bias = None if dt_bias is None else _broadcastable(dt_bias, 2, dtype)
+    steps = step_sizes(_broadcastable(dt, 3, dtype), dt_bias, options, dtype)
     B, C = (t.to(dtype).repeat_interleave(x.shape[1] // t.shape[1], 1) for t in (B, C))
 
     old = read_slots(state, slots)

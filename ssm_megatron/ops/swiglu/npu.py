@@ -22,7 +22,6 @@ def _fused(x: Tensor) -> Tensor:
     limits = {
         f"1 to 8 dimensions and some elements, not {list(x.shape)}": 1 <= x.dim() <= 8 and x.numel() > 0,
         f"float16, bfloat16 or float32, not {x.dtype}": x.dtype in FLOATS,
-        f"an even last dimension, not {list(x.shape)}": x.dim() > 0 and x.shape[-1] % 2 == 0,
     }
     require("npu_swiglu", limits)
     return torch_npu().npu_swiglu(x.contiguous(), dim=-1)

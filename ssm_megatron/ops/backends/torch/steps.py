@@ -11,7 +11,7 @@ from ssm_megatron.ops.backends.interface import ScanOptions
 
 
 def step_sizes(dt: Tensor, dt_bias: Tensor | None, options: ScanOptions, dtype: torch.dtype) -> Tensor:
-    """[B,L,H]."""
+    """Like `dt`, with which `dt_bias` broadcasts."""
     steps = _biased(dt, dt_bias, dtype)
     steps = F.softplus(steps, threshold=40) if options.dt_softplus else steps
     return steps.clamp(*options.dt_limit) if options.dt_limit else steps

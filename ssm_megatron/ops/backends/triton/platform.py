@@ -1,4 +1,4 @@
-"""Which Triton this is. triton-ascend takes the place of the `triton` package, and is built on Triton 3.2."""
+"""Which Triton this is. triton-ascend replaces the `triton` package, and is built on Triton 3.2."""
 
 import contextlib
 import functools

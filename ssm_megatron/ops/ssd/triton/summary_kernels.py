@@ -72,7 +72,7 @@ def replay_states(
     STAGES: tl.constexpr, first_program,
 ):
     # fmt: on
-    """Puts the state that enters each span in the place of the gradient of the one that leaves it.
+    """Writes the state that enters each span over the gradient of the one that leaves it.
 
     `passing` [spans,H,blocks] takes the inner product of the two, which sums the paths across the whole span.
     """
