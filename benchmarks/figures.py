@@ -23,7 +23,7 @@ class Figure:
     ratio_of: Literal["theirs/ours", "ours/theirs"] = "theirs/ours"
     target: tuple[Literal[">=", "<="], float] | None = None  # for the ratio; for `ours` if there is no peer
     note: str = ""  # such as a peer's best chunk size, or why nothing was measured
-    x: float | None = None  # the case's place on a plot's axis, such as its tokens
+    x: float | None = None  # the case's position on a plot's axis, such as its tokens
     series: str = ""  # which line of that plot
     details: dict[str, Any] = field(default_factory=dict)
 

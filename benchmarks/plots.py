@@ -22,8 +22,8 @@ def draw(figures: list[Figure], path: Path) -> None:
     columns = min(2, len(panels))
     rows = -(-len(panels) // columns)
     canvas = Canvas(figsize=(6 * columns, 2.6 * rows), layout="constrained")
-    for place, (name, own) in enumerate(panels.items(), 1):
-        axes = canvas.add_subplot(rows, columns, place)
+    for number, (name, own) in enumerate(panels.items(), 1):
+        axes = canvas.add_subplot(rows, columns, number)
         (_lines if all(figure.x is not None for figure in own) else _bars)(axes, own)
         axes.set_title(name, loc="left", fontsize=11)
         axes.spines[["top", "right"]].set_visible(False)
@@ -31,12 +31,12 @@ def draw(figures: list[Figure], path: Path) -> None:
 
 
 def _bars(axes: Axes, figures: list[Figure]) -> None:
-    places = range(len(figures))
-    ours = axes.barh([p - 0.2 for p in places], [f.ours or 0 for f in figures], 0.4, color=_OURS)
-    theirs = axes.barh([p + 0.2 for p in places], [f.theirs or 0 for f in figures], 0.4, color=_PEER)
+    ticks = range(len(figures))
+    ours = axes.barh([p - 0.2 for p in ticks], [f.ours or 0 for f in figures], 0.4, color=_OURS)
+    theirs = axes.barh([p + 0.2 for p in ticks], [f.theirs or 0 for f in figures], 0.4, color=_PEER)
     axes.bar_label(ours, [f"ratio {f.ratio:.3g}" for f in figures], padding=3, fontsize=8)
     axes.bar_label(theirs, [f.peer for f in figures], padding=3, fontsize=8)
-    axes.set_yticks(places, [f.case.replace(", ", ",\n", 1) for f in figures], fontsize=8)
+    axes.set_yticks(ticks, [f.case.replace(", ", ",\n", 1) for f in figures], fontsize=8)
     axes.set_xlabel(figures[0].unit)
     axes.margins(x=0.35)
     spare = max(0, 3 - len(figures)) / 2  # or a lone pair of bars would fill the panel
@@ -49,9 +49,9 @@ def _lines(axes: Axes, figures: list[Figure]) -> None:
         series[", ".join(filter(None, [figure.series, f"beside {figure.peer}"]))].append((figure.x, figure.ratio))
     for label, points in series.items():
         axes.plot(*zip(*points, strict=True), marker="o", label=label)
-    places = sorted({figure.x or 0 for figure in figures})
+    ticks = sorted({figure.x or 0 for figure in figures})
     axes.set_xscale("log")
-    axes.set_xticks(places, [f"{x / 1024:g}K" if x >= 1024 and x % 1024 == 0 else f"{x:,g}" for x in places])
+    axes.set_xticks(ticks, [f"{x / 1024:g}K" if x >= 1024 and x % 1024 == 0 else f"{x:,g}" for x in ticks])
     axes.minorticks_off()
     axes.set_ylim(0, 1.15 * max(figure.ratio or 0 for figure in figures))
     axes.set_ylabel(f"ratio, {figures[0].ratio_of}")

@@ -34,7 +34,7 @@ _CHANNELS, _HALO, _STATE_BYTES = 8192 + 2 * 1024, 3, 128 * 64 * 128 * 4
 
 
 def _sample(length: int, documents: int, end: int, seed: int) -> dict[str, torch.Tensor]:
-    """Documents end at random places."""
+    """Documents end at random positions."""
     tokens = torch.zeros(length, dtype=torch.long)
     tokens[np.random.default_rng(seed).choice(length, documents - 1, replace=False)] = end
     return {"tokens": tokens, "labels": tokens.roll(-1), "loss_mask": torch.ones(length)}

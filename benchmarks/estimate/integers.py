@@ -90,21 +90,21 @@ def _extend(modifiers: Modifiers, value: Value, bits: Value) -> Results:
 
 def _permute_bytes(modifiers: Modifiers, low: Value, selectors: Value, high: Value) -> Results:
     result = 0
-    for place in range(4):
-        selector = selectors >> 4 * place
+    for position in range(4):
+        selector = selectors >> 4 * position
         byte = (high << 32 | low) >> 8 * (selector & 7) & 255
-        result |= np.where(selector & 8, 255 * (byte >> 7), byte) << 8 * place
+        result |= np.where(selector & 8, 255 * (byte >> 7), byte) << 8 * position
     return (result,)
 
 
-def _places(modifiers: Modifiers, mask: Value) -> list[int]:
+def _bit_positions(modifiers: Modifiers, mask: Value) -> list[int]:
     byte = int(modifiers[0][1]) if modifiers else 0
     return [8 * byte + bit for bit in range(7) if mask >> bit & 1]
 
 
 def _pack(modifiers: Modifiers, rest: Value, mask: Value, *predicates: Value) -> Results:
-    for place, predicate in zip(_places(modifiers, mask), predicates, strict=True):
-        rest = rest & ~(1 << place) | predicate * (1 << place)
+    for position, predicate in zip(_bit_positions(modifiers, mask), predicates, strict=True):
+        rest = rest & ~(1 << position) | predicate * (1 << position)
     return (rest,)
 
 
@@ -145,7 +145,9 @@ OPERATIONS: dict[str, Callable[..., Results]] = {
     "SGXT": _extend,
     "PRMT": _permute_bytes,
     "P2R": _pack,
-    "R2P": lambda modifiers, value, mask: tuple(value >> place & 1 == 1 for place in _places(modifiers, mask)),
+    "R2P": lambda modifiers, value, mask: tuple(
+        value >> position & 1 == 1 for position in _bit_positions(modifiers, mask)
+    ),
     "I2F": lambda modifiers, low, high=0: _bits(low + high * 2.0**32),
     "MUFU.RCP": lambda modifiers, bits: _bits(1 / _float(bits)),
     "F2I": _truncate,

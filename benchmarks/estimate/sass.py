@@ -76,17 +76,17 @@ def _split(name: str, modifiers: list[str], operands: list[str]) -> tuple[list[s
         return operands[:-1], operands[-1:]
     if name in ("BRA", "RET", "EXIT", "BAR", "WARPSYNC"):
         return [], operands
-    place = int(bool(operands and _PREDICATE.fullmatch(operands[0])))
-    if len(operands) <= place or not _REGISTER.fullmatch(operands[place]):
-        return operands[:place], operands[place:]
-    rest, carries = operands[place + 1 :], []
+    destination = int(bool(operands and _PREDICATE.fullmatch(operands[0])))
+    if len(operands) <= destination or not _REGISTER.fullmatch(operands[destination]):
+        return operands[:destination], operands[destination:]
+    rest, carries = operands[destination + 1 :], []
     while rest and _PREDICATE.fullmatch(rest[0]):
         carries.append(rest.pop(0))
     if name == "IMAD" and {"WIDE", "HI"} & {*modifiers}:
         rest[2:3] = consecutive(rest[2], 2)
     elif name == "CS2R" or (name in ("LDC", "IADD3", "I2F") and {"64", "U64"} & {*modifiers}):
         rest = [half for own in rest for half in consecutive(own, 2)]
-    return [*consecutive(operands[place], _registers(name, modifiers)), *operands[:place], *carries], rest
+    return [*consecutive(operands[destination], _registers(name, modifiers)), *operands[:destination], *carries], rest
 
 
 def _registers(name: str, modifiers: list[str]) -> int:

@@ -19,7 +19,7 @@ _FIXED: dict[str, Value] = {
     **dict.fromkeys(("PT", "UPT"), np.True_),
 }
 _ALL_BUT_A_BIT = {hex(WORD ^ 1 << bit) for bit in range(32)}
-_STACK, _PARAMETERS = 0x28, 0x210  # their places among the constants
+_STACK, _PARAMETERS = 0x28, 0x210  # their offsets among the constants
 
 
 class Threads(dict[str, Value]):
@@ -30,11 +30,11 @@ class Threads(dict[str, Value]):
     ) -> None:
         self.count, self.number = count, np.concatenate([np.arange(count), 0 * others])
         self.shared = np.full(2**16, -1) if with_shared else None  # words; -1 is data
-        place = np.unravel_index(np.concatenate([np.full(count, program), others]), grid, order="F")
+        coordinates = np.unravel_index(np.concatenate([np.full(count, program), others]), grid, order="F")
         words = dict(enumerate((count, 1, 1, *grid))) | {_STACK // 4: 2**20}
         words |= enumerate(np.frombuffer(parameters, np.uint32).tolist(), _PARAMETERS // 4)
         self.update({f"c[0x0][{4 * index:#x}]": np.int64(word) for index, word in words.items()})
-        self.update({f"SR_CTAID.{axis}": own for axis, own in zip("XYZ", place, strict=True)})
+        self.update({f"SR_CTAID.{axis}": own for axis, own in zip("XYZ", coordinates, strict=True)})
         self.update(_FIXED | {"SR_TID.X": self.number, "SR_LANEID": self.number % 32})
 
     def __missing__(self, operand: str) -> Value:
@@ -102,14 +102,14 @@ class Threads(dict[str, Value]):
             return
         if instruction.name.endswith("M"):  # eight threads name a matrix's rows, and four hold each row
             rows = thread // 32 * 32 + thread % 32 // 4
-            places = np.stack([address[rows + 8 * word] // 4 + thread % 4 for word in range(words)]) % shared.size
+            cells = np.stack([address[rows + 8 * word] // 4 + thread % 4 for word in range(words)]) % shared.size
         else:
-            places = (address[thread] // 4 + np.arange(words)[:, None]) % shared.size
+            cells = (address[thread] // 4 + np.arange(words)[:, None]) % shared.size
         active = guard & (np.arange(thread.size) < self.count)
         if instruction.written:
-            self.write(instruction.written, [DATA if -1 in own[active] else own for own in shared[places]], guard)
+            self.write(instruction.written, [DATA if -1 in own[active] else own for own in shared[cells]], guard)
             return
-        for own, name in zip(places, consecutive(instruction.sources[1], words), strict=True):
+        for own, name in zip(cells, consecutive(instruction.sources[1], words), strict=True):
             value = self[name]
             shared[own[active]] = -1 if isinstance(value, str) else np.broadcast_to(value, thread.shape)[active]
 

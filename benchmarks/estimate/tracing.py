@@ -89,11 +89,11 @@ class _Run:
         self.shortcuts: dict[Instruction, tuple[Step, dict[str, str]]] = {}  # for those that only handle data
 
     def to_the_end(self) -> None:
-        code, steps, place, returns = self.launch.code, self.path.steps, 0, []
+        code, steps, pc, returns = self.launch.code, self.path.steps, 0, []
         while len(steps) < _MOST_STEPS:
-            if place in self.rejoining:
-                self.alive |= self.rejoining.pop(place)
-            instruction, place = code[place], place + 1
+            if pc in self.rejoining:
+                self.alive |= self.rejoining.pop(pc)
+            instruction, pc = code[pc], pc + 1
             if shortcut := self.shortcuts.get(instruction):
                 steps.append(shortcut[0])
                 self.threads.update(shortcut[1])
@@ -102,15 +102,15 @@ class _Run:
             if instruction.name not in ("BRA", "EXIT", "CALL", "RET"):
                 steps.append(self._execute(instruction, guard))
                 continue
-            taken = self._takes(instruction, guard, place)
+            taken = self._takes(instruction, guard, pc)
             steps.append(Step(instruction, taken))
             if taken and instruction.name == "EXIT":
                 if not self.rejoining:
                     return
-                place, self.alive = min(self.rejoining), np.zeros_like(self.alive)
+                pc, self.alive = min(self.rejoining), np.zeros_like(self.alive)
             elif taken:
-                returns += [place] * (instruction.name == "CALL")
-                place = returns.pop() if instruction.target is None or instruction.name == "RET" else instruction.target
+                returns += [pc] * (instruction.name == "CALL")
+                pc = returns.pop() if instruction.target is None or instruction.name == "RET" else instruction.target
         raise Untraceable(f"a program runs more than {_MOST_STEPS:,} instructions")
 
     def _takes(self, branch: Instruction, guard: Value, following: int) -> bool:
@@ -183,7 +183,7 @@ class _Run:
 def _looked_up(load: Instruction, table: np.ndarray | None, address: Value) -> Value:
     if table is None or load.name != "LDG":
         return DATA
-    places = np.clip(address % 2**TENSOR_BITS - 2 ** (TENSOR_BITS - 1), 0, table.size - load.width)
+    offsets = np.clip(address % 2**TENSOR_BITS - 2 ** (TENSOR_BITS - 1), 0, table.size - load.width)
     kinds = {"U8": "u1", "S8": "i1", "U16": "u2", "S16": "i2"}
     kind = next((kinds[own] for own in load.modifiers if own in kinds), "u4")
-    return tuple(table[places[:, None] + np.arange(load.width)].view(kind).astype(np.int64).T)
+    return tuple(table[offsets[:, None] + np.arange(load.width)].view(kind).astype(np.int64).T)

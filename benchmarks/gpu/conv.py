@@ -64,7 +64,7 @@ def beside_copy_and_fla(device: Device, name: str, case: str, conv: Conv, length
     times = device.times(calls | {"copy": lambda: target.copy_(source)})
     copied = 2 * source.nbytes / times.pop("copy").milliseconds / 1e6
     moved = 5 * x.nbytes / times["ours"].milliseconds / 1e6  # x and y forward; x, dy and dx backward
-    place: dict[str, Any] = {"x": length, "series": conv.name}
+    point: dict[str, Any] = {"x": length, "series": conv.name}
     rival: dict[str, Any] = {"peer": _FLA, "target": (">=", 1)} if _FLA in times else {}
-    yield timed(name, case, times, error, **rival, **place)
-    yield Figure(f"{name}, bandwidth", case, "GB/s", moved, "copy", copied, "ours/theirs", (">=", 0.8), **place)
+    yield timed(name, case, times, error, **rival, **point)
+    yield Figure(f"{name}, bandwidth", case, "GB/s", moved, "copy", copied, "ours/theirs", (">=", 0.8), **point)

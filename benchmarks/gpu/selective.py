@@ -35,15 +35,15 @@ def beside_mamba_ssm(
     tokens = {key: device.randn(1, length, size) for key, size in sizes.items()}
     problem = Problem(tokens, shared, device.randn(1, length, channels))
     ours = problem.call(ops.selective_scan, dt_softplus=True, backend="triton")
-    place: dict[str, Any] = {"x": length, "series": shape.name}
+    point: dict[str, Any] = {"x": length, "series": shape.name}
     if (scan := peer.selective_scan_ref if in_torch else peer.selective_scan_fn) is None:
         error = problem.check_alone(device, name, ops.selective_scan, dt_softplus=True)
         note = "mamba-ssm's needs its CUDA extension, selective_scan_cuda, which is not installed"
-        yield timed(name, case, device.times({"ours": ours}), error, note=note, **place)
+        yield timed(name, case, device.times({"ours": ours}), error, note=note, **point)
         return
     theirs = _channels_first(problem, scan)
     error = device.agree(name, ours, theirs)
-    yield timed(name, case, device.times({"ours": ours, "mamba-ssm": theirs}), error, "mamba-ssm", **place)
+    yield timed(name, case, device.times({"ours": ours, "mamba-ssm": theirs}), error, "mamba-ssm", **point)
 
 
 def _channels_first(problem: Problem, scan: Operator) -> Call:

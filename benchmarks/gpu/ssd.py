@@ -22,13 +22,13 @@ def beside_mamba_ssm(device: Device, name: str, case: str, shape: Shape, length:
         if problem.direction.numel() // chunk * settings.state_size < 2**31
     }
     error = device.agree(name, ours, *theirs.values())
-    place: dict[str, Any] = {"x": length, "series": shape.name}
-    yield timed(name, case, device.times({"ours": ours, **theirs}), error, "mamba-ssm", target=(">=", 2), **place)
+    point: dict[str, Any] = {"x": length, "series": shape.name}
+    yield timed(name, case, device.times({"ours": ours, **theirs}), error, "mamba-ssm", target=(">=", 2), **point)
 
     peaks = {key: device.peak_bytes(call) / 2**20 for key, call in theirs.items()}
     best, own = min(peaks, key=peaks.__getitem__), device.peak_bytes(ours) / 2**20
     yield Figure(
-        f"{name}, peak memory", case, "MiB", own, "mamba-ssm", peaks[best], "ours/theirs", ("<=", 1), best, **place
+        f"{name}, peak memory", case, "MiB", own, "mamba-ssm", peaks[best], "ours/theirs", ("<=", 1), best, **point
     )
 
 

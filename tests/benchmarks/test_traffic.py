@@ -19,8 +19,8 @@ pytestmark = pytest.mark.skipif(not INTERPRETED, reason="the counts come from th
 
 @triton.jit
 def _sum_twice(x, total):
-    place = tl.arange(0, 16)
-    tl.atomic_add(total + place, (tl.load(x + place, place < 10, 0) + tl.load(x + place, place < 12, 0)).to(tl.float32))
+    index = tl.arange(0, 16)
+    tl.atomic_add(total + index, (tl.load(x + index, index < 10, 0) + tl.load(x + index, index < 12, 0)).to(tl.float32))
 
 
 def test_the_meter_on_known_work():

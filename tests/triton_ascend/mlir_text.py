@@ -90,34 +90,34 @@ def _tile_bytes(kind):
 
 
 def _lifetimes(kernel):
-    """Each value's type, place of definition and place of last use; and each product's left operand and place.
+    """Each value's type, position of definition and position of last use; and each product's left operand and position.
 
     A view is a use of its source, and a value that is used inside a later loop lives to that loop's end.
     """
-    types, born, dies, source, places = {}, {}, {}, {}, []
+    types, born, dies, source, visited = {}, {}, {}, {}, []
 
     def use(name):
         name = source.get(name, name)
-        dies[name] = len(places)
+        dies[name] = len(visited)
         return name
 
     def define(name, kind):
         source.pop(name, None)
-        source[name] = name = f"{name}@{len(places)}"  # sibling regions may repeat a name
-        types[name], born[name], dies[name] = kind, len(places), len(places)
+        source[name] = name = f"{name}@{len(visited)}"  # sibling regions may repeat a name
+        types[name], born[name], dies[name] = kind, len(visited), len(visited)
 
     def visit(block):
         used = set()
         for name, kind in block.arguments.items():
             define(name, kind)
         for operation in block.operations:
-            places.append(operation)
-            start = len(places)
+            visited.append(operation)
+            start = len(visited)
             used |= set(map(use, operation.operands))
             if operation.name.startswith("scf."):
                 for inner in operation.blocks:
                     outer = {name for name in visit(inner) if born[name] < start}
-                    dies.update(dict.fromkeys(outer, len(places)))
+                    dies.update(dict.fromkeys(outer, len(visited)))
                     used |= outer
             if operation.name in _VIEWS:
                 source[operation.results[0]] = use(operation.operands[0])
@@ -126,7 +126,7 @@ def _lifetimes(kernel):
                 is_tile = kind.startswith("tensor") and operation.name != "tensor.empty"
                 define(name, kind if is_tile or operation.name == "memref.alloc" else "scalar")
             if operation.name == "tt.dot":
-                left.append((source[operation.operands[0]], len(places)))
+                left.append((source[operation.operands[0]], len(visited)))
         return used
 
     left = []
@@ -137,7 +137,7 @@ def _lifetimes(kernel):
 def live_bytes(kernel):
     """The most bytes of tiles that are live at once in a Linalg kernel.
 
-    Nothing is fused or done in place; masks, broadcasts, constants and the operands of products all count;
+    Nothing is fused or done in position; masks, broadcasts, constants and the operands of products all count;
     and each row is padded to 32 bytes.
     """
     types, born, dies, _ = _lifetimes(kernel)
@@ -148,4 +148,4 @@ def live_bytes(kernel):
 def reused_left_operands(kernel):
     """How many products of a Triton IR kernel have a left operand that is read again afterwards."""
     _, _, dies, left = _lifetimes(kernel)
-    return sum(dies[name] > place for name, place in left)
+    return sum(dies[name] > position for name, position in left)

@@ -104,8 +104,8 @@ def _square(x, y, SIZE: tl.constexpr):
 
 @triton.jit
 def _every_other(x, y):
-    place = tl.arange(0, 16)
-    tl.store(y + place, tl.load(x + place, mask=(place % 2 == 0) & (place < 8), other=0.0))
+    index = tl.arange(0, 16)
+    tl.store(y + index, tl.load(x + index, mask=(index % 2 == 0) & (index < 8), other=0.0))
 
 
 @lowered
