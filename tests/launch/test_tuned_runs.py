@@ -44,9 +44,11 @@ def _train(overrides, log, gpu, first_tile):
     return {record.shape: record.choice for record in choices.policy().used.values()}
 
 
-def _norm_tile(chosen):
-    (tile,) = {own["forward"]["TILE"] for rank in chosen for shape, own in rank.items() if "norm" in shape}
-    return tile
+def _norm_tiles(chosen):
+    """By shape. Any rank may be the first to post each, but all must then agree on it."""
+    found = {(shape, own["forward"]["TILE"]) for rank in chosen for shape, own in rank.items() if "norm" in shape}
+    assert len(found) == len(dict(found)) == 2
+    return dict(found)
 
 
 def test_ranks_share_one_choice_and_a_resumed_run_keeps_it(tmp_path, monkeypatch):
@@ -58,25 +60,25 @@ def test_ranks_share_one_choice_and_a_resumed_run_keeps_it(tmp_path, monkeypatch
         return tmp_path / f"run/checkpoints/step-{step:08}/tuning.json"
 
     chosen, log = start(1, 4, "A", 4, "parallel.pipeline=2")
-    tile, shapes = _norm_tile(chosen), {shape for rank in chosen for shape in rank}
-    assert tile in (4, 8) and chosen[0] == chosen[1] and chosen[0].keys() != chosen[3].keys()
+    first, shapes = _norm_tiles(chosen), {shape for rank in chosen for shape in rank}
+    assert set(first.values()) <= {4, 8} and chosen[0] == chosen[1] and chosen[0].keys() != chosen[3].keys()
     assert [log.count(f"Kernels, chosen, for {shape}") for shape in shapes] == [1] * len(shapes)
     assert {record["shape"] for record in json.loads(stored(1).read_text())["records"]} == shapes
     pinned = shutil.copy(stored(1), tmp_path)
 
     chosen, log = start(2, 1, "A", 16)
-    assert _norm_tile(chosen) == tile and log.count("as in the checkpoint") == len(shapes)
+    assert _norm_tiles(chosen) == first and log.count("as in the checkpoint") == len(shapes)
     assert not (tmp_path / "log-2-cache-0/ssm_megatron/tuning").exists()
 
     chosen, log = start(3, 1, "B", 16)
-    assert _norm_tile(chosen) == 16 and "Kernels were chosen for A, and now for B" in log
+    assert set(_norm_tiles(chosen).values()) == {16} and "Kernels were chosen for A, and now for B" in log
     assert {record.setting for record in choices.loads(stored(3).read_text())} == {"A", "B"}
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "log-3-cache-0"))
     assert "Kernels chosen for B\n" in cached_choices() and "forward TILE=16" in cached_choices()
     monkeypatch.undo()
 
     chosen, log = start(4, 1, "A", 16, f"kernels.tuning={pinned}", f"output={tmp_path}/another", "training.steps=1")
-    assert _norm_tile(chosen) == tile and "Kernels, pinned" in log
+    assert _norm_tiles(chosen) == first and "Kernels, pinned" in log
 
 
 @pytest.mark.parametrize(
