@@ -160,7 +160,7 @@ def test_the_json_schema_is_the_same_with_a_plug_in_and_allows_its_recipe(tmp_pa
     program = (
         f"import json, sys; sys.path.append({str(tmp_path)!r})\n"
         "from ssm_megatron_launch.recipes import load_recipe\n"
-        "from ssm_megatron_launch.recipes.reference.json_schema import json_schema\n"
+        "from ssm_megatron_launch.recipes.reference import json_schema\n"
         "load_recipe('examples/min_gru/recipe.yaml'); print(json.dumps(json_schema()))"
     )
     schema = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT))
