@@ -21,6 +21,6 @@ def evaluate(
     """Give the loss, perplexity and bits per byte of documents of any length, and the loss by position."""
     from ssm_megatron_launch.inference import commands
 
-    loading = commands.ModelOptions(run, tensor_parallel, context_parallel, backend, precision, npu or [])
-    options = {"window": window, "piece_tokens": piece_tokens, "text_key": text_key}
-    raise typer.Exit(commands.evaluate(loading, data, options, as_json))
+    with commands.model_on_ranks(run, tensor_parallel, context_parallel, backend, precision, npu or []) as model:
+        result = model.evaluate(data, window=window, piece_tokens=piece_tokens, text_key=text_key)
+        commands.print_evaluation(result, as_json)

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -30,9 +30,12 @@ def generate(
     npu: common.NpuOption = None,
 ) -> None:
     """Continue one prompt or many, printing the text as it comes."""
-    from ssm_megatron_launch.inference import commands
+    from ssm_megatron_launch.inference import commands, sampling
 
-    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    given = commands.read_prompts(prompt, tokens, prompts)
+    settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     settings |= {"max_new_tokens": max_new_tokens, "batch_size": batch_size, "prefill_tokens": prefill_tokens}
-    loading = commands.ModelOptions(run, tensor_parallel, context_parallel, backend, precision, npu or [])
-    raise typer.Exit(commands.generate(loading, prompt, tokens, prompts, stop_tokens, settings, as_json))
+    settings["stop_tokens"] = commands.token_ids(stop_tokens, "--stop-tokens")
+    sampling.Settings(**settings)  # a mistake should not wait for the model
+    with commands.model_on_ranks(run, tensor_parallel, context_parallel, backend, precision, npu or []) as model:
+        commands.print_completions(model, given, settings, as_json)

@@ -14,12 +14,13 @@ from ssm_megatron.convert.megatron_files import write_megatron
 from ssm_megatron.convert.refusals import PRECISIONS
 from ssm_megatron.convert.translation import write_family
 from ssm_megatron.convert.weight_files import write_safetensors
+from ssm_megatron.settings.reading import write_yaml
 from ssm_megatron_launch.conversion.families import family_for_export
 from ssm_megatron_launch.conversion.sources import Source, open_source
 from ssm_megatron_launch.conversion.tokenizers import write_tokenizer
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import DTYPES
-from ssm_megatron_launch.recipes.stored import Description
+from ssm_megatron_launch.recipes.stored import DESCRIPTION, Description
 
 
 def convert(
@@ -62,7 +63,8 @@ def _write_ours(source: Source, folder: Path) -> None:
         tokenizer = "tokenizer.json" if (folder / "tokenizer.json").is_file() else None
     precision = source.precision or max(sizes, key=sizes.__getitem__)
     described = {"precision": precision, "tokenizer": tokenizer, "eod_token": eod_token, "origin": source.origin}
-    Description.model_validate(described | {"model": source.model}).write(folder)
+    description = Description.model_validate(described | {"model": source.model})
+    (folder / DESCRIPTION).write_text(write_yaml(description.model_dump()), encoding="utf-8")
 
 
 def _write_transformers(source: Source, folder: Path, name: str | None) -> None:

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from ssm_megatron import platforms
 from ssm_megatron.ops.backends import Backend, choices
 from ssm_megatron_launch.doctor import machine
-from ssm_megatron_launch.doctor.collectives import check_collectives
-from ssm_megatron_launch.doctor.operators import check_operators
+from ssm_megatron_launch.doctor.checks import check_collectives, check_operators
 from ssm_megatron_launch.doctor.results import Outcome, outcome_table, worst_of_ranks
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.device import join_job
@@ -20,9 +19,9 @@ from ssm_megatron_launch.recipes.schema import DTYPES
 __all__ = ["examine", "self_test"]
 
 
-def examine(backend_name: str, switches: Sequence[str]) -> int:
+def examine(backend: str, npu_switches: Sequence[str]) -> int:
     """Prints the report, and returns the exit status."""
-    backend, platform = checked_kernels(backend_name, parse_switches(switches)).selection, platforms.current()
+    selection, platform = checked_kernels(backend, parse_switches(npu_switches)).selection, platforms.current()
     in_job, leads = "RANK" in os.environ, os.environ.get("RANK", "0") == "0"
 
     def show(text: str) -> None:
@@ -34,14 +33,14 @@ def examine(backend_name: str, switches: Sequence[str]) -> int:
     if cached := machine.cached_choices():
         show(cached)
     choices.configure(False)  # no model has the checks' shapes
-    show(machine.backend_choices(backend, platform))
-    machine.require_backend(backend, platform)
+    show(machine.backend_choices(selection, platform))
+    machine.require_backend(selection, platform)
     if in_job and not dist.is_initialized():
         join_job()
-    outcomes = worst_of_ranks(check_operators(backend, platform.local_device(), list(DTYPES.values())))
+    outcomes = worst_of_ranks(check_operators(selection, platform.local_device(), list(DTYPES.values())))
     show(outcome_table("Operators, against the float64 reference on the CPU", outcomes))
     if in_job:
-        exchanges = worst_of_ranks(check_collectives(backend, platform.local_device()))
+        exchanges = worst_of_ranks(check_collectives(selection, platform.local_device()))
         show(outcome_table(f"Collectives of {dist.get_world_size()} ranks over {platform.collectives}", exchanges))
         outcomes += exchanges
         dist.destroy_process_group()

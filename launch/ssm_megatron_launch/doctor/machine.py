@@ -11,19 +11,13 @@ from ssm_megatron import apex, platforms
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends import Backend, Request, choices
 from ssm_megatron.ops.samples import every_problem
-from ssm_megatron_launch.doctor.results import table
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.monitoring.units import format_table
 
-_PACKAGES = (
-    "ssm-megatron",
-    "torch",
-    "megatron-core",
-    "numpy",
-    *(name for own in platforms.ALL for name in own.packages),
-)
+_PACKAGES = ("ssm-megatron", "torch", "megatron-core", "numpy")
 
 
-def _version(package: str) -> str:
+def package_version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -32,16 +26,17 @@ def _version(package: str) -> str:
 
 def versions() -> str:
     rows = [["python", f"{python_platform.python_version()} on {python_platform.platform()}"]]
-    rows += [[package, _version(package)] for package in _PACKAGES]
+    packages = [*_PACKAGES, *(name for own in platforms.ALL for name in own.packages)]
+    rows += [[package, package_version(package)] for package in packages]
     rows += [[name, version] for name in ("cuda", "hip") if (version := getattr(torch.version, name))]
     rows += [[f"apex {part}", apex.problem(part) or "usable"] for part in vars(apex.ApexOptions())]
-    return table("Versions", rows)
+    return format_table("Versions", rows)
 
 
 def devices(platform: platforms.Platform) -> str:
     own = [torch.device(platform.type, index) for index in range(platform.device_count())]
     rows = [[str(d), platform.device_name(d), f"{platform.memory(d).total / 2**30:.1f} GiB"] for d in own]
-    return table(f"Devices (collectives over {platform.collectives})", rows)
+    return format_table(f"Devices (collectives over {platform.collectives})", rows)
 
 
 def cached_choices() -> str | None:
@@ -60,7 +55,7 @@ def backend_choices(backend: Backend, platform: platforms.Platform) -> str:
     if dispatch.declines("npu", Request("gated_rms_norm", platform.type)) is None:
         switches = vars(backend.npu or dispatch.default().npu)
         others.append(["npu switches", ", ".join(f"{name}={str(on).lower()}" for name, on in switches.items())])
-    return f"{table('Backends', others)}\n\n{table(f'Choices for backend {backend.name}', rows)}"
+    return format_table("Backends", others) + "\n\n" + format_table(f"Choices for backend {backend.name}", rows)
 
 
 def _choice(backend: Backend, request: Request) -> tuple[str, str]:

@@ -1,14 +1,16 @@
-"""The outcome of a check, and plain tables that survive being pasted."""
+"""The outcome of a check."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ssm_megatron_launch.checkpointing.consensus import from_every_rank
 from ssm_megatron_launch.job.device import host_group
+from ssm_megatron_launch.monitoring.units import format_table
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 Tensors = Mapping[str, Tensor]
@@ -36,9 +38,8 @@ def compare(check: str, dtype: torch.dtype, run: Callable[[], tuple[Tensors, Ten
         found, expected = run()
         errors = {name: _relative_error(found[name], right) for name, right in expected.items()}
     except Exception as error:  # one operator's failure should not hide the others' results
-        return Outcome(
-            check, dtype, math.inf, None, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        )
+        reason = str(error).strip().partition("\n")[0]
+        return Outcome(check, dtype, math.inf, None, f"{type(error).__name__}: {reason}")
     forward = max(error for name, error in errors.items() if not name.startswith("d_"))
     backward = max((error for name, error in errors.items() if name.startswith("d_")), default=None)
     wrong = [name for name, error in errors.items() if error > TOLERANCE[dtype]]
@@ -56,18 +57,11 @@ def _relative_error(found: Tensor, expected: Tensor) -> float:
 def worst_of_ranks(outcomes: list[Outcome]) -> list[Outcome]:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return outcomes
-    gathered: list[Any] = [None] * dist.get_world_size()
     host = host_group()  # the device's own collectives are among the things in doubt
-    dist.all_gather_object(gathered, outcomes, host)
+    gathered = from_every_rank(outcomes, host)
     dist.destroy_process_group(host)
     worst = [max(enumerate(by_rank), key=lambda entry: entry[1].worst) for by_rank in zip(*gathered, strict=True)]
     return [own if own.passed else own._replace(note=f"rank {rank}: {own.note}") for rank, own in worst]
-
-
-def table(title: str, rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows)
-    return "\n  ".join([title, *lines])
 
 
 def outcome_table(title: str, outcomes: Sequence[Outcome]) -> str:
@@ -80,4 +74,4 @@ def outcome_table(title: str, outcomes: Sequence[Outcome]) -> str:
         ]
         for own in outcomes
     ]
-    return table(title, [["check", "type", "forward", "backward", "limit", "result"], *rows])
+    return format_table(title, [["check", "type", "forward", "backward", "limit", "result"], *rows])

@@ -1,5 +1,6 @@
 """The loss of documents of any length, read and scored in pieces."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -137,7 +138,7 @@ class _Counter:
 
 def _pieces(document: Document, size: int, window: int | None) -> Iterator[_Piece]:
     pending, start = np.empty(0, np.int64), 0
-    for block in _then_none(document):
+    for block in itertools.chain(document, [None]):
         pending = pending if block is None else np.concatenate([pending, block])
         while len(pending) > (count := min(size, window - start) if window else size) or (
             block is None and len(pending) > 1
@@ -145,11 +146,6 @@ def _pieces(document: Document, size: int, window: int | None) -> Iterator[_Piec
             count = min(count, len(pending) - 1)
             yield _Piece(pending[: count + 1], start)
             pending, start = pending[count:], (start + count) % (window or 2**62)
-
-
-def _then_none(blocks: Document) -> Iterator[np.ndarray | None]:
-    yield from blocks
-    yield None
 
 
 def _score(model: "ModelRunner", pieces: Iterable[_Piece], size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from pydantic import ValidationError
 
 import ssm_megatron_patches
 from ssm_megatron import platforms
 from ssm_megatron.mixers.settings import check_parallel_size
 from ssm_megatron.ops.backends import Backend
-from ssm_megatron.settings.keys import describe
+from ssm_megatron.settings.keys import validated
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.device import join_job
 from ssm_megatron_launch.job.kernel_options import checked_kernels
@@ -62,8 +61,7 @@ def load_model(
         stack.enter_context(ssm_megatron_patches.adapt())
         _hold_groups(stack, tensor_parallel, context_parallel)
         from ssm_megatron_launch.inference.model import LanguageModel  # these import Megatron, which is now safe
-        from ssm_megatron_launch.job.model import model_of, transformer_config
-        from ssm_megatron_launch.job.weights import load_weights
+        from ssm_megatron_launch.job.model import load_weights, model_of, transformer_config
 
         selection = Backend(backend, recipe.kernels.npu if npu else None)
         module = model_of(recipe, transformer_config(recipe), backend=selection)
@@ -93,15 +91,11 @@ def recipe_for(
     }
     if npu:
         raw["kernels"]["npu"] = checked_kernels(backend, npu).npu
-    try:
-        recipe = Recipe.model_validate(raw)
-    except ValidationError as error:
-        raise UserError(describe(error)) from None
+    recipe = validated(Recipe, raw)
     check_parallel_size(model.layer_settings(), model.hidden_size, "tensor", tensor)
     check_parallel_size(model.layer_settings(), model.hidden_size, "context", context)
     check_kernels(recipe, platform)
-    padded = model.model_copy(update={"vocab_size": -(-stored.vocab_size // tensor) * tensor})
-    return recipe.model_copy(update={"model": padded})
+    return recipe.replaced(model={"vocab_size": -(-stored.vocab_size // tensor) * tensor})
 
 
 def _hold_groups(stack: contextlib.ExitStack, tensor: int, context: int) -> None:

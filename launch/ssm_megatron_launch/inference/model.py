@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ssm_megatron_launch.inference.evaluation import Evaluation, evaluate
-from ssm_megatron_launch.inference.generation import Completion, Prompt, Token, completions, stream
+from ssm_megatron_launch.inference.generation import Prompt, Token, completions, stream
 from ssm_megatron_launch.inference.runner import ModelRunner
 from ssm_megatron_launch.inference.tokens import is_scalar
 
@@ -16,9 +16,7 @@ class LanguageModel(ModelRunner):
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Any:
         """A `Completion` for a text or a list of tokens, or a list of them for several. Options are `stream`'s."""
         several: Any = [prompts] if _is_one(prompts) else prompts
-        results: list[Completion] = completions(
-            stream(self, several, **options), len(several), self.tokenizer is not None
-        )
+        results = completions(stream(self, several, **options), len(several), self.tokenizer is not None)
         return results[0] if _is_one(prompts) else results
 
     def stream(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Iterator[Token]:

@@ -83,11 +83,8 @@ class ModelRunner:
             raise ValueError(f"tokens must be integers, not {tokens.dtype}")
         if (outside := tokens[(tokens < 0) | (tokens.long() >= self.vocab_size)]).numel():
             raise UserError(f"token {int(outside[0])} is outside the vocabulary of {self.vocab_size}")
-        tokens, ranks, ends = (
-            tokens.long().to(self.device),
-            self.context_group.size(),
-            list(itertools.accumulate(counts)),
-        )
+        tokens, ranks = tokens.long().to(self.device), self.context_group.size()
+        ends = list(itertools.accumulate(counts))
         shared = len(tokens) // ranks * ranks if ranks > 1 and max(counts) > 1 else 0
         # The few tokens that the ranks do not divide follow in a call of their own.
         early = [max(0, min(end, shared) - (end - count)) for end, count in zip(ends, counts, strict=True)]

@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic import ValidationError
-
 from ssm_megatron import platforms
-from ssm_megatron.settings.keys import checked_keys, describe
+from ssm_megatron.settings.keys import checked_keys, validated
 from ssm_megatron.settings.reading import merge, parse_override
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Kernels
@@ -20,10 +18,7 @@ def parse_switches(words: Sequence[str]) -> dict[str, Any]:
 
 
 def checked_kernels(backend: str, npu: Mapping[str, Any]) -> Kernels:
-    try:
-        kernels = Kernels.model_validate(checked_keys({"backend": backend, "npu": dict(npu)}, "command line", Kernels))
-    except ValidationError as error:
-        raise UserError(describe(error)) from None
+    kernels = validated(Kernels, checked_keys({"backend": backend, "npu": dict(npu)}, "command line", Kernels))
     if npu and "npu" not in (backend, (platform := platforms.current()).preferred_backend):
         raise UserError(
             f"--npu would have no effect: it sets the npu backend's switches, and this is a {platform.noun}"

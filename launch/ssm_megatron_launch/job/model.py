@@ -1,14 +1,17 @@
-"""From a recipe to Megatron's configuration and model."""
+"""From a recipe to Megatron's configuration and model, and from a checkpoint to its weights."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 
 from ssm_megatron import apex
 from ssm_megatron.mcore import build_model
+from ssm_megatron.mcore.checkpoints import load_state
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron_launch.data.batches import pads_documents
 from ssm_megatron_launch.recipes import Recipe
@@ -85,3 +88,10 @@ def count_parameters(recipe: Recipe) -> int:
     config = dataclasses.replace(transformer_config(recipe), use_cpu_initialization=True, perform_initialization=False)
     with torch.device("meta"):
         return sum(parameter.numel() for parameter in model_of(recipe, config).parameters())
+
+
+def load_weights(module: Any, checkpoint: Path) -> None:
+    """The embeddings may have more rows than were stored, and those become zero."""
+    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    state = load_state({"model": module.sharded_state_dict(metadata=metadata)}, checkpoint)
+    module.load_state_dict(state["model"])

@@ -10,11 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-import torch.distributed as dist
-
 from ssm_megatron import platforms
 from ssm_megatron.mixers import MlpConfig, MoeConfig
 from ssm_megatron.mixers.mlp import FUSED
+from ssm_megatron_launch.checkpointing.consensus import from_every_rank
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import Recipe
 
@@ -45,21 +44,16 @@ class Switches:
 
 def check_switches(recipe: Recipe) -> None:
     """Raises if the recipe insists on a switch that this machine cannot turn on."""
-    for name, wanted in recipe.speed:
-        if wanted:
-            _refuse(name, _CHECKS[name](recipe))
+    _refuse(recipe, {name: _CHECKS[name](recipe) for name, wanted in recipe.speed if wanted})
 
 
 def choose_switches(recipe: Recipe) -> Switches:
     """A collective. A switch changes what ranks exchange, so it is on only if every rank can have it."""
     declined = Obstacle("turned off in the recipe")
     own = {name: declined if wanted is False else _CHECKS[name](recipe) for name, wanted in recipe.speed}
-    by_rank = [own] * dist.get_world_size()
-    dist.all_gather_object(by_rank, own)
+    by_rank = from_every_rank(own)
     obstacles = {name: next(filter(None, (theirs[name] for theirs in by_rank)), None) for name in own}
-    for name, wanted in recipe.speed:
-        if wanted:
-            _refuse(name, obstacles[name])
+    _refuse(recipe, obstacles)
     return Switches(obstacles)
 
 
@@ -70,9 +64,10 @@ def planned_switches(recipe: Recipe) -> tuple[str, ...]:
     return tuple(name for name in compiled if name in allowed and getattr(recipe.speed, name) is not False)
 
 
-def _refuse(name: str, obstacle: Obstacle | None) -> None:
-    if obstacle is not None:
-        raise UserError(f"speed.{name} is true, but {obstacle.reason}; leave it unset to train without it")
+def _refuse(recipe: Recipe, obstacles: Mapping[str, Obstacle | None]) -> None:
+    for name, obstacle in obstacles.items():
+        if obstacle is not None and getattr(recipe.speed, name):
+            raise UserError(f"speed.{name} is true, but {obstacle.reason}; leave it unset to train without it")
 
 
 _NO_GPU = Obstacle("there is no GPU", is_moot=True)

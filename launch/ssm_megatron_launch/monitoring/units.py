@@ -1,6 +1,6 @@
-"""Quantities as people read them."""
+"""Quantities and tables as people read them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 
 def format_bytes(count: float) -> str:
@@ -16,6 +16,12 @@ def format_duration(seconds: float) -> str:
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
     return f"{days}d {hours:02}:{minutes:02}" if days else f"{hours}:{minutes:02}:{seconds:02}"
+
+
+def format_table(title: str, rows: Sequence[Sequence[str]], align: Callable[[str, int], str] = str.ljust) -> str:
+    """In plain text, which survives being pasted."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n  ".join([title, *("  ".join(map(align, row, widths)).rstrip() for row in rows)])
 
 
 def _scaled(value: float, base: int, units: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """The layouts of a recipe that fit a number of devices, most promising first."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import check_layout, vocab_size
 
 USABLE = 0.9  # of a device's memory. The rest is for the runtime, the collectives and the allocator's gaps
+_AXES = ("tensor", "context", "pipeline", "data")
 
 # The machine by which layouts are ranked.
 _NODE = 8  # devices
@@ -32,9 +34,6 @@ class Layout(NamedTuple):
         return [f"{key}={str(value).lower()}" for key, value in settings.items()]
 
 
-_AXES = ("tensor", "context", "pipeline", "data")
-
-
 def fits(needed: int, memory: int | None) -> bool:
     return memory is None or needed <= USABLE * memory
 
@@ -53,20 +52,12 @@ def _variants(recipe: Recipe, *sizes: int) -> Iterator[Recipe]:
     """The recipe's micro-batch and its divisors, with sequence parallelism wherever that is legal."""
     axes = dict(zip(_AXES, sizes, strict=True))
     for rows, recompute in itertools.product(_divisors(recipe.training.micro_batch_size), (True, False)):
-        training = recipe.training.model_copy(update={"micro_batch_size": rows, "recompute": recompute})
+        training = {"micro_batch_size": rows, "recompute": recompute}
         for sequence in (True, False) if axes["tensor"] > 1 else (False,):
-            parallel = recipe.parallel.model_copy(update=axes | {"sequence": sequence})
-            if _is_legal(variant := recipe.model_copy(update={"parallel": parallel, "training": training})):
+            with contextlib.suppress(UserError):
+                check_layout(variant := recipe.replaced(parallel=axes | {"sequence": sequence}, training=training))
                 yield variant
                 break
-
-
-def _is_legal(recipe: Recipe) -> bool:
-    try:
-        check_layout(recipe)
-    except UserError:
-        return False
-    return True
 
 
 def _choose(variants: list[Recipe], memory: int | None) -> Layout:

@@ -17,7 +17,7 @@ def make_plan(recipe: Recipe, devices: int | None = None, memory: int | None = N
     """`memory` is in bytes. With it alone, layouts are sought for the recipe's own number of ranks."""
     with adapt_to_meta():
         plan = {"version": _VERSION, "parameters": whole_parameters(recipe), **_settings(recipe), **_work(recipe)}
-        stored, recomputed = (estimate(_with_recompute(recipe, recompute)) for recompute in (False, True))
+        stored, recomputed = (estimate(recipe.replaced(training={"recompute": on})) for on in (False, True))
         plan["stages"] = [
             {"parameters": own.parameters, "without_recompute": _bytes(own), "with_recompute": _bytes(other)}
             for own, other in zip(stored, recomputed, strict=True)
@@ -33,10 +33,6 @@ def make_plan(recipe: Recipe, devices: int | None = None, memory: int | None = N
         "layouts": [_layout(layout) for layout in layouts if fits(layout.memory, memory)],
         "too_large": [_layout(layout) for layout in layouts if not fits(layout.memory, memory)],
     }
-
-
-def _with_recompute(recipe: Recipe, recompute: bool) -> Recipe:
-    return recipe.model_copy(update={"training": recipe.training.model_copy(update={"recompute": recompute})})
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:

@@ -26,7 +26,6 @@ from ssm_megatron_launch.job.model import count_parameters, model_of, transforme
 from ssm_megatron_launch.job.switches import planned_switches
 from ssm_megatron_launch.planning.meter import Meter, Usage
 from ssm_megatron_launch.recipes import Recipe
-from ssm_megatron_launch.recipes.schema import Kernels
 
 _META = torch.device("meta")
 
@@ -70,13 +69,14 @@ def rehearsed_backend(recipe: Recipe) -> str:
 
 def rehearse(recipe: Recipe, context_rank: int) -> Rehearsal:
     """Megatron must be adapted to the meta device, and this process be in no job."""
-    one_stage = {
-        "model": recipe.model.model_copy(update={"tie_embeddings": False}),
-        "parallel": recipe.parallel.model_copy(update={"pipeline": 1, "data": 1}),
-        "kernels": _plain_kernels(recipe),
-        "training": recipe.training.model_copy(update={"recompute": False}),
-    }
-    return _rehearse(recipe.model_copy(update=one_stage), planned_switches(recipe), context_rank)
+    apex = ApexOptions(adam=False, norms=False, gradient_accumulation=False)
+    one_stage = recipe.replaced(
+        model={"tie_embeddings": False},
+        parallel={"pipeline": 1, "data": 1},
+        kernels={"backend": rehearsed_backend(recipe), "transformer_engine": False, "apex": apex},
+        training={"recompute": False},
+    )
+    return _rehearse(one_stage, planned_switches(recipe), context_rank)
 
 
 def whole_parameters(recipe: Recipe) -> int:
@@ -84,20 +84,17 @@ def whole_parameters(recipe: Recipe) -> int:
         return count_parameters(recipe)
 
 
-def _plain_kernels(recipe: Recipe) -> Kernels:
-    apex = ApexOptions(adam=False, norms=False, gradient_accumulation=False)
-    update = {"backend": rehearsed_backend(recipe), "transformer_engine": False, "apex": apex}
-    return recipe.kernels.model_copy(update=update)
-
-
 @functools.lru_cache(maxsize=256)
 def _rehearse(recipe: Recipe, switches: tuple[str, ...], context_rank: int) -> Rehearsal:
-    parallel = recipe.parallel
-    with _fake_job(parallel.tensor, parallel.context, context_rank), _determinism(recipe.kernels.deterministic):
-        try:
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(recipe.kernels.deterministic)  # those kernels may allocate otherwise
+    try:
+        with _fake_job(recipe.parallel.tensor, recipe.parallel.context, context_rank):
             return _measure(recipe, switches)
-        except BackendError as error:
-            raise UserError(f"kernels.backend: {error}") from None
+    except BackendError as error:
+        raise UserError(f"kernels.backend: {error}") from None
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 @contextlib.contextmanager
@@ -115,17 +112,6 @@ def _fake_job(tensor: int, context: int, context_rank: int) -> Iterator[None]:
     finally:
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
-
-
-@contextlib.contextmanager
-def _determinism(wanted: bool) -> Iterator[None]:
-    """torch's deterministic kernels may allocate otherwise."""
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(wanted)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before)
 
 
 def _measure(recipe: Recipe, switches: tuple[str, ...]) -> Rehearsal:

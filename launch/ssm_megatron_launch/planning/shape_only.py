@@ -53,11 +53,9 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 
 def _shape_only(tensor: Tensor) -> Tensor:
-    return (
-        tensor
-        if tensor.is_meta
-        else torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
-    )
+    if tensor.is_meta:
+        return tensor
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
 def _even_choice(indices: Tensor, candidates: int) -> Tensor:

@@ -1,9 +1,9 @@
 """A plan as text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from ssm_megatron_launch.monitoring.units import format_bytes, format_flops
+from ssm_megatron_launch.monitoring.units import format_bytes, format_flops, format_table
 from ssm_megatron_launch.planning.layouts import USABLE, fits
 from ssm_megatron_launch.recipes import Recipe
 
@@ -14,8 +14,8 @@ _BACKENDS = {"auto": "a GPU's kernels", "triton": "the Triton kernels", "torch":
 def describe(plan: dict[str, Any], recipe: Recipe) -> str:
     sections = [
         _summary(plan, recipe),
-        [f"Memory on each rank, with {_BACKENDS[plan['backend']]} (* as in the recipe)", *_by_stage(plan, "memory")],
-        ["Sent by each rank in a step", *_by_stage(plan, "traffic")] if recipe.parallel.ranks > 1 else [],
+        [_by_stage(f"Memory on each rank, with {_BACKENDS[plan['backend']]} (* as in the recipe)", plan, "memory")],
+        [_by_stage("Sent by each rank in a step", plan, "traffic")] if recipe.parallel.ranks > 1 else [],
         list(_assumptions(recipe)),
         list(_layouts(plan)) if "layouts" in plan else [],
     ]
@@ -23,7 +23,8 @@ def describe(plan: dict[str, Any], recipe: Recipe) -> str:
 
 
 def _summary(plan: dict[str, Any], recipe: Recipe) -> list[str]:
-    tokens, flops, training = plan["tokens"], plan["flops"], recipe.training
+    tokens, training = plan["tokens"], recipe.training
+    flops = {span: format_flops(count) for span, count in plan["flops"].items()}
     sizes = "TP{tensor} x CP{context} x PP{pipeline} x DP{data}".format(**plan)
     batches = f"{plan['micro_batches']:,} x {training.micro_batch_size:,} x {recipe.data.sequence_length:,}"
     rows = {
@@ -31,9 +32,7 @@ def _summary(plan: dict[str, Any], recipe: Recipe) -> list[str]:
         "Layout": sizes + (", sequence parallel" if plan["sequence"] and plan["tensor"] > 1 else ""),
         "Tokens": f"{tokens['step']:,} a step, {tokens['run']:,} in {training.steps:,} steps",
         "Batches": f"{batches} (micro-batches of a replica x rows x length)",
-        "FLOPs": "{token} a token, {step} a step, {run} in all".format(
-            **{k: format_flops(v) for k, v in flops.items()}
-        ),
+        "FLOPs": f"{flops['token']} a token, {flops['step']} a step, {flops['run']} in all",
         "Memory": f"{format_bytes(plan['memory'])} on the fullest rank",
     }
     if memory := plan.get("device_memory"):
@@ -41,15 +40,14 @@ def _summary(plan: dict[str, Any], recipe: Recipe) -> list[str]:
     return [f"{name:<12}{value}" for name, value in rows.items()]
 
 
-def _by_stage(plan: dict[str, Any], figure: str) -> list[str]:
+def _by_stage(title: str, plan: dict[str, Any], figure: str) -> str:
     rows = [["stage", "recompute", *plan["stages"][0]["with_recompute"][figure]]]
     for mode, label in _MODES.items():
         mark = "* " if plan["recompute"] == (mode == "with_recompute") else ""
         for index, stage in enumerate(plan["stages"]):
-            rows.append(
-                [str(index), mark + label, *(format_bytes(n) if n else "-" for n in stage[mode][figure].values())]
-            )
-    return _table(rows)
+            sizes = (format_bytes(size) if size else "-" for size in stage[mode][figure].values())
+            rows.append([str(index), mark + label, *sizes])
+    return format_table(title, rows, str.rjust)
 
 
 def _assumptions(recipe: Recipe) -> Iterator[str]:
@@ -72,20 +70,14 @@ def _layouts(plan: dict[str, Any]) -> Iterator[str]:
         yield f"No layout fits {devices}{room}. The smallest needs {format_bytes(too_large[0]['memory'])}:"
         yield "  " + " ".join(too_large[0]["overrides"])
         return
-    yield f"Layouts for {devices}{room}, most promising first"
     rows = [["TP", "CP", "PP", "DP", "sequence", "micro-batch", "recompute", "memory", "cost"]]
     for layout in layouts:
         keys = ("tensor", "context", "pipeline", "data", "sequence", "micro_batch_size", "recompute")
         rows.append([*(_cell(layout[key]) for key in keys), format_bytes(layout["memory"]), f"{layout['cost']:.2f}"])
-    yield from _table(rows)
+    yield format_table(f"Layouts for {devices}{room}, most promising first", rows, str.rjust)
     yield "The cost is a rough step time, over that of the arithmetic alone. To use the first:"
     yield "  " + " ".join(layouts[0]["overrides"])
 
 
 def _cell(value: int | bool) -> str:
     return ("yes" if value else "no") if isinstance(value, bool) else str(value)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["".join(cell.rjust(width + 2) for cell, width in zip(row, widths, strict=True)) for row in rows]

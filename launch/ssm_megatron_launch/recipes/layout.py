@@ -26,7 +26,7 @@ def with_world_size(recipe: Recipe, world_size: int, data_is_fixed: bool) -> Rec
         raise UserError(f"{sizes} x data {parallel.data} needs {parallel.ranks} ranks, but the job has {world_size}")
     if world_size % replica:
         raise UserError(f"{sizes} needs a multiple of {replica} ranks, but the job has {world_size}")
-    return recipe.model_copy(update={"parallel": parallel.model_copy(update={"data": world_size // replica})})
+    return recipe.replaced(parallel={"data": world_size // replica})
 
 
 def check_layout(recipe: Recipe) -> None:

@@ -5,10 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from ssm_megatron.errors import SettingsError
-from ssm_megatron.settings.keys import checked_keys, describe
+from ssm_megatron.settings.keys import checked_keys, validated
 from ssm_megatron.settings.locations import Location, Locations
 from ssm_megatron.settings.reading import COMMAND_LINE, LARGEST_FILE, Settings, read_override, read_settings, write_yaml
 from ssm_megatron_launch.errors import UserError
@@ -42,10 +40,7 @@ def load_recipe(
         command_line = command_line.under(_read_override(override))
     defaults = {"output": f"runs/{path.stem}"} | ({} if needs_data else {"data": {"path": "(not given)"}})
     values, locations = _merged([Settings(defaults, Locations()), *files, command_line])
-    try:
-        recipe = Recipe.model_validate(values)
-    except ValidationError as error:
-        raise SettingsError(describe(error, locations)) from None
+    recipe = validated(Recipe, values, locations)
     if len(recipe.model_dump_json()) > LARGEST_FILE or len(dump_recipe(recipe).encode()) > LARGEST_FILE:
         raise SettingsError(  # its run could never read its own recipe.yaml
             f"{path}: with every key written out, it is larger than the limit of {LARGEST_FILE >> 20} MiB for settings"

@@ -341,6 +341,11 @@ class Recipe(Section):
 
     _locations: Locations = PrivateAttr(Locations())
 
+    def replaced(self, **sections: dict[str, Any]) -> Self:
+        """A copy with other values for some keys of these sections. They are not checked."""
+        update = {name: getattr(self, name).model_copy(update=keys) for name, keys in sections.items()}
+        return self.model_copy(update=update)
+
     @contextlib.contextmanager
     def citing(self) -> Iterator[None]:
         """A UserError that names keys leaves with the files and lines that set them."""

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ValidationError
-
-from ssm_megatron.settings.keys import Section, checked_keys, describe
-from ssm_megatron.settings.reading import read_yaml, write_yaml
+from ssm_megatron.convert.blocks import blocks_of
+from ssm_megatron.settings.keys import Section, checked_keys, validated
+from ssm_megatron.settings.reading import read_yaml
 from ssm_megatron.storage.files import DamagedError, reading
 from ssm_megatron.storage.manifest import verify
 from ssm_megatron_launch.errors import UserError
@@ -35,9 +34,6 @@ class Description(Section):
     tokenizer: str | None = None  # "bytes", or a file in the same folder
     eod_token: str | None = None
     origin: dict[str, Any] = {}  # noqa: RUF012  # what an export should repeat, such as the family
-
-    def write(self, folder: Path) -> None:
-        (folder / DESCRIPTION).write_text(write_yaml(self.model_dump()), encoding="utf-8")
 
 
 @dataclass(frozen=True)
@@ -118,11 +114,13 @@ def _warn_once(message: str) -> None:
 
 def _open(folder: Path, name: str | Path, checksums: bool, is_checkpoint: bool) -> StoredModel:
     if (folder / DESCRIPTION).is_file():
+        from ssm_megatron.convert.megatron_files import checked_reader  # slow, and a new run does not need it
+
         description = _validated(read_yaml(folder / DESCRIPTION), folder / DESCRIPTION)
         if description.tokenizer not in (None, "bytes"):
             description = description.model_copy(update={"tokenizer": str(folder.resolve() / description.tokenizer)})
         verify(folder, tensors=checksums)
-        _check_names(folder, description.model)
+        checked_reader(folder, blocks_of(description.model))  # Megatron would skip a tensor that is not asked for
         return StoredModel(folder, description, is_converted=True)
     if is_checkpoint or (folder / "checkpoint.json").is_file():
         origin = read_checkpoint_description(folder).get("origin", {})
@@ -130,12 +128,10 @@ def _open(folder: Path, name: str | Path, checksums: bool, is_checkpoint: bool) 
         return StoredModel(folder, _of_checkpoint(folder, origin), is_converted=False)
     if (folder / "config.json").is_file():
         raise UserError(f"{name} is in transformers' format; run `ssm-megatron convert {name} TARGET --to megatron`")
-    problem = (
-        "has no checkpoint yet"
-        if (folder / "recipe.yaml").is_file()
-        else "is not a run, a checkpoint or a converted model"
-    )
-    raise UserError(f"{name} {problem if folder.exists() else 'does not exist'}")
+    if (folder / "recipe.yaml").is_file():
+        raise UserError(f"{name} has no checkpoint yet")
+    problem = "is not a run, a checkpoint or a converted model" if folder.exists() else "does not exist"
+    raise UserError(f"{name} {problem}")
 
 
 def read_checkpoint_description(folder: Path) -> dict[str, Any]:
@@ -148,26 +144,15 @@ def read_checkpoint_description(folder: Path) -> dict[str, Any]:
 
 
 def _of_checkpoint(folder: Path, origin: dict[str, Any]) -> Description:
+    from ssm_megatron.storage.reading import CheckpointReader  # slow, and a new run does not need it
+
     recipe = read_yaml(folder / "recipe.yaml")
     data, carried = recipe["data"], folder / "tokenizer.json"
     tokenizer = str(carried.resolve()) if carried.is_file() else data["tokenizer"]
-    model = recipe["model"] | {"vocab_size": recipe["model"]["vocab_size"] or _embedding_rows(folder)}
+    rows = recipe["model"]["vocab_size"] or CheckpointReader(folder).size("embedding.word_embeddings.weight")[0]
+    model = recipe["model"] | {"vocab_size": rows}
     raw = {"model": model, "precision": recipe["training"]["precision"], "origin": origin}
     return _validated(raw | {"tokenizer": tokenizer, "eod_token": data["eod_token"]}, folder / "recipe.yaml")
-
-
-def _check_names(folder: Path, model: Model) -> None:
-    """Megatron would skip a tensor that the model does not ask for."""
-    from ssm_megatron.convert.blocks import blocks_of
-    from ssm_megatron.convert.megatron_files import checked_reader  # slow, and a new run does not need it
-
-    checked_reader(folder, blocks_of(model))
-
-
-def _embedding_rows(folder: Path) -> int:
-    from ssm_megatron.storage.reading import CheckpointReader  # slow, and a new run does not need it
-
-    return CheckpointReader(folder).size("embedding.word_embeddings.weight")[0]
 
 
 def _validated(raw: Any, origin: Path) -> Description:
@@ -175,7 +160,4 @@ def _validated(raw: Any, origin: Path) -> Description:
         raise UserError(f"{origin} is damaged: it is not a mapping")
     if isinstance(raw.get("version"), int) and raw["version"] > 1:
         raise UserError(f"{origin} has format {raw['version']}, which needs a newer ssm-megatron")
-    try:
-        return Description.model_validate(checked_keys(raw, str(origin), Description))
-    except ValidationError as error:
-        raise UserError(f"{origin}: {describe(error)}") from None
+    return validated(Description, checked_keys(raw, str(origin), Description), prefix=f"{origin}: ")

@@ -2,7 +2,6 @@
 
 import collections
 import hashlib
-import importlib.metadata
 import importlib.resources
 import json
 from pathlib import Path
@@ -14,6 +13,7 @@ from ssm_megatron import platforms
 from ssm_megatron.convert.settings import flattened
 from ssm_megatron_launch.cluster.store import name_ranks
 from ssm_megatron_launch.cluster.watchdog import DisagreementError
+from ssm_megatron_launch.doctor.machine import package_version
 from ssm_megatron_launch.job.preflight import Job
 from ssm_megatron_launch.recipes import Recipe
 
@@ -26,9 +26,9 @@ _MOST_LISTED = 12
 def setup_facts(recipe: Recipe) -> Facts:
     """What is known before any data is read."""
     software = {
-        "the version of ssm-megatron": f"{_version('ssm-megatron')} (source {_source_digest()})",
+        "the version of ssm-megatron": f"{package_version('ssm-megatron')} (source {_source_digest()})",
         "the version of torch": str(torch.__version__),
-        "the version of megatron-core": _version("megatron-core"),
+        "the version of megatron-core": package_version("megatron-core"),
         "the kind of device": platforms.current().noun,
     }
     keys = flattened(recipe.model_dump()).items()
@@ -59,13 +59,6 @@ def require_agreement(by_rank: list[Facts]) -> None:
         differences[_MOST_LISTED:] = [f"and {len(differences) - _MOST_LISTED} more"]
     if differences:
         raise DisagreementError("\n  ".join(["the ranks disagree:", *differences]))
-
-
-def _version(distribution: str) -> str:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:  # a checkout on PYTHONPATH
-        return "unknown"
 
 
 def _source_digest() -> str:

@@ -20,9 +20,8 @@ from torch import Tensor
 from ssm_megatron import platforms
 from ssm_megatron.mcore.checkpoints import Snapshot, load_state
 from ssm_megatron_launch.data.batches import MicroBatch, micro_batches
-from ssm_megatron_launch.job.model import model_of, transformer_config
+from ssm_megatron_launch.job.model import load_weights, model_of, transformer_config
 from ssm_megatron_launch.job.switches import choose_switches
-from ssm_megatron_launch.job.weights import load_weights
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.train.overlap import prepare_overlapped_gather, start_userbuffers
 from ssm_megatron_launch.train.pipeline import schedule_arguments

@@ -18,7 +18,7 @@ from ssm_megatron import platforms
 from ssm_megatron.ops.norm import torch as norm
 from ssm_megatron.ops.ssd import torch as ssd
 from ssm_megatron_launch.doctor import examine
-from ssm_megatron_launch.doctor.collectives import check_collectives
+from ssm_megatron_launch.doctor.checks import check_collectives
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import load_recipe
 from support.ranks import run_ranks
@@ -43,7 +43,7 @@ def test_a_wrong_or_failing_kernel_is_shown_and_the_rest_still_run(monkeypatch, 
     backward = ssd.backward
     monkeypatch.setattr(ssd, "backward", lambda *a: [2 * g if i == 2 else g for i, g in enumerate(backward(*a))])
     monkeypatch.setattr(norm, "gated_rms_norm", lambda *arguments: 1 / 0)
-    assert examine("torch", []) == 1
+    assert examine(backend="torch", npu_switches=[]) == 1
     report = capsys.readouterr().out
     assert re.search(r"ssd +float32 +\S+ +1.0e\+00 +1.0e-04 +FAILED wrong: d_A\n", report)
     assert "FAILED ZeroDivisionError: division by zero" in report

@@ -19,7 +19,7 @@ from ssm_megatron.ops.backends import Backend, NpuOptions
 from ssm_megatron.ops.long_conv import npu as long_conv
 from ssm_megatron.ops.norm.npu import rms_norm
 from ssm_megatron.parallel.context import locate_tokens
-from ssm_megatron_launch.doctor.operators import check_operators
+from ssm_megatron_launch.doctor.checks import check_operators
 from support.ascend import operators, wheel
 from support.problems import assert_agree, long_conv_problem, norm_problem, ssd_problem
 

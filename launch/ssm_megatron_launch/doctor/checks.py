@@ -1,6 +1,6 @@
-"""Checks the collectives that context, tensor, pipeline and data parallelism use, over all ranks of the job."""
+"""Checks every operator on a device against the reference, and the collectives of each kind of parallelism."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from ssm_megatron.parallel.collectives import Transfer
 from ssm_megatron.parallel.layouts import LayoutName
 from ssm_megatron_launch.doctor.results import Outcome, Tensors, compare
 
+_DOCUMENTS = [0, 3, 131, 144]
 _LAYOUTS: dict[LayoutName, str] = {"zigzag": "under CP", "contiguous": "under CP, contiguous"}
 
 
@@ -100,6 +101,18 @@ def _split_over_ranks(
         dist.all_reduce(total := found[name].contiguous())
         found[name] = total
     return found, {name: t if name in shared else cp.shard(t) for name, t in truth.items()}
+
+
+def check_operators(backend: str | Backend, device: torch.device, dtypes: Sequence[torch.dtype]) -> list[Outcome]:
+    problems, outcomes = every_problem(_DOCUMENTS[-1]), []
+    problems |= {
+        f"{name}, packed": own.packed(_DOCUMENTS) for name, own in problems.items() if isinstance(own, SequenceProblem)
+    }
+    for name, problem in sorted(problems.items()):
+        truth = problem.truth()
+        for dtype in dtypes:
+            outcomes.append(compare(name, dtype, lambda: (problem.solve(backend, device, dtype), truth)))  # noqa: B023
+    return outcomes
 
 
 def check_collectives(backend: str | Backend, device: torch.device) -> list[Outcome]:
