@@ -39,7 +39,7 @@ def test_triton_equals_torch(tmp_path, short_documents, recipe):
     if recipe == "tiny-hybrid":
         small += [*PACKED, f"data.path={short_documents}"]
     found = (run(tmp_path / name, *small, f"kernels.backend={name}", recipe=recipe) for name in ("triton", "torch"))
-    assert_same_run(*found)
+    assert_same_run(*found, tolerance=2e-5)  # two sets of kernels differ by more than two layouts of one
 
 
 @pytest.fixture(scope="module")

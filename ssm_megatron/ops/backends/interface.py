@@ -24,10 +24,11 @@ class Relay(Protocol):
     def wants_summary(self) -> bool:
         """If not, the scan need not call `send`."""
 
-    def send(self, summary: Tensor, total_step: Tensor | None = None) -> None:
+    def send(self, summary: Tensor, effect: Tensor | None = None) -> None:
         """`summary` [S,...,N] is what comes out of each segment if nothing goes in.
 
-        `total_step`, given forward only, is each segment's sum of steps. It broadcasts to [S,...,1].
+        `effect`, given forward only, is what the scan's `Transition` needs of each segment: for a `Rate` its sum of
+        steps, which broadcasts to [S,...,1], and for `Dense` its matrix.
         """
 
     def pass_on(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ssm_megatron.ops.backends.interface import Gradients, Relay, compute_dtype
 from ssm_megatron.parallel.segments import Segments, Span
 
-# (inputs, options, span, entering state, whether outputs are wanted) to (outputs, leaving state, sum of steps).
+# (inputs, options, span, entering state, whether outputs are wanted) to (outputs, leaving state, effect).
 Loop = Callable[[Any, Any, Span, Tensor | None, bool], tuple[Tensor, Tensor, Tensor]]
 
 
@@ -20,8 +20,8 @@ class LoopScan:
     def forward(self, inputs: Any, options: Any, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
         wide = _widen(inputs)
         if relay.wants_summary:
-            _, summary, total_step = self._run(wide, options, segments, None, outputs=False)
-            relay.send(summary, total_step)
+            _, summary, effects = self._run(wide, options, segments, None, outputs=False)
+            relay.send(summary, effects)
         entering = relay.receive()
         y, _, _ = self._run(wide, options, segments, entering)
         return y.to(inputs.x.dtype), (entering,)
@@ -46,15 +46,15 @@ class LoopScan:
         self, inputs: Any, options: Any, segments: Segments, entering: Tensor | None, outputs: bool = True
     ) -> tuple[Tensor, Tensor, Tensor]:
         y = torch.zeros_like(inputs.x)
-        leaving, total_step = [], []
+        leaving, effects = [], []
         for index, span in enumerate(segments.spans):
-            read, state, steps = self.loop(
+            read, state, effect = self.loop(
                 inputs, options, span, None if entering is None else entering[index], outputs
             )
             y[span.row, span.start : span.end] = read
             leaving.append(state)
-            total_step.append(steps)
-        return y, torch.stack(leaving), torch.stack(total_step)
+            effects.append(effect)
+        return y, torch.stack(leaving), torch.stack(effects)
 
 
 def _widen(inputs: Any) -> Any:
