@@ -11,10 +11,12 @@ import warnings
 import typer
 
 from ssm_megatron_launch.cli import convert, doctor, evaluate, generate, launch, plan, prepare, report, run, train
+from ssm_megatron_launch.cluster.environment import leave_job, place_in_job
 from ssm_megatron_launch.errors import UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+_JOIN_JOBS = ("train", "generate", "evaluate", "doctor")
 _NOTICES = {
     "torch.utils.cpp_extension": "No CUDA runtime",
     "megatron.core.optimizer.distrib_optimizer": "without metadata['checkpoint_version']",  # only for flat formats
@@ -23,8 +25,10 @@ _NOTICES = {
 
 
 @app.callback()
-def _commands() -> None:
+def _commands(context: typer.Context) -> None:
     """Pretrain state-space models on megatron-core."""
+    if context.invoked_subcommand not in _JOIN_JOBS or place_in_job() is None:
+        leave_job()
 
 
 app.command()(train.train)

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.cluster.environment import place_in_job
 
 T = TypeVar("T")
 
@@ -47,15 +47,7 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 def rank_and_size() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
-    try:
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    except (KeyError, ValueError):
-        rank, size = 0, 0
-    if not 0 <= rank < size:
-        raise UserError(
-            "RANK is set, so it and WORLD_SIZE must be numbers, and RANK the smaller. Unset it to run alone"
-        )
-    return rank, size
+    return place_in_job() or (0, 1)
 
 
 def own_name() -> str:
@@ -80,10 +72,7 @@ def address() -> str:
 
 
 def connect(seconds: float) -> dist.Store:
-    try:
-        store, _, _ = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=seconds)))
-    except ValueError as error:  # a variable is missing
-        raise UserError(f"RANK is set, but the job cannot be joined: {error}") from None
+    store, _, _ = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=seconds)))
     return store
 
 
