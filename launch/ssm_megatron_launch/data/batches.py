@@ -21,6 +21,7 @@ class MicroBatch(NamedTuple):
     labels: Tensor
     scored: Tensor  # 1 where the label counts
     cu_seqlens: Tensor | None  # of the whole row; on the host, where the operators read it
+    is_padding: Tensor | None = None  # [B,L], true where a token only pads a document. None unless `pads_documents`
 
 
 def pads_documents(recipe: Recipe) -> bool:
@@ -41,7 +42,10 @@ def micro_batches(recipe: Recipe, dataset: Any, first: int, count: int, device: 
             length = recipe.data.sequence_length
             sources, cu_seqlens = np.arange(rows)[:, None] * length + cp.positions(length), None
         tokens, labels, scored = device_table(_take(samples, sources), device)
-        yield MicroBatch(tokens, labels, scored.float(), cu_seqlens)
+        is_padding = None
+        if pads_documents(recipe):
+            is_padding = device_table(sources == rows * recipe.data.sequence_length, device, torch.bool)
+        yield MicroBatch(tokens, labels, scored.float(), cu_seqlens, is_padding)
 
 
 def _take(samples: list[dict[str, Tensor]], sources: np.ndarray) -> np.ndarray:
@@ -57,7 +61,8 @@ def _take(samples: list[dict[str, Tensor]], sources: np.ndarray) -> np.ndarray:
 def _packed(samples: list[dict[str, Tensor]], recipe: Recipe, cp: ContextParallel) -> tuple[np.ndarray, Tensor]:
     """One row, in which a document ends after its end token and at the end of each sample.
 
-    Returns its boundaries, after the positions [1,L] that this rank's tokens come from. The whole row is never built.
+    Returns its boundaries, after the positions [1,L] that this rank's tokens come from. Padding comes from the
+    position past the last sample. The whole row is never built.
     """
     is_last = np.zeros((recipe.training.micro_batch_size, recipe.data.sequence_length), bool)
     for row, sample in zip(is_last, samples, strict=False):

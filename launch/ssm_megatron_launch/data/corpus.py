@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ssm_megatron_launch.data.cache import Part, cached_parts
-from ssm_megatron_launch.data.documents import name_files
+from ssm_megatron_launch.data.documents import file_format, name_files
 from ssm_megatron_launch.data.indexed import read_index, spot_check
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Data
@@ -24,6 +24,7 @@ class Corpus(NamedTuple):
     weight: float | None
     fingerprint: str  # of the content, wherever the files are; for a prefix, only of its start
     digest: str  # of all that is read at the start of a job. Older checkpoints hold only the fingerprint
+    upper_case: bool  # it is known to be nothing but sequences, which were put in upper case
 
 
 def find_corpora(data: Data, vocab_size: int | None = None) -> list[Corpus]:
@@ -103,13 +104,15 @@ def _split_by_document(prefix: str, data: Data, weight: float | None, vocab_size
             start.update(file.read(1 << 20))
     train = Part(prefix, range(cut), int(lengths[:cut].sum(dtype=np.int64)))
     _check_length(prefix, train, data)
-    return Corpus(train, validation if validation.tokens > 1 else None, weight, start.hexdigest()[:32], digest)
+    return Corpus(train, validation if validation.tokens > 1 else None, weight, start.hexdigest()[:32], digest, False)
 
 
 def _prepared(files: Sequence[Path], data: Data, weight: float | None) -> Corpus:
     key, parts = cached_parts(files, data)
     _check_length(name_files(files), parts["train"], data)
-    return Corpus(parts["train"], parts.get("validation"), weight, key, key)
+    return Corpus(
+        parts["train"], parts.get("validation"), weight, key, key, all(file_format(path) == "fasta" for path in files)
+    )
 
 
 def _check_length(name: str, train: Part, data: Data) -> None:

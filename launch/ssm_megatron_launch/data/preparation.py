@@ -36,6 +36,8 @@ def write_tokens(files: Sequence[Path], target: Path, tokenizer: Tokenizer, text
         task = bar.add_task("Tokenizing", total=sum(path.stat().st_size for path in files))
         for tokens in _token_runs(files, tokenizer, text_key, lambda file: bar.wrap_file(file, task_id=task)):
             if tokens is not None:
+                if tokenizer.bos is not None and tokens.size and written == ends[-1]:
+                    tokens = np.append(tokenizer.bos, tokens)
                 written += stream.write(tokens.astype(dtype).data) // dtype.itemsize
             elif written > ends[-1]:
                 written += stream.write(np.array([tokenizer.eod], dtype).data) // dtype.itemsize

@@ -15,6 +15,7 @@ from ssm_megatron_launch.errors import UserError
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<eod>", "<EOD>", "[SEP]")
 _CONTEXT = 256  # tokens on each side of a cut in a long document
+_RULES = ("added_tokens", "normalizer", "pre_tokenizer", "model")  # the other sections do not touch a corpus
 
 # The files that travel with a tokenizer.json.
 COMPANIONS = (
@@ -39,6 +40,15 @@ class Tokenizer(Protocol):
     eod: int
     vocab_size: int
     unique_identifiers: dict[str, str]
+    bos: int | None  # stands before each document; the methods that encode do not add it
+    name: str  # for messages
+    split_special_tokens: bool  # a special token that a text spells out is encoded as ordinary text
+
+    def spellings(self) -> list[str | None]:
+        """The token of each id."""
+
+    def rules(self) -> str:
+        """All that cuts a text into tokens, however its file is laid out."""
 
     def encode_many(self, texts: Sequence[str]) -> list[np.ndarray]: ...
 
@@ -57,9 +67,19 @@ class ByteTokenizer:
 
     eod = 0xFF
     vocab_size = 256
+    bos: int | None = None
+    name = "bytes"
+    split_special_tokens = True  # no text can spell its end token
 
     def __init__(self) -> None:
         self.unique_identifiers = {"class": "bytes"}
+
+    def spellings(self) -> list[str | None]:
+        """As in a tokenizer.json that falls back to bytes."""
+        return [f"<0x{value:02X}>" for value in range(self.vocab_size)]
+
+    def rules(self) -> str:
+        return "bytes"
 
     def encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
         return list(self.encode_long(texts))
@@ -75,22 +95,24 @@ class ByteTokenizer:
 
 
 class JsonTokenizer:
-    """Adds no special token but the end of a document."""
+    """Its template, which may add special tokens to every text, is applied only to a prompt that asks for it."""
 
-    def __init__(self, path: Path, end_token: str | None) -> None:
+    def __init__(
+        self, path: Path, end_token: str | None, split_special_tokens: bool = True, start_token: str | None = None
+    ) -> None:
         import tokenizers
 
         try:
             self.inner = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{path} is not a tokenizer.json: {error}") from None
-        self.path = path
+        self.path, self.name, self.split_special_tokens = path, str(path), split_special_tokens
         self.drops = isinstance(self.inner.model, tokenizers.models.BPE) and self.inner.model.unk_token is None
         if self.drops:
             self.inner.model.unk_token = "<unknown character>"  # in no vocabulary, so BPE raises where it would drop
         self.inner.no_truncation()
         self.inner.no_padding()
-        self.inner.encode_special_tokens = True
+        self.inner.encode_special_tokens = split_special_tokens
         vocabulary = self.inner.get_vocab()
         found = [token for token in ([end_token] if end_token else _end_tokens(path)) if token in vocabulary]
         if not found:
@@ -98,6 +120,20 @@ class JsonTokenizer:
             raise UserError(f"{path} has {problem}; name one with data.eod_token or --eod-token")
         self.eod, self.vocab_size = vocabulary[found[0]], max(vocabulary.values()) + 1
         self.unique_identifiers = {"sha256": hashlib.sha256(path.read_bytes()).hexdigest(), "eod": found[0]}
+        if start_token is not None and start_token not in vocabulary:
+            raise UserError(f"{path} has no token {start_token!r}; name another with data.bos_token or --bos-token")
+        self.bos = None if start_token is None else vocabulary[start_token]
+        if start_token is not None:  # defaults are left out, since checkpoints hold a digest of these
+            self.unique_identifiers["bos"] = start_token
+        if not split_special_tokens:
+            self.unique_identifiers["special_tokens"] = "whole"
+
+    def spellings(self) -> list[str | None]:
+        return [self.inner.id_to_token(number) for number in range(self.vocab_size)]
+
+    def rules(self) -> str:
+        sections = json.loads(self.inner.to_str())
+        return json.dumps([sections[name] for name in _RULES], sort_keys=True)
 
     def _encode(self, function: Callable[..., Any], text: str | Sequence[str]) -> Any:
         try:
@@ -163,15 +199,21 @@ def _end_tokens(path: Path) -> Iterator[Any]:
 
 
 @functools.cache
-def load_tokenizer(name: str, end_token: str | None = None) -> Tokenizer:
+def load_tokenizer(
+    name: str, end_token: str | None = None, split_special_tokens: bool = True, start_token: str | None = None
+) -> Tokenizer:
     if name == "bytes":
         if end_token is not None:
             raise UserError("the bytes tokenizer ends documents with the byte 255, and takes no other end token")
+        if start_token is not None:
+            raise UserError("the bytes tokenizer has no token to start a document with")
         return ByteTokenizer()
     path = Path(os.path.expanduser(name))
     if os.path.exists(path) or name.endswith(".json"):
-        return JsonTokenizer(path / "tokenizer.json" if path.is_dir() else path, end_token)
-    return JsonTokenizer(_download(name), end_token)
+        return JsonTokenizer(
+            path / "tokenizer.json" if path.is_dir() else path, end_token, split_special_tokens, start_token
+        )
+    return JsonTokenizer(_download(name), end_token, split_special_tokens, start_token)
 
 
 def _download(name: str) -> Path:
