@@ -1,4 +1,4 @@
-"""The routing and the shared expert that published MoE layers have, and Megatron's lack."""
+"""The routing, its bias and the shared expert that published MoE layers have, and Megatron's lack."""
 
 import copy
 from collections.abc import Callable
@@ -7,8 +7,9 @@ from typing import Any, Self
 import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.moe_utils import get_updated_expert_bias
 from megatron.core.transformer.moe.router import TopKRouter
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssm_megatron.mixers import MoeConfig
 
@@ -22,12 +23,15 @@ class Router(TopKRouter):
     """Megatron's always renormalises several sigmoids and never one, and ranks groups by another rule."""
 
     expert_bias: Tensor | None
+    local_tokens_per_expert: Tensor
 
     def __init__(self, *, settings: MoeConfig, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.settings = settings
+        if self.expert_bias is not None:  # older versions count in floats, which a cast to 16 bits would round
+            self.local_tokens_per_expert = self.local_tokens_per_expert.long()
 
-    def routing(self, logits: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    def routing(self, logits: Tensor, padding_mask: Tensor | None = None, **options: Any) -> tuple[Tensor, Tensor]:
         settings, flat = self.settings, logits.flatten(0, -2).float()
         scores = flat.sigmoid() if settings.scores == "sigmoid" else flat.softmax(-1)
         chosen = self._choose(scores.detach())
@@ -36,8 +40,15 @@ class Router(TopKRouter):
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         weights = weights * settings.routed_multiplier
         if self.training and settings.aux_loss_weight:  # Megatron hangs its balancing loss on the weights it returns
-            weights = weights + 0 * super().routing(logits, *arguments, **options)[0]
+            weights = weights + 0 * super().routing(logits, padding_mask, **options)[0]
+        # A recomputed layer's first pass has no gradients, so each token counts once.
+        if self.expert_bias is not None and self.training and torch.is_grad_enabled():
+            counted = chosen if padding_mask is None else chosen & ~padding_mask.reshape(-1, 1)
+            self.local_tokens_per_expert += counted.sum(0)
         return weights.to(logits.dtype), chosen
+
+    def _apply_expert_bias(self, *arguments: Any, **options: Any) -> None:
+        """Here Megatron would count its own choices, which are not the ones that are used."""
 
     def _choose(self, merits: Tensor) -> Tensor:
         """[tokens,experts], true for each token's experts."""
@@ -57,6 +68,19 @@ class Router(TopKRouter):
         if bias is not None and self.expert_bias is not None and self.expert_bias.itemsize < 4:
             self.expert_bias = bias.to(self.expert_bias.device)
         return self
+
+
+def update_router_biases(model: nn.Module, skipped: bool = False) -> None:
+    """Moves each expert's bias towards an even load, by `bias_update_rate`. A collective, once after every step.
+
+    The load is that of all ranks' micro-batches since the last call. If the step was `skipped`, it is only forgotten.
+    """
+    for router in model.modules():
+        if isinstance(router, Router) and router.expert_bias is not None:
+            counts, rate = router.local_tokens_per_expert, router.settings.bias_update_rate
+            if rate and not skipped:
+                router.expert_bias.copy_(get_updated_expert_bias(counts, router.expert_bias, rate))
+            counts.zero_()
 
 
 def _among_largest(values: Tensor, count: int) -> Tensor:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import TransformerConfig, TransformerLayer
 from megatron.core.transformer.attention import SelfAttention
@@ -18,14 +19,19 @@ from ssm_megatron.ops.backends import Backend
 def residual_add(multiplier: float) -> Callable[..., Any]:
     """For a layer's bias-dropout-add slot. The layer's output is multiplied before it is added."""
 
-    def scaled(training: bool, fused: bool) -> Callable[..., Tensor]:
+    def scaled(part: Tensor) -> Tensor:
+        return part if multiplier == 1 else part * multiplier
+
+    def slot(training: bool, fused: bool) -> Callable[..., Tensor]:
         def add(output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, dropout: float) -> Tensor:
-            pair = tuple(None if part is None else part * multiplier for part in output_and_bias)
+            # Older versions would round a float32 stream to the output's type.
+            dtype = torch.promote_types(output_and_bias[0].dtype, residual.dtype)
+            pair = tuple(None if part is None else scaled(part.to(dtype)) for part in output_and_bias)
             return get_bias_dropout_add(training, fused)(pair, residual, dropout)
 
         return add
 
-    return get_bias_dropout_add if multiplier == 1 else scaled
+    return slot
 
 
 class SwiGLU(MegatronModule):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
@@ -14,6 +15,7 @@ from megatron.core.transformer import TransformerConfig
 from ssm_megatron.mcore.loss import fused_cross_entropy
 from ssm_megatron.mcore.specs import stack_spec
 from ssm_megatron.mcore.versions import StockModel
+from ssm_megatron.mcore.vocabulary import hide_padding, is_vocabulary, padded_size
 from ssm_megatron.mixers import MoeConfig
 from ssm_megatron.mixers.parameters import draw, normal
 from ssm_megatron.mixers.settings import LayerConfig
@@ -31,13 +33,19 @@ def build_model(
     logits_divisor: float = 1.0,
     **options: Any,
 ) -> StockModel:
-    """This rank's part of the model; `options` go to `stack_spec`. Megatron's groups and seeds must be set up."""
+    """This rank's part of the model; `options` go to `stack_spec`. Megatron's groups and seeds must be set up.
+
+    If TP does not divide `vocab_size`, rows are added whose logits have no weight in a softmax.
+    """
     if config.num_moe_experts is None and any(isinstance(layer, MoeConfig) for layer in layers):
         raise ValueError("set config.num_moe_experts: Megatron's schedules scale the routers' loss only if it is set")
+    if config.fp32_residual_connection:  # older versions would receive the stream in the weights' type
+        config.pipeline_dtype = torch.float32
+    rows = padded_size(vocab_size, config.tensor_model_parallel_size)
     model = StockModel(
         config,
         stack_spec(layers, config.hidden_size, seed=seed, **options),
-        vocab_size,
+        rows,
         sequence_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
@@ -48,6 +56,9 @@ def build_model(
         model.embedding.register_forward_hook(lambda module, inputs, output: output * embedding_multiplier)
     if model.post_process and logits_divisor != 1:  # the layer has no bias, and its input is the smaller tensor
         model.output_layer.register_forward_pre_hook(lambda module, inputs: (inputs[0] / logits_divisor, *inputs[1:]))
+    model.unpadded_vocab_size = vocab_size
+    if model.post_process and rows > vocab_size:
+        hide_padding(model.output_layer, vocab_size)
     if config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl == "native":
         model.compute_language_model_loss = functools.partial(fused_cross_entropy, group=model.pg_collection.tp)
     _redraw_matrices(model, seed)
@@ -69,6 +80,9 @@ def _redraw_matrices(model: StockModel, seed: int) -> None:
         std = model.config.init_method_std / (model.config.num_layers**0.5 if into_residual else 1)
         stacked = shard.prepend_axis_num  # experts are stacked under one key, and each is drawn alone
         name = ".".join([shard.key, *map(str, shard.global_offset[:stacked])])
-        whole = draw(normal(std), shard.global_shape[stacked:], seed, name)
+        shape = shard.global_shape[stacked:]
+        padding = shape[0] - model.unpadded_vocab_size if is_vocabulary(shard) else 0
+        whole = draw(normal(std), (shape[0] - padding, *shape[1:]), seed, name)
+        whole = F.pad(whole, (0, 0, 0, padding)) if padding else whole
         own = zip(shard.global_offset[stacked:], shard.local_shape, strict=True)
         shard.data.copy_(whole[tuple(slice(start, start + size) for start, size in own)])

@@ -36,6 +36,18 @@ class Stack(versions.StockStack):
 
     def __init__(self, config: TransformerConfig, submodules: Any = None, *, planner: Planner, **options: Any) -> None:
         build_stack(versions.StockStack.__init__, self, config, planner(config, submodules, options))
+        if config.sequence_parallel:
+            self.register_forward_pre_hook(_with_own_padding_mask, with_kwargs=True)
+
+
+def _with_own_padding_mask(stack: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    """Older models hand on the mask [B,L] of all the tensor-parallel ranks' tokens, and a router sees only its own."""
+    if (mask := options.get("padding_mask")) is None:
+        return None
+    hidden = (arguments[0] if arguments else options["hidden_states"]) if stack.pre_process else stack.input_tensor
+    if mask.shape[1] == len(hidden):
+        return None
+    return arguments, options | {"padding_mask": mask.chunk(stack.tp_group.size(), 1)[stack.tp_group.rank()]}
 
 
 def build_stack(init: Callable[..., None], stack: Any, config: TransformerConfig, plan: StackPlan, *more: Any) -> None:

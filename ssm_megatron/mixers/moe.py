@@ -1,5 +1,6 @@
 """Mixture-of-experts layers, which `ssm_megatron.mcore` builds from Megatron's modules."""
 
+import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -21,11 +22,14 @@ class MoeConfig(Checked):
     activation: Activation = "swiglu"
     """`bilinear` is a gate with no activation."""
     aux_loss_weight: float = 0.01
-    """The weight of Megatron's balancing loss, which is taken over each micro-batch, padding included. It is not in the
-    reported loss."""
+    """The weight of Megatron's balancing loss, which each layer takes over each micro-batch, without padding. It is not
+    in the reported loss."""
     scores: Literal["softmax", "sigmoid"] = "softmax"
     """With `sigmoid`, each expert has a bias that is added to its score for the choice alone. It starts at zero or
-    comes from a checkpoint, and training leaves it as it is."""
+    comes from a checkpoint."""
+    bias_update_rate: float = 0.0
+    """After each step, this is added to the bias of every expert that got fewer of the step's tokens than the mean, and
+    taken from those that got more. It needs `sigmoid` scores. Megatron's usual rate is 0.001."""
     renormalize: bool | None = None
     """Divide the chosen scores by their sum; by default if `top_k` > 1."""
     routed_multiplier: PositiveFloat = 1.0
@@ -45,6 +49,10 @@ class MoeConfig(Checked):
             raise ValueError(f"top_k={self.top_k} exceeds experts={self.experts}")
         if not self.aux_loss_weight >= 0:
             raise ValueError(f"aux_loss_weight must not be negative, but is {self.aux_loss_weight}")
+        if not 0 <= self.bias_update_rate < math.inf:
+            raise ValueError(f"bias_update_rate must be finite and not negative, but is {self.bias_update_rate}")
+        if self.bias_update_rate and self.scores != "sigmoid":
+            raise ValueError("bias_update_rate needs scores=sigmoid, since only those have a bias")
         if self.groups > 1 and (self.experts % self.groups or self.experts == self.groups):
             raise ValueError(f"groups={self.groups} must divide the {self.experts} experts, and leave two to a group")
         if self.top_groups > self.groups or self.top_groups * self.experts // self.groups < self.top_k:
@@ -79,5 +87,5 @@ KIND = LayerKind(
     description="The mixture-of-experts layers. Under TP, `parallel.sequence` must be on.",
     is_feed_forward=True,
     needs_sequence_parallel="Megatron's MoE layer",
-    training_keys=("aux_loss_weight",),
+    training_keys=("aux_loss_weight", "bias_update_rate"),
 )

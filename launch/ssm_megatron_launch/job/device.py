@@ -1,11 +1,11 @@
 """Joins a job on this machine's kind of device."""
 
 import datetime
-import os
 
 import torch.distributed as dist
 
 from ssm_megatron import platforms
+from ssm_megatron_launch.cluster.environment import place_in_job
 
 
 def join_job(store: dist.Store | None = None, timeout_seconds: float | None = None) -> None:
@@ -13,12 +13,12 @@ def join_job(store: dist.Store | None = None, timeout_seconds: float | None = No
     platform = platforms.current()
     platform.use(platform.local_device())
     timeout = None if timeout_seconds is None else datetime.timedelta(seconds=timeout_seconds)
-    if "RANK" not in os.environ:
+    if (place := place_in_job()) is None:
         dist.init_process_group(platform.collectives, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     elif store is None:
         dist.init_process_group(platform.collectives, timeout=timeout)
     else:
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        rank, size = place
         dist.init_process_group(platform.collectives, store=store, rank=rank, world_size=size, timeout=timeout)
 
 

@@ -11,7 +11,7 @@ from megatron.core.transformer import TransformerConfig
 
 from ssm_megatron import apex
 from ssm_megatron.mcore import build_model
-from ssm_megatron.mcore.checkpoints import load_state
+from ssm_megatron.mcore.checkpoints import fill_new_rows, load_state
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron_launch.data.batches import pads_documents
 from ssm_megatron_launch.recipes import Recipe
@@ -91,7 +91,8 @@ def count_parameters(recipe: Recipe) -> int:
 
 
 def load_weights(module: Any, checkpoint: Path) -> None:
-    """The embeddings may have more rows than were stored, and those become zero."""
+    """The vocabulary may have more rows than were stored."""
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
     state = load_state({"model": module.sharded_state_dict(metadata=metadata)}, checkpoint)
     module.load_state_dict(state["model"])
+    fill_new_rows(module.sharded_state_dict(metadata=metadata), checkpoint, module.unpadded_vocab_size)

@@ -1,0 +1,42 @@
+"""Rows that only make the vocabulary divide among the tensor-parallel ranks. They are zero, unscored and unsaved."""
+
+import functools
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from torch import Tensor, nn
+
+
+def padded_size(vocab_size: int, ranks: int) -> int:
+    return -(-vocab_size // ranks) * ranks
+
+
+def padding_parameters(model: Any) -> int:
+    """On all of the model's ranks together. Tied copies count once."""
+    tables = 1 if model.share_embeddings_and_output_weights else 2
+    return tables * (model.vocab_size - model.unpadded_vocab_size) * model.config.hidden_size
+
+
+def is_vocabulary(shard: Any) -> bool:
+    """Megatron so marks the embedding, the output layer and their optimizer's state, and nothing else of ours."""
+    return isinstance(shard, ShardedTensor) and shard.allow_shape_mismatch
+
+
+def rows_before(shard: ShardedTensor, row: int) -> int:
+    """How many of the shard's rows come before this row of the whole."""
+    return min(max(0, row - shard.global_offset[0]), shard.local_shape[0])
+
+
+def hide_padding(output_layer: nn.Module, vocab_size: int) -> None:
+    output_layer.register_forward_hook(functools.partial(_hide_padding, vocab_size))
+
+
+def _hide_padding(vocab_size: int, layer: Any, inputs: Any, outputs: tuple[Tensor, None]) -> None:
+    """A softmax then gives these logits no weight and no gradient, so autograd need not copy all logits to know of it.
+
+    They stay finite, because a rank may hold nothing else.
+    """
+    logits = outputs[0].detach()
+    first = 0 if logits.shape[-1] == layer.output_size else layer.tp_group.rank() * logits.shape[-1]
+    logits[..., max(0, vocab_size - first) :].fill_(torch.finfo(logits.dtype).min)
