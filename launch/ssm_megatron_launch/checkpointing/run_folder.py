@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 _LOCK_SECONDS = 2.0  # a job that was just killed may still be closing its files
 # What a resumed run must share with its checkpoint: the model, and the order of the data.
 _FIXED = ("init_from", "model.", "data.", "training.seed", "training.global_batch_size")
-_FREE = ("model.dropout", "data.path", "data.tokenizer")
+_FREE = ("model.dropout", "data.path", "data.tokenizer", "data.format")
 _SPEED_ONLY = [f"model.{kind.name}.{key}" for kind in BUILT_IN.values() for key in kind.speed_keys]
 
 

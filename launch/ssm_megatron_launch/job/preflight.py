@@ -21,7 +21,7 @@ from ssm_megatron_launch.recipes.schema import Model
 from ssm_megatron_launch.recipes.stored import StoredModel, open_stored
 
 # What continued training may change, beside the keys that each kind of layer names.
-_ADJUSTABLE = ("model.vocab_size", "model.dropout", "model.init_std")
+_ADJUSTABLE = ("model.vocab_size", "model.dropout", "model.init_std", "model.residual_in_fp32")
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,8 @@ class Model(LayerSections):
     """Scales each layer's output before it is added."""
     logits_divisor: Annotated[PositiveFloat, Finite] = 1.0
     """Divides the logits."""
+    residual_in_fp32: bool = False
+    """Keep the residual stream in float32 while the layers run in 16 bits."""
     dropout: Fraction = 0.0
     """On the embedding and each layer's output. Its masks depend on the layout."""
 
@@ -195,6 +197,13 @@ class Data(Section):
     eod_token: str | None = None
     """The token that ends a document; by default `eos_token` in `tokenizer_config.json`, or else a usual name such as
     `</s>`."""
+    bos_token: str | None = None
+    """A token to put before each document. `init_from` brings that of a model which was trained with one."""
+    split_special_tokens: bool = True
+    """Encode a special token that a text spells out, such as `<|im_end|>`, as ordinary text. With false it is that
+    one token."""
+    format: Literal["auto", "text", "jsonl", "fasta", "fastq"] = "auto"
+    """How raw files are read; by default [as their names and contents say](data.md#formats)."""
     text_key: str = "text"
     """The key of a JSONL line that holds its text."""
     sequence_length: PositiveInt
@@ -206,10 +215,10 @@ class Data(Section):
 
     def load_tokenizer(self) -> Tokenizer:
         try:
-            return load_tokenizer(self.tokenizer, self.eod_token)
+            return load_tokenizer(self.tokenizer, self.eod_token, self.split_special_tokens, self.bos_token)
         except UserError as error:
-            keys = "data.tokenizer" if self.eod_token is None else "data.tokenizer and data.eod_token"
-            raise UserError(f"{keys}: {error}") from None
+            keys = [f"data.{key}" for key in ("tokenizer", "eod_token", "bos_token") if getattr(self, key) is not None]
+            raise UserError(f"{' and '.join(keys)}: {error}") from None
 
     @field_validator("path", mode="before")
     @classmethod
