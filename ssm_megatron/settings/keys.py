@@ -18,6 +18,7 @@ from ssm_megatron.settings.spelling import misreading, normalize_value
 _logger = logging.getLogger(__name__)
 _MOST_PROBLEMS = 10  # in one message
 _UNION_MEMBER = re.compile(r"int|float|.*\[.*")  # as pydantic names them among an error's keys
+_TEXT = (str, str | None)
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
 
@@ -62,6 +63,15 @@ def all_keys(section: Any, prefix: str = "") -> Iterator[str]:
             yield from all_keys(section_in(annotation), f"{prefix}{name}.")
 
 
+def text_keys(section: Any, prefix: str = "") -> Iterator[str]:
+    """Those that take one text."""
+    for name, annotation in fields_of(section).items():
+        if annotation in _TEXT:
+            yield prefix + name
+        elif not is_list(annotation):
+            yield from text_keys(section_in(annotation), f"{prefix}{name}.")
+
+
 def checked_keys(raw: dict[Any, Any], origin: str | Locations, schema: Any) -> dict[str, Any]:
     """`raw` with its empty sections as mappings, and its values spelled as the schema takes them."""
     locations = Locations.all_at(origin, {}) if isinstance(origin, str) else origin
@@ -88,6 +98,9 @@ class _Checker:
         section, kinds = section_in(annotation), kinds_of(annotation)
         if section and (isinstance(value, dict) or (value is None and annotation is section)):
             return self.section(value or {}, section, key)
+        if isinstance(value, list | dict) and annotation in _TEXT:
+            kind, marks = ("list", "[...]") if isinstance(value, list) else ("mapping", "{...}")
+            raise self._refusal(key, f"{key} takes one text, and YAML reads this as a {kind}; write it as '{marks}'")
         if isinstance(value, list) and (is_list(annotation) or not section):
             return [self._value(item, annotation, f"{key}[{index}]") for index, item in enumerate(value)]
         try:

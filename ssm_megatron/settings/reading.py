@@ -47,8 +47,12 @@ def write_yaml(settings: dict[str, Any]) -> str:
     return text.getvalue()
 
 
-def read_override(override: str, example: str, literal_keys: Collection[str] = ()) -> Settings:
-    """The nested form of `a.b=value`. The values of `literal_keys` may hold characters that mean something to YAML."""
+def read_override(override: str, example: str, texts: Collection[str] = (), lists: Collection[str] = ()) -> Settings:
+    """The nested form of `a.b=value`.
+
+    The keys in `texts` take their value as it is typed, unless it is in quotes. So do those in `lists`, unless it
+    starts with a bracket.
+    """
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise SettingsError(f"{override!r} is not of the form key=value, as in {example}")
@@ -56,7 +60,8 @@ def read_override(override: str, example: str, literal_keys: Collection[str] = (
         raise SettingsError(f"{COMMAND_LINE}: a key is nested beyond the limit of {DEEPEST_NESTING} levels")
     value: Any = text
     locations = {key: Location(COMMAND_LINE)}
-    if key not in literal_keys or text.startswith(("[", "{", '"', "'")):
+    is_literal = key in texts or (key in lists and not text.startswith(("[", "{")))
+    if not is_literal or text.startswith(('"', "'")):
         value, locations = parse_yaml(text, lambda line: f"{COMMAND_LINE}, {key}", key)
     for name in reversed(key.split(".")):
         value = {name: value}

@@ -19,6 +19,8 @@ def normalize_value(value: Any, kinds: Sequence[Any]) -> Any:
     """
     if isinstance(value, bool) and bool not in kinds:  # pydantic would read it as 0 or 1
         raise ValueError(f"cannot be {str(value).lower()}")
+    if set(kinds) == {str, type(None)} and isinstance(value, str) and value.lower() in ("none", "null"):
+        return None
     if isinstance(value, str) and str not in kinds:
         word = value.strip().lower()
         if word in kinds:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,6 +64,14 @@ def writing(path: Path) -> Iterator[None]:
 def write_file(path: Path, content: bytes) -> None:
     with writing(path):
         path.write_bytes(content)
+
+
+def superseded(path: Path, folder: Path) -> Path:
+    """An unused name in `folder`'s `superseded/`, for the content of `path` that is about to be replaced."""
+    (shelf := folder / "superseded").mkdir(exist_ok=True)
+    stem, dot, suffixes = path.name.partition(".")
+    names = (shelf / f"{stem}-{number}{dot}{suffixes}" for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """A run's folder: which checkpoints it has, and whether a recipe may resume from them."""
 
 import contextlib
+import dataclasses
 import errno
 import itertools
 import json
@@ -10,17 +11,21 @@ import shutil
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from ssm_megatron.convert.settings import flattened
 from ssm_megatron.mixers.registry import BUILT_IN
-from ssm_megatron.storage.files import DamagedError, reading, sync, write_atomically, write_file
+from ssm_megatron.settings.reading import read_yaml
+from ssm_megatron.storage.files import DamagedError, reading, superseded, sync, write_atomically, write_file
 from ssm_megatron.storage.manifest import Entry, has_manifest, verify, write_manifest
+from ssm_megatron_launch.checkpointing.history import History
+from ssm_megatron_launch.data.agreement import changed_tokenizer
 from ssm_megatron_launch.data.corpus import Corpus
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import Recipe, dump_recipe, load_recipe
+from ssm_megatron_launch.recipes.parents import is_same_parent
 from ssm_megatron_launch.recipes.stored import (
     CHECKPOINT_VERSION,
     checkpoint_of,
@@ -32,9 +37,14 @@ from ssm_megatron_launch.recipes.tokenizers import COMPANIONS, JsonTokenizer
 _log = logging.getLogger(__name__)
 _LOCK_SECONDS = 2.0  # a job that was just killed may still be closing its files
 # What a resumed run must share with its checkpoint: the model, and the order of the data.
-_FIXED = ("init_from", "model.", "data.", "training.seed", "training.global_batch_size")
+_FIXED = ("model.", "data.", "training.seed", "training.global_batch_size")
 _FREE = ("model.dropout", "data.path", "data.tokenizer", "data.format")
 _SPEED_ONLY = [f"model.{kind.name}.{key}" for kind in BUILT_IN.values() for key in kind.speed_keys]
+
+
+class Saved(NamedTuple):
+    recipe: Recipe
+    history: History
 
 
 class RunFolder:
@@ -47,8 +57,17 @@ class RunFolder:
         self.corpora = [
             {key: getattr(corpus, key) for key in ("fingerprint", "digest", "weight")} for corpus in corpora
         ]
+        self._upper_case = all(corpus.upper_case for corpus in corpora)
         self.origin: dict[str, Any] = {}  # of the converted model that the run started from
+        self.resumed: Saved | None = None  # of the checkpoint that it continues from
         self._tokenizer_files: dict[str, bytes] = {}  # each checkpoint has them, so that the model can move
+        self._removable: set[int] = set()  # the steps that were saved under this recipe's `checkpoint.keep`
+
+    @property
+    def history(self) -> History:
+        if self.resumed is None:
+            return History.of(self.recipe.training)
+        return self.resumed.history.continued(self.resumed.recipe.training, self.recipe.training)
 
     def checkpoint(self, step: int) -> Path:
         return checkpoint_of(self.path, step)
@@ -87,6 +106,7 @@ class RunFolder:
             verify(self.checkpoint(last))
         except DamagedError:
             return False
+        self._find_removable()
         return not self._surplus()
 
     def check_resumable(self, step: int) -> dict[str, Any]:
@@ -94,18 +114,25 @@ class RunFolder:
         checkpoint = self.checkpoint(step)
         description = read_checkpoint_description(checkpoint)
         verify(checkpoint, tensors=False)
-        saved, asked = (flattened(r.model_dump()) for r in (_recipe_of(checkpoint), self.recipe))
+        recipe = _recipe_of(checkpoint)
+        saved, asked = (flattened(r.model_dump()) for r in (recipe, self.recipe))
         keys = [key for key in saved | asked if key.startswith(_FIXED) and asked.get(key) != saved.get(key)]
         keys = [key for key in keys if key not in (*_FREE, *_SPEED_ONLY)]
+        if not is_same_parent(recipe.init_from, self.recipe.init_from):
+            keys.insert(0, "init_from")
         changes = [f"{key} was {saved.get(key)} and is {asked.get(key)}" for key in keys]
+        is_same_data = not any(key.startswith("data.") for key in keys)
+        if is_same_data and (change := changed_tokenizer(checkpoint, recipe.data, self.recipe.data)):
+            changes.append(change)
         with reading(checkpoint, "checkpoint.json"):
-            if not self._has_corpora(description["corpora"]) and not any(key.startswith("data.") for key in keys):
+            history = History.of(recipe.training, description.get("history"))
+            if not self._has_corpora(description["corpora"]) and is_same_data:
                 changes.append("data.path and data.tokenizer give other tokens or weights")
         if changes:
             raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Choose another output to start anew")
         if step > self.recipe.training.steps:
             raise UserError(f"{self.path} is at step {step}, past training.steps={self.recipe.training.steps}")
-        self.origin = description.get("origin", {})
+        self.origin, self.resumed = description.get("origin", {}), Saved(recipe, history)
         return description
 
     def lock(self) -> contextlib.AbstractContextManager[Any]:
@@ -129,16 +156,27 @@ class RunFolder:
         for leftover in self._leftovers():
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def begin(self) -> None:
-        """Records the recipe. The newest checkpoint must be known to be whole."""
-        if isinstance(tokenizer := self.recipe.data.load_tokenizer(), JsonTokenizer):  # read now, as they may yet move
+    def hold_tokenizer(self) -> None:
+        """Reads its files now. They may lie in a checkpoint that is about to be set aside or removed."""
+        if isinstance(tokenizer := self.recipe.data.load_tokenizer(), JsonTokenizer):
             paths = {"tokenizer.json": tokenizer.path} | {name: tokenizer.path.with_name(name) for name in COMPANIONS}
             self._tokenizer_files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+
+    def begin(self) -> None:
+        """Records the recipe, and keeps any other that was there. The newest checkpoint must be known to be whole."""
+        self._find_removable()
         self._prune()
         (self.path / "checkpoints").mkdir(exist_ok=True)
-        write_atomically(self.path / "recipe.yaml", dump_recipe(self.recipe))
+        path, text = self.path / "recipe.yaml", dump_recipe(self.recipe)
+        if path.exists() and (earlier := path.read_bytes()) != text.encode():
+            write_file(superseded(path, self.path), earlier)
+        write_atomically(path, text)
         with contextlib.suppress(PermissionError):  # a parent may allow entering and not listing
             sync(self.path.absolute().parent)
+
+    def spared_steps(self) -> list[int]:
+        """Those that `checkpoint.keep` leaves alone however old they are. The run must have begun."""
+        return sorted(set(self.saved_steps()) - self._removable) if self.recipe.checkpoint.keep else []
 
     def set_aside(self, step: int, reason: str) -> Path:
         """Renames a checkpoint, so that it is neither loaded nor removed."""
@@ -150,6 +188,7 @@ class RunFolder:
         """Completes and renames a checkpoint that all ranks have written, and only then drops old ones."""
         progress = {"version": CHECKPOINT_VERSION, "step": step, "skipped_steps": skipped_steps}
         description = {**progress, "corpora": self.corpora, "origin": self.origin}
+        description |= {"upper_case": self._upper_case, "history": dataclasses.asdict(self.history)}
         write_file(partial / "recipe.yaml", dump_recipe(self.recipe).encode())
         write_file(partial / "checkpoint.json", json.dumps(description, indent=2).encode())
         for name, content in self._tokenizer_files.items():
@@ -157,6 +196,7 @@ class RunFolder:
         write_manifest(partial, sealed)
         partial.rename(self.checkpoint(step))
         sync(partial.parent)
+        self._removable.add(step)
         self._prune()
 
     def _has_corpora(self, saved: list[dict[str, Any]]) -> bool:
@@ -166,12 +206,18 @@ class RunFolder:
     def _leftovers(self) -> list[Path]:
         return list(self.path.glob("checkpoints/step-*.partial"))
 
+    def _find_removable(self) -> None:
+        keep = self.recipe.checkpoint.keep
+        self._removable = {step for step in self.saved_steps() if keep and _keep_of(self.checkpoint(step)) == keep}
+
     def _surplus(self) -> list[int]:
         """None while steps are being skipped: the run may have diverged, and then needs its older checkpoints."""
-        steps, keep = self.saved_steps(), self.recipe.checkpoint.keep
+        saved, keep = self.saved_steps(), self.recipe.checkpoint.keep
+        # A link is to a checkpoint that someone has moved elsewhere, to keep it.
+        steps = sorted(step for step in self._removable.intersection(saved) if not self.checkpoint(step).is_symlink())
         if not keep or len(steps) <= keep:
             return []
-        return [] if read_checkpoint_description(self.checkpoint(steps[-1])).get("skipped_steps") else steps[:-keep]
+        return [] if read_checkpoint_description(self.checkpoint(saved[-1])).get("skipped_steps") else steps[:-keep]
 
     def _prune(self) -> None:
         for step in self._surplus():  # renamed first, so that a half-removed one is not taken for a checkpoint
@@ -184,6 +230,13 @@ def _name_holder(descriptor: int) -> None:
     with contextlib.suppress(OSError):  # only for a message; a full disk may yet be cleared
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
+def _keep_of(checkpoint: Path) -> int | None:
+    """The `checkpoint.keep` that it was saved under. One that cannot tell is kept."""
+    with contextlib.suppress(UserError), reading(checkpoint, "recipe.yaml"):
+        return read_yaml(checkpoint / "recipe.yaml")["checkpoint"]["keep"]
+    return None
 
 
 def _recipe_of(checkpoint: Path) -> Recipe:

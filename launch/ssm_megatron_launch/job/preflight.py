@@ -14,6 +14,7 @@ from ssm_megatron_launch.checkpointing.run_folder import RunFolder
 from ssm_megatron_launch.data.corpus import Corpus, find_corpora
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.switches import check_switches
+from ssm_megatron_launch.job.vocabulary import without_idle_rows
 from ssm_megatron_launch.monitoring import check_monitoring
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import check_vocabulary, vocab_size
@@ -29,7 +30,7 @@ class Job:
     recipe: Recipe
     backend: str
     corpora: list[Corpus]
-    folder: RunFolder
+    folder: RunFolder  # its recipe is as asked, with any rows of the vocabulary that this one drops
     start: int  # steps already done
     initial: StoredModel | None = None  # whose weights a new run starts from
 
@@ -56,6 +57,7 @@ def plan_job(recipe: Recipe) -> Job:
         initial = None if start or recipe.init_from is None else _initial_model(recipe, recipe.init_from)
         if initial is not None:
             folder.origin = initial.description.origin
+        recipe = without_idle_rows(recipe, initial, folder.checkpoint(start) if start else None)
         return Job(recipe, backend, corpora, folder, start, initial)
 
 

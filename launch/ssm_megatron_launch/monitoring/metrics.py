@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ssm_megatron.storage.files import writing
+from ssm_megatron.storage.files import superseded, writing
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -35,16 +36,27 @@ class AppendedFile:
 
 
 class MetricsFile(AppendedFile):
-    """Lines after `start`, from a run that stopped past its last checkpoint, are dropped."""
+    """Lines after `start`, from a run that went past its last checkpoint, move to a file in `superseded/`."""
 
     def __init__(self, path: Path, start: int) -> None:
+        if path.exists():
+            _cut_after(path, start)
         super().__init__(path)
-        with writing(path):
-            kept = max((end for line, end in _whole_lines(path) if line["step"] <= start), default=0)
-            os.truncate(path, kept)  # unlike a rewritten copy, this needs no room on the disk
 
     def record(self, step: int, figures: Figures) -> None:
         self.write(json.dumps({"step": step} | figures).encode() + b"\n")
+
+
+def _cut_after(path: Path, step: int) -> None:
+    kept = max((end for line, end in _whole_lines(path) if line["step"] <= step), default=0)
+    if kept == path.stat().st_size:
+        return
+    aside = superseded(path, path.parent)
+    with path.open("rb") as source, writing(aside), aside.open("wb") as target:
+        source.seek(kept)
+        shutil.copyfileobj(source, target)
+    with writing(path):
+        os.truncate(path, kept)
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ssm_megatron.storage.files import writing
+from ssm_megatron.storage.files import superseded, writing
 
 
 @contextlib.contextmanager
@@ -27,4 +27,6 @@ def traced(folder: Path, step: int, rank: int) -> Iterator[None]:
                 raise OSError("torch's profiler failed to export it; the disk may be full")
             with plain.open("rb") as source, gzip.open(packed, "wb", compresslevel=3) as target:
                 shutil.copyfileobj(source, target)
-            packed.replace(path)
+            if path.exists():
+                path.rename(superseded(path, folder))
+            packed.rename(path)

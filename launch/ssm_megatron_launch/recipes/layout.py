@@ -9,7 +9,7 @@ from ssm_megatron_launch.recipes.schema import Recipe
 
 
 def vocab_size(recipe: Recipe) -> int:
-    """The rows of the embedding. Their padding never depends on the layout: that would change the loss."""
+    """The rows that are scored. They never depend on the layout, since that would change the loss."""
     return recipe.model.vocab_size or -(-recipe.data.load_tokenizer().vocab_size // 128) * 128
 
 
@@ -61,8 +61,6 @@ def _tensor(recipe: Recipe, size: int) -> str | None:
     for kind in recipe.model.kinds:
         if size > 1 and kind.needs_sequence_parallel and not recipe.parallel.sequence:
             return f"{kind.needs_sequence_parallel} needs parallel.sequence under tensor parallelism"
-    if vocab_size(recipe) % size:
-        return f"it must divide the vocabulary of {vocab_size(recipe)}, which model.vocab_size can pad"
     if recipe.parallel.sequence and local_length % size:
         return f"with parallel.sequence it must divide the {local_length} tokens of a context rank"
     return None

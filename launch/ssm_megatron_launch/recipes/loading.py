@@ -6,20 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ssm_megatron.errors import SettingsError
-from ssm_megatron.settings.keys import checked_keys, validated
+from ssm_megatron.settings.keys import checked_keys, text_keys, validated
 from ssm_megatron.settings.locations import Location, Locations
 from ssm_megatron.settings.reading import COMMAND_LINE, LARGEST_FILE, Settings, read_override, read_settings, write_yaml
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.layout import check_layout, with_world_size
+from ssm_megatron_launch.recipes.parents import merge_sources
 from ssm_megatron_launch.recipes.schema import Recipe, RecipeFile
-from ssm_megatron_launch.recipes.stored import open_stored
 
 MOST_BASES = 32
 _SHIPPED = Path(str(importlib.resources.files("ssm_megatron_recipes")))
-_LITERAL_KEYS = (
-    *("output", "init_from", "data.path", "data.tokenizer", "data.eod_token", "model.layers"),
-    *("monitoring.wandb.project", "monitoring.wandb.entity", "monitoring.wandb.name"),
-)
+_TEXT_KEYS = frozenset(text_keys(Recipe))
+_LIST_KEYS = ("data.path", "model.layers")
 
 
 def shipped_recipes() -> list[str]:
@@ -39,7 +37,7 @@ def load_recipe(
     for override in overrides:
         command_line = command_line.under(_read_override(override))
     defaults = {"output": f"runs/{path.stem}"} | ({} if needs_data else {"data": {"path": "(not given)"}})
-    values, locations = _merged([Settings(defaults, Locations()), *files, command_line])
+    values, locations = merge_sources([Settings(defaults, Locations()), *files, command_line])
     recipe = validated(Recipe, values, locations)
     if len(recipe.model_dump_json()) > LARGEST_FILE or len(dump_recipe(recipe).encode()) > LARGEST_FILE:
         raise SettingsError(  # its run could never read its own recipe.yaml
@@ -104,37 +102,7 @@ def _next_base(base: object, derived: list[Path]) -> Path:
 
 
 def _read_override(override: str) -> Settings:
-    raw, locations = read_override(override, "training.steps=100", _LITERAL_KEYS)
+    raw, locations = read_override(override, "training.steps=100", _TEXT_KEYS, _LIST_KEYS)
     if "base" in raw:
         raise UserError("base cannot be set on the command line; name that recipe instead")
     return Settings(checked_keys(raw, Locations.all_at(COMMAND_LINE, {}) + locations, RecipeFile), locations)
-
-
-def _merged(sources: Sequence[Settings]) -> Settings:
-    """`init_from` brings its model and tokenizer: in place of those below, and under the keys given beside it."""
-    merged, tokenizer_of_end_token = Settings({}, Locations()), None
-    for own in sources:
-        if brought := _brought_by_init_from(own):
-            merged = Settings(merged.values | {"model": {}}, merged.locations).under(brought)
-            tokenizer_of_end_token = brought.values["data"].get("tokenizer", tokenizer_of_end_token)
-        merged = merged.under(own)
-        if "eod_token" in own.values.get("data", {}):
-            tokenizer_of_end_token = None
-    if tokenizer_of_end_token not in (None, merged.values.get("data", {}).get("tokenizer")):
-        return merged.under(Settings({"data": {"eod_token": None}}, Locations()))
-    return merged
-
-
-def _brought_by_init_from(own: Settings) -> Settings | None:
-    name = own.values.get("init_from")
-    # A resolved recipe has every key, and must open when the model that it started from is gone.
-    if name is None or {"layers", "hidden_size", "mamba2", "hyena"} <= own.values.get("model", {}).keys():
-        return None
-    try:
-        description = open_stored(str(name)).description
-    except UserError as error:
-        raise SettingsError(own.locations.at("init_from", f"init_from: {error}")) from None
-    data = {"tokenizer": description.tokenizer, "eod_token": description.eod_token} if description.tokenizer else {}
-    location = Location(own.locations.at("init_from", "init_from"))
-    locations = Locations((dict.fromkeys(["model", *(f"data.{key}" for key in data)], location),))
-    return Settings({"model": description.model.model_dump(), "data": data}, locations)

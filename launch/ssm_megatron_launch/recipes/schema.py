@@ -52,8 +52,8 @@ class Model(LayerSections):
     hidden_size: PositiveInt
     """Channels of the residual stream."""
     vocab_size: PositiveInt | None = None
-    """Embedding rows; by default the tokenizer's, rounded up to 128s. TP must divide it. It is never padded to suit a
-    layout, since that would change the loss."""
+    """Tokens that the model scores; by default the tokenizer's, rounded up to 128s. With `init_from`, rows that
+    neither that model nor the tokenizer has are left out."""
     tie_embeddings: bool = True
     """The output layer shares the embedding."""
     init_std: Annotated[PositiveFloat, Finite] = 0.02
@@ -70,7 +70,7 @@ class Model(LayerSections):
     logits_divisor: Annotated[PositiveFloat, Finite] = 1.0
     """Divides the logits."""
     residual_in_fp32: bool = False
-    """Keep the residual stream in float32 while the layers run in 16 bits."""
+    """Keep the residual stream in float32 while the layers compute in 16 bits."""
     dropout: Fraction = 0.0
     """On the embedding and each layer's output. Its masks depend on the layout."""
 
@@ -112,8 +112,8 @@ class Model(LayerSections):
 
 class Parallel(Section):
     tensor: PositiveInt = 1
-    """TP ranks. Must divide the vocabulary and each layer's heads or channels. It must divide Mamba-2's groups and
-    attention's `kv_heads`, or be a multiple of them. An error lists the legal sizes."""
+    """TP ranks. Must divide each layer's heads or channels. It must divide Mamba-2's groups and attention's
+    `kv_heads`, or be a multiple of them. An error lists the legal sizes."""
     context: PositiveInt = 1
     """CP ranks. The sequence length must be a multiple of twice this, or under `contiguous` of this."""
     pipeline: PositiveInt = 1
@@ -251,7 +251,7 @@ class Training(Section):
     final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
     """Where `cosine` and `linear` end, over `lr`."""
     warmup_fraction: Fraction = 0.05
-    """The part of the steps that is warm-up."""
+    """The part of the steps that is warm-up. A run that is made longer keeps the warm-up that it had."""
     warmup_steps: NonNegativeInt | None = None
     """Replaces `warmup_fraction`."""
     weight_decay: Annotated[NonNegativeFloat, Finite] = 0.1
@@ -294,7 +294,7 @@ class Checkpoint(Section):
     every: PositiveInt | None = 1000
     """Steps between checkpoints, or `null`. The last step always has one."""
     keep: PositiveInt | None = 2
-    """How many to keep. `null` keeps all."""
+    """How many to keep, of those that were saved under this value. `null` keeps all."""
     background: bool = False
     """Write each checkpoint while training goes on."""
 

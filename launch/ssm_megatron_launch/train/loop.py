@@ -9,8 +9,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from ssm_megatron import apex, platforms
+from ssm_megatron.mcore.vocabulary import padding_parameters
 from ssm_megatron_launch.checkpointing.consensus import Consensus, from_every_rank
-from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED
+from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED, say
 from ssm_megatron_launch.cluster.save_timer import SaveTimer
 from ssm_megatron_launch.cluster.signals import StopRequest
 from ssm_megatron_launch.doctor import self_test
@@ -18,6 +19,7 @@ from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import Job
 from ssm_megatron_launch.monitoring import Monitor
 from ssm_megatron_launch.train import tuning
+from ssm_megatron_launch.train.notices import notices
 from ssm_megatron_launch.train.resuming import restore, roll_back
 from ssm_megatron_launch.train.sample_index import open_datasets
 from ssm_megatron_launch.train.saving import Saver
@@ -41,12 +43,15 @@ def train(job: Job) -> int:
             tuning.begin(recipe.kernels.tuning)
             if leads:
                 stack.enter_context(folder.lock())
+                folder.hold_tokenizer()
                 folder.clear_leftovers()
         trainer = Trainer(recipe)
         job = dataclasses.replace(job, start=restore(trainer, job, consensus))
         with consensus.together():
             if leads:
                 folder.begin()
+                for notice in notices(job):
+                    say(f"warning: {notice}")
         samples, validation = open_datasets(job, consensus)
         headline = _headline(job, _count_parameters(trainer))
         with consensus.together():
@@ -129,7 +134,7 @@ def _count_parameters(trainer: Trainer) -> int:
     count = sum(p.numel() for p in own if first or getattr(p, "tensor_model_parallel", False))
     total = torch.tensor(count, device=trainer.device)
     dist.all_reduce(total, group=parallel_state.get_model_parallel_group())
-    return int(total)
+    return int(total) - padding_parameters(trainer.module)
 
 
 def _headline(job: Job, parameters: int) -> str:

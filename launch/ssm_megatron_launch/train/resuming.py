@@ -59,6 +59,7 @@ def _load(trainer: Trainer, folder: RunFolder, step: int, consensus: Consensus) 
                 raise UserError(str(error)) from None
             raise
     trainer.skipped_steps = description.get("skipped_steps", 0)
+    trainer.set_warmup(folder.history.warmup_steps)
     tuning.resume(chosen)
 
 

@@ -30,12 +30,12 @@ def open_datasets(job: Job, consensus: Consensus) -> tuple[Any, Any]:
         if dist.get_rank() == 0 and not _is_whole(folder):
             _build(job, folder)
     with consensus.together():
-        return build_datasets(job.recipe, job.corpora, folder)
+        return build_datasets(job.recipe, job.corpora, folder, job.folder.history.planned_steps)
 
 
 def _key(job: Job) -> str:
     training, data = job.recipe.training, job.recipe.data
-    sizes = [training.steps * training.global_batch_size, training.seed, data.sequence_length]
+    sizes = [job.folder.history.planned_steps, training.global_batch_size, training.seed, data.sequence_length]
     inputs = [job.corpora, sizes, data.load_tokenizer().unique_identifiers, str(VERSION)]
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
@@ -60,7 +60,7 @@ def _build(job: Job, folder: Path) -> None:
     shutil.rmtree(folder.parent, ignore_errors=True)
     folder.mkdir(parents=True)
     try:
-        build_datasets(job.recipe, job.corpora, folder)
+        build_datasets(job.recipe, job.corpora, folder, job.folder.history.planned_steps)
         _check_arrays(folder)
         write_manifest(folder, {})
     except Exception:

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
 from ssm_megatron import platforms
+from ssm_megatron.mcore import update_router_biases
 from ssm_megatron.mcore.checkpoints import Snapshot, load_state
 from ssm_megatron_launch.data.batches import MicroBatch, micro_batches
 from ssm_megatron_launch.job.model import load_weights, model_of, transformer_config
@@ -25,6 +25,7 @@ from ssm_megatron_launch.job.switches import choose_switches
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.train.overlap import prepare_overlapped_gather, start_userbuffers
 from ssm_megatron_launch.train.pipeline import schedule_arguments
+from ssm_megatron_launch.train.schedule import scheduler_of
 from ssm_megatron_launch.train.update import Update
 
 _LEAST_LOSS_SCALE = 1.0
@@ -75,22 +76,13 @@ class Trainer:
         overrides = get_standard_config_overrides(optimizer_config)
         overrides[ParamKey(attr="_no_weight_decay")] = {"wd_mult": 0.0}
         self.optimizer = get_megatron_optimizer(optimizer_config, [self.model], overrides)
-        self.scheduler = OptimizerParamScheduler(
-            self.optimizer,
-            init_lr=0.0,
-            max_lr=optimizer_config.lr,
-            min_lr=optimizer_config.min_lr,
-            lr_warmup_steps=training.warmup,
-            lr_decay_steps=training.steps,
-            lr_decay_style=training.schedule,
-            start_wd=training.weight_decay,
-            end_wd=training.weight_decay,
-            wd_incr_steps=training.steps,
-            wd_incr_style="constant",
-        )
+        self.set_warmup(training.warmup)
         config.grad_scale_func = self.optimizer.scale_loss
         config.finalize_model_grads_func = finalize_model_grads
         config.no_sync_func = self.model.no_sync
+
+    def set_warmup(self, steps: int) -> None:
+        self.scheduler = scheduler_of(self.optimizer, self.recipe.training, steps)
 
     def step(self, step: int, dataset: Any) -> dict[str, Any]:
         """Step `step`, counted from 1. Its samples, rate and dropout follow from that number alone.
@@ -112,6 +104,7 @@ class Trainer:
         total, tokens, squared_norm, scale = torch.cat([sums, self.optimizer.get_loss_scale().to(sums.dtype)]).tolist()
         loss, can_scale_down = total / tokens, scale > _LEAST_LOSS_SCALE
         norm = update.apply(squared_norm, scale, training.clip_norm) if math.isfinite(loss) else None
+        update_router_biases(self.module, skipped=norm is None)
         if norm is not None:
             self.skipped_steps = 0
         elif not (can_scale_down and math.isfinite(loss)):
@@ -135,7 +128,7 @@ class Trainer:
         state = self._sharded_state(is_loading=False)
         if scaler := state["optimizer"].get("grad_scaler"):
             scaler["scale"] = scaler["scale"].cpu()  # every rank unpickles the first one's, and would open its GPU
-        return Snapshot(state, copy)
+        return Snapshot(state, copy, self.module.unpadded_vocab_size)
 
     def load(self, folder: Path) -> None:
         state = load_state(self._sharded_state(is_loading=True), folder)
@@ -188,7 +181,8 @@ class Trainer:
             tokens = self.recipe.training.micro_batch_size * self.recipe.data.sequence_length
             return total / tokens, torch.stack([total.detach(), batch.scored.sum()])
 
-        return model(batch.tokens, None, None, labels=batch.labels, packed_seq_params=packing), loss_of
+        options = {"packed_seq_params": packing, "padding_mask": batch.is_padding}
+        return model(batch.tokens, None, None, labels=batch.labels, **options), loss_of
 
     def _seed(self, step: int) -> None:
         """Ranks that hold the same tokens must drop the same values, and all others different ones."""
