@@ -34,6 +34,7 @@ def transformer_config(recipe: Recipe, switches: Collection[str] = ()) -> Transf
         layernorm_epsilon=model.norm_eps,
         init_method_std=model.init_std,
         hidden_dropout=model.dropout,
+        fp32_residual_connection=model.residual_in_fp32,
         tensor_model_parallel_size=parallel.tensor,
         context_parallel_size=parallel.context,
         pipeline_model_parallel_size=parallel.pipeline,
