@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ssm_megatron.convert.rules import Rule
 from ssm_megatron.convert.settings import Settings, flattened, nested
+from ssm_megatron.convert.weight_files import WeightFiles
 from ssm_megatron.errors import UserError
 from ssm_megatron.mixers.registry import BUILT_IN
 
@@ -28,6 +29,9 @@ class Family:
     tokenizer_end: Callable[[Config], int | None] = lambda config: None  # if its tokens are bytes: the last of a text
 
     defaults: Config  # theirs, for the keys that we read
+    implied: Config = field(default_factory=dict)  # their defaults for the keys that an export repeats
+    # More keys of their config, as the tensors show them.
+    shown_by_tensors: Callable[[WeightFiles], Config] = lambda files: {}
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names of their keys, which win
     sections: Collection[str] = ()  # their nested keys that are read as `section.key`
     closed: bool = False  # their code rejects a key that is not in `defaults`
@@ -45,6 +49,7 @@ class Family:
     spare: str | None = None  # a pattern for entries that no result depends on
     # By kind of block, then by their name: a buffer that may be stored, and must then be what our settings give.
     derived: Mapping[str, Mapping[str, Callable[[Any], Tensor]]] = field(default_factory=dict)
+    uses_derived: bool = False  # their code computes with the stored values; otherwise those may have been rounded
 
     def normalised(self, config: Config) -> dict[str, Any]:
         renamed = {new: config[old] for old, new in self.aliases.items() if config.get(old) is not None}

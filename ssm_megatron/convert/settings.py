@@ -9,10 +9,11 @@ from ssm_megatron.errors import UserError
 from ssm_megatron.mixers.registry import BUILT_IN
 
 Settings = Mapping[str, Any]
-# They shape training or speed, and no logit of given weights.
-_NOT_COMPARED = {"init_std", "dropout"} | {
+# They shape training, rounding or speed, and no exact logit of given weights.
+_NOT_COMPARED = {"init_std", "dropout", "residual_in_fp32"} | {
     f"{kind.name}.{key}" for kind in BUILT_IN.values() for key in (*kind.speed_keys, *kind.training_keys)
 }
+_OF_FURTHER_TRAINING = ("dropout", "residual_in_fp32", "moe.aux_loss_weight", "moe.bias_update_rate")
 
 
 class InexpressibleError(UserError):
@@ -51,7 +52,15 @@ def resolved(model: Architecture) -> dict[str, Any]:
 
 def check_same(wanted: Settings, found: Settings) -> None:
     for key in sorted(wanted, key=lambda key: key != "layers"):
-        ours, theirs = wanted[key], found.get(key)
-        close = isinstance(ours, float) and isinstance(theirs, float) and math.isclose(ours, theirs, rel_tol=1e-12)
-        if ours != theirs and not close and key not in _NOT_COMPARED:
+        if key not in _NOT_COMPARED and not _same(wanted[key], found.get(key)):
             raise InexpressibleError(key, wanted)
+
+
+def lost_for_training(wanted: Settings, found: Settings) -> list[str]:
+    """The keys by which a model with the same logits would still train differently."""
+    return [key for key in _OF_FURTHER_TRAINING if not _same(wanted.get(key), found.get(key))]
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    are_floats = isinstance(ours, float) and isinstance(theirs, float)
+    return math.isclose(ours, theirs, rel_tol=1e-12) if are_floats else ours == theirs

@@ -37,9 +37,10 @@ def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequ
     table = blocks[0].weights["embedding"].shape
     if is_tied and output in present and not torch.equal(fetch(output, table), fetch(embedding, table)):
         raise UserError(f"{output} would be dropped: the config ties it to {embedding}, but they differ")
+    tolerances = (1e-6, 0.0) if family.uses_derived else (2**-7, 2**-24)
     for name in sorted(derived.keys() & present.keys()):
         stored = fetch(name, derived[name].shape).float()
-        if not torch.allclose(stored, derived[name], rtol=2**-7, atol=2**-24):  # it may have been rounded to 16 bits
+        if not torch.allclose(stored, derived[name], *tolerances):
             raise UserError(f"{name} would be dropped: it is not what the config gives")
     for block, uses in zip(blocks, rules, strict=True):
         files.release()

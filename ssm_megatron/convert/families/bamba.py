@@ -15,10 +15,13 @@ from ssm_megatron.convert.families.shared import (
     paired,
     rope,
     rope_parameters,
+    token_ids,
     whole,
 )
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.rules import Joined
+
+HYBRID = TRANSFORMERS | PLAIN_ATTENTION | {"hidden_act": SILU, "sliding_window": (None,)}
 
 
 def _layers(c: Config) -> list[str]:
@@ -54,7 +57,8 @@ FAMILY = Family(
         "intermediate_size": 14336,
         "mlp_bias": False,
     },
-    only=TRANSFORMERS | PLAIN_ATTENTION | {"hidden_act": SILU, "sliding_window": (None,)},
+    implied=token_ids(1, 2, 0) | {"max_position_embeddings": 262144},
+    only=HYBRID | {"z_loss_coefficient": (0.0, None)},
     same={
         **SIZES,
         **TIED,

@@ -9,7 +9,9 @@ from ssm_megatron.convert.families.shared import paired
 from ssm_megatron.convert.families.stripedhyena import FAMILY as FIRST
 from ssm_megatron.convert.families.stripedhyena import head_dim, listed_kinds, log_rates
 from ssm_megatron.convert.family import Config
+from ssm_megatron.convert.refusals import PRECISIONS
 from ssm_megatron.convert.rules import Changed, RuleUse
+from ssm_megatron.convert.weight_files import WeightFiles
 
 _LISTS = {
     "attn_layer_idxs": "attention",
@@ -43,6 +45,15 @@ def _qkv(rows: Tensor, use: RuleUse) -> Tensor:
     return torch.cat(rows.unflatten(0, (-1, 3, head_dim(use.config))).unbind(1)).flatten(0, 1)
 
 
+def _rounding(files: WeightFiles) -> Config:
+    """vortex computes with the stored frequencies of RoPE, and those of a 16-bit model are rounded in any type."""
+    stored = next((files[name] for name in files.locations if name.endswith(".inv_freq")), None)
+    for dtype in (torch.bfloat16, torch.float16):
+        if isinstance(stored, Tensor) and torch.equal(stored.to(dtype).float(), stored.float()):
+            return {"inv_freq_rounding": PRECISIONS[dtype]}
+    return {}
+
+
 FAMILY = dataclasses.replace(
     FIRST,
     name="evo2",
@@ -58,7 +69,9 @@ FAMILY = dataclasses.replace(
         "rotary_emb_base": 1000000,
         "mlp_activation": "gelu",
         "evo2_style_activations": False,
+        "inv_freq_rounding": None,
     },
+    shown_by_tensors=_rounding,
     only={
         **FIRST.only,
         "column_split_hyena": lambda c: (False,) if c["interleave"] else (False, True),
@@ -72,6 +85,7 @@ FAMILY = dataclasses.replace(
         "hyena.short.groups": "hcs_filter_groups",
         "hyena.medium.taps": "hcm_filter_length",
         "hyena.medium.groups": "hcm_filter_groups",
+        "attention.rope_rounding": "inv_freq_rounding",
     },
     reads={
         **{key: entry for key, entry in FIRST.reads.items() if not key.startswith("hyena.")},
@@ -99,5 +113,6 @@ FAMILY = dataclasses.replace(
         },
         "attention": {**FIRST.tensors["attention"], "qkv.*": Changed("inner_mha_cls.Wqkv.*", _qkv)},
     },
+    uses_derived=True,
     spare=r"\._extra_state$|\.filter\.t$",  # FP8 scales, and a cached list of positions
 )

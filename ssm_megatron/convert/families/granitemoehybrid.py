@@ -1,7 +1,17 @@
 """transformers' Granite 4: Bamba's mixers with four multipliers, and an MLP or an MoE with a shared expert."""
 
 from ssm_megatron.convert.families.bamba import FAMILY as BAMBA
-from ssm_megatron.convert.families.shared import chosen, mixers, paired, rope, rope_parameters
+from ssm_megatron.convert.families.bamba import HYBRID
+from ssm_megatron.convert.families.shared import (
+    aux_loss_weight,
+    chosen,
+    mixers,
+    paired,
+    rope,
+    rope_parameters,
+    router_aux_loss_coef,
+    token_ids,
+)
 from ssm_megatron.convert.family import Config, Family
 
 _KINDS = {"linear_attention": "mamba2", "mamba": "mamba2", "full_attention": "attention", "attention": "attention"}
@@ -40,8 +50,9 @@ FAMILY = Family(
         "num_experts_per_tok": 2,
         "router_aux_loss_coef": 0.001,
     },
+    implied=token_ids(1, 2, None) | {"max_position_embeddings": 2048},
     aliases={"layers_block_type": "layer_types"},
-    only={**BAMBA.only, "position_embedding_type": (None, "nope", "rope"), "normalization_function": ("rmsnorm",)},
+    only={**HYBRID, "position_embedding_type": (None, "nope", "rope"), "normalization_function": ("rmsnorm",)},
     same={
         **{ours: theirs for ours, theirs in BAMBA.same.items() if not ours.startswith("mlp.")},
         "embedding_multiplier": "embedding_multiplier",
@@ -53,7 +64,6 @@ FAMILY = Family(
         "moe.size": "intermediate_size",
         "moe.experts": "num_local_experts",
         "moe.top_k": "num_experts_per_tok",
-        "moe.aux_loss_weight": "router_aux_loss_coef",
     },
     reads={
         **BAMBA.reads,
@@ -62,6 +72,7 @@ FAMILY = Family(
         "attention.rope_base": lambda c: _rope(c).get("rope_theta"),
         "attention.rope_interpolation": lambda c: _rope(c).get("factor"),
         "moe.renormalize": True,
+        "moe.aux_loss_weight": lambda c: aux_loss_weight(c, _layers(c)),
     },
     writes={
         **BAMBA.writes,
@@ -70,6 +81,7 @@ FAMILY = Family(
         "position_embedding_type": lambda s: "rope" if s["attention.rope_fraction"] else "nope",
         "rope_parameters": rope_parameters,
         "num_local_experts": lambda s: s.get("moe.experts", 0),
+        "router_aux_loss_coef": router_aux_loss_coef,
     },
     placeholders=BAMBA.placeholders,
     layer_prefix="model.layers.{}.",

@@ -1,7 +1,18 @@
 """transformers' Jamba: Mamba-1 with inner norms or attention without RoPE, each followed by an MLP or an MoE."""
 
 from ssm_megatron.convert.families.bamba import FAMILY as BAMBA
-from ssm_megatron.convert.families.shared import HEADS, ONE_HEAD, SIZES, TIED, mamba1_tensors, mixers, whole
+from ssm_megatron.convert.families.bamba import HYBRID
+from ssm_megatron.convert.families.shared import (
+    HEADS,
+    ONE_HEAD,
+    SIZES,
+    TIED,
+    aux_loss_weight,
+    mamba1_tensors,
+    mixers,
+    router_aux_loss_coef,
+    whole,
+)
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.rules import PerExpert
 from ssm_megatron.convert.settings import Settings
@@ -50,8 +61,9 @@ FAMILY = Family(
         "num_experts_per_tok": 2,
         "router_aux_loss_coef": 0.001,
     },
+    implied=BAMBA.implied,
     aliases={"num_local_experts": "num_experts"},
-    only=BAMBA.only,
+    only=HYBRID,
     same={
         **SIZES,
         **TIED,
@@ -69,9 +81,13 @@ FAMILY = Family(
         "moe.size": "intermediate_size",
         "moe.experts": "num_experts",
         "moe.top_k": "num_experts_per_tok",
-        "moe.aux_loss_weight": "router_aux_loss_coef",
     },
-    reads={"layers": _layers, "mamba1.inner_norms": "learned", "moe.renormalize": False},
+    reads={
+        "layers": _layers,
+        "mamba1.inner_norms": "learned",
+        "moe.renormalize": False,
+        "moe.aux_loss_weight": lambda c: aux_loss_weight(c, _layers(c)),
+    },
     writes={
         "num_hidden_layers": lambda s: len(mixers(s)),
         "attn_layer_period": lambda s: _rhythm(s, "attention")[0],
@@ -79,6 +95,7 @@ FAMILY = Family(
         "expert_layer_period": lambda s: _rhythm(s, "moe")[0],
         "expert_layer_offset": lambda s: _rhythm(s, "moe")[1],
         "mamba_expand": whole("mamba1.expand"),
+        "router_aux_loss_coef": router_aux_loss_coef,
     },
     placeholders=ONE_HEAD | {"num_experts": 1, "num_experts_per_tok": 1},
     layer_prefix="model.layers.{}.",

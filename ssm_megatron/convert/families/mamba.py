@@ -1,6 +1,6 @@
 """transformers' Mamba."""
 
-from ssm_megatron.convert.families.shared import SILU, SIZES, TIED, TRANSFORMERS, mamba1_tensors
+from ssm_megatron.convert.families.shared import RESIDUAL, SILU, SIZES, TIED, TRANSFORMERS, mamba1_tensors, token_ids
 from ssm_megatron.convert.family import Family
 
 FAMILY = Family(
@@ -19,11 +19,14 @@ FAMILY = Family(
         "time_step_rank": "auto",
         "use_bias": False,
         "use_conv_bias": True,
+        "residual_in_fp32": True,
     },
+    implied=token_ids(0, 0, 0),
     only=TRANSFORMERS | {"hidden_act": SILU, "rms_norm": (True,)},
     same={
         **SIZES,
         **TIED,
+        **RESIDUAL,
         "norm_eps": "layer_norm_epsilon",
         "mamba1.state_size": "state_size",
         "mamba1.conv_width": "conv_kernel",

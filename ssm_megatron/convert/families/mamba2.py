@@ -1,6 +1,16 @@
 """transformers' Mamba-2."""
 
-from ssm_megatron.convert.families.shared import SILU, SIZES, TIED, TRANSFORMERS, dt_limit, mamba2_heads, whole
+from ssm_megatron.convert.families.shared import (
+    RESIDUAL,
+    SILU,
+    SIZES,
+    TIED,
+    TRANSFORMERS,
+    dt_limit,
+    mamba2_heads,
+    token_ids,
+    whole,
+)
 from ssm_megatron.convert.family import Family
 
 FAMILY = Family(
@@ -20,11 +30,14 @@ FAMILY = Family(
         "use_bias": False,
         "use_conv_bias": True,
         "time_step_limit": None,
+        "residual_in_fp32": True,
     },
+    implied=token_ids(0, 2, 1),
     only=TRANSFORMERS | {"hidden_act": SILU, "rms_norm": (True,)},
     same={
         **SIZES,
         **TIED,
+        **RESIDUAL,
         "norm_eps": "layer_norm_epsilon",
         "mamba2.norm_eps": "layer_norm_epsilon",
         "mamba2.state_size": "state_size",

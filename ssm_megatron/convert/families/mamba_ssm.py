@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ssm_megatron.convert.families.shared import chosen, dt_limit, mamba1_tensors, paired
+from ssm_megatron.convert.families.shared import RESIDUAL, chosen, dt_limit, mamba1_tensors, paired
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.rules import Changed, RuleUse
 
@@ -96,6 +96,7 @@ FAMILY = Family(
     },
     same={
         **_SAME,
+        **RESIDUAL,
         "hidden_size": "d_model",
         "tie_embeddings": "tie_embeddings",
         "attention.heads": "attn_cfg.num_heads",

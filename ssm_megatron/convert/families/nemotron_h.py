@@ -3,6 +3,7 @@
 from ssm_megatron.convert.families.shared import (
     HEADS,
     PLAIN_ATTENTION,
+    RESIDUAL,
     SILU,
     SIZES,
     TRANSFORMERS,
@@ -10,6 +11,7 @@ from ssm_megatron.convert.families.shared import (
     chosen,
     dt_limit,
     mamba2_heads,
+    token_ids,
 )
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.rules import PerExpert
@@ -68,7 +70,10 @@ FAMILY = Family(
         "n_group": 1,
         "topk_group": 1,
         "norm_topk_prob": True,
+        "residual_in_fp32": False,
+        "moe_router_bias_update_rate": 0.0,  # Megatron's name; transformers keeps the key, and never moves the bias
     },
+    implied=token_ids(1, 2, 0) | {"max_position_embeddings": 4096},
     aliases={
         "layer_types": "layers_block_type",
         "num_local_experts": "n_routed_experts",
@@ -92,6 +97,7 @@ FAMILY = Family(
     same={
         **SIZES,
         **HEADS,
+        **RESIDUAL,
         "norm_eps": "layer_norm_epsilon",
         "mamba2.norm_eps": "layer_norm_epsilon",
         "mamba2.state_size": "ssm_state_size",
@@ -114,6 +120,7 @@ FAMILY = Family(
         "moe.groups": "n_group",
         "moe.top_groups": "topk_group",
         "moe.renormalize": "norm_topk_prob",
+        "moe.bias_update_rate": "moe_router_bias_update_rate",
     },
     reads={
         "layers": _layers,

@@ -1,7 +1,7 @@
 """Entries that several tables have in common."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ssm_megatron.convert.family import Config
@@ -18,8 +18,13 @@ TRANSFORMERS: dict[str, Any] = UNQUANTIZED | {"per_layer_config": (None, {})}
 PLAIN_ATTENTION: dict[str, Any] = {"attention_dropout": (0.0, None), "is_causal": (True,)}
 SIZES = {"hidden_size": "hidden_size", "vocab_size": "vocab_size"}
 TIED = {"tie_embeddings": "tie_word_embeddings"}
+RESIDUAL = {"residual_in_fp32": "residual_in_fp32"}
 HEADS = {"attention.heads": "num_attention_heads", "attention.kv_heads": "num_key_value_heads"}
 ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1}
+
+
+def token_ids(bos: int, eos: int, pad: int | None) -> dict[str, Any]:
+    return {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": pad}
 
 
 def chosen(key: str, value: Any, choices: Mapping[Any, Any]) -> Any:
@@ -54,6 +59,19 @@ def mixers(s: Settings) -> list[str]:
 
 def paired(first: Iterable[str], second: str) -> list[str]:
     return [kind for mixer in first for kind in (mixer, second)]
+
+
+def aux_loss_weight(c: Config, layers: Sequence[str]) -> float:
+    """transformers takes one balancing loss over all layers, which is `top_k` when the experts are used evenly.
+
+    Megatron adds one for each layer, which is then 1.
+    """
+    return (c["router_aux_loss_coef"] or 0.0) * c["num_experts_per_tok"] / layers.count("moe")
+
+
+def router_aux_loss_coef(s: Settings) -> float:
+    coefficient = s["moe.aux_loss_weight"] * s["layers"].count("moe") / s["moe.top_k"]
+    return float(f"{coefficient:.14g}")  # so that a round trip gives the digits that it started with
 
 
 def rope(c: Config) -> dict[str, Any]:

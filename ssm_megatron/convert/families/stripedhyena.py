@@ -10,6 +10,7 @@ from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.rules import Changed, Joined, RuleUse
 from ssm_megatron.errors import UserError
 from ssm_megatron.mixers import AttentionConfig
+from ssm_megatron.mixers.attention.rope import frequencies
 
 ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu"}
 
@@ -49,8 +50,7 @@ def _mlp_size(c: Config) -> int:
 
 
 def _frequencies(settings: AttentionConfig) -> Tensor:
-    half = (settings.head_dim or 0) // 2
-    return settings.rope_base ** (-torch.arange(half) / half)
+    return frequencies(settings, (settings.head_dim or 0) // 2)
 
 
 FAMILY = Family(
@@ -64,7 +64,6 @@ FAMILY = Family(
         "short_filter_bias": False,
         "column_split_hyena": True,
         "hyena_filter_groups": None,
-        "long_fir_threshold": None,
         "proj_groups": 1,
         "qkv_proj_bias": True,
         "mha_out_proj_bias": True,
@@ -76,7 +75,8 @@ FAMILY = Family(
         "inner_size_multiple_of": 64,
         "model_parallel_size": 1,
     },
-    only=UNQUANTIZED | {"final_norm": (True,), "smeared_gqa": (False,)},
+    # With long_fir_threshold their filter runs backward in time, from a tap that depends on the input's length.
+    only=UNQUANTIZED | {"final_norm": (True,), "smeared_gqa": (False,), "long_fir_threshold": (None,)},
     same={
         **SIZES,
         "tie_embeddings": "tie_embeddings",
@@ -84,7 +84,6 @@ FAMILY = Family(
         "hyena.conv_width": "short_filter_length",
         "hyena.conv_bias": "short_filter_bias",
         "hyena.modal.modes": "state_size",
-        "hyena.modal.truncate": "long_fir_threshold",
         "attention.heads": "num_attention_heads",
         "attention.qkv_bias": "qkv_proj_bias",
         "attention.out_bias": "mha_out_proj_bias",

@@ -16,15 +16,22 @@ def _positions_in_documents(layout: Layout, rank: int, device: torch.device) -> 
     return device_table(ranges(layout.earlier(own), layout.size[own]), device, torch.float32)
 
 
+def frequencies(settings: AttentionConfig, half: int, device: torch.device | None = None) -> Tensor:
+    """Of `half` pairs of channels, before interpolation."""
+    exact = settings.rope_base ** (-torch.arange(half, device=device) / half)
+    if settings.rope_rounding is None:
+        return exact
+    return exact.to(torch.bfloat16 if settings.rope_rounding == "bf16" else torch.float16).float()
+
+
 def rotate(x: Tensor, settings: AttentionConfig, positions: Placement | Tensor) -> Tensor:
     """RoPE on x [B,L,H,P], by each token's position in its document. Channel i pairs with i + half."""
     half = round(settings.rope_fraction * x.shape[-1]) // 2
     if not half:
         return x
-    frequencies = settings.rope_base ** (-torch.arange(half, device=x.device) / half) / settings.rope_interpolation
     if isinstance(positions, Placement):
         positions = _positions_in_documents(positions.layout, positions.rank, x.device)
-    angles = positions[:, None, None] * frequencies
+    angles = positions[:, None, None] * (frequencies(settings, half, x.device) / settings.rope_interpolation)
     first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], -1)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype), rest], -1)

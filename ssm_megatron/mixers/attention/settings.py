@@ -1,5 +1,5 @@
 from dataclasses import asdict, dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from ssm_megatron.mixers.settings import Checked, MultiplyAdds, Must, PositiveFloat, PositiveInt, undivided
 
@@ -20,6 +20,8 @@ class AttentionConfig(Checked):
     """The base of RoPE's frequencies."""
     rope_interpolation: PositiveFloat = 1.0
     """Positions are divided by it."""
+    rope_rounding: Literal["bf16", "fp16"] | None = None
+    """Round RoPE's frequencies to this precision, as a 16-bit Evo 2 stores them."""
     scale: PositiveFloat | None = None
     """Multiplies the scores before the softmax; by default `head_dim^-0.5`."""
     qkv_bias: bool = False
@@ -57,5 +59,5 @@ class AttentionConfig(Checked):
         heads, kv_heads, head_dim = self.sizes(hidden_size)
         values = asdict(self) | {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
         if not self.rope_fraction:
-            del values["rope_base"], values["rope_interpolation"]
+            del values["rope_base"], values["rope_interpolation"], values["rope_rounding"]
         return values | {"scale": self.scale or head_dim**-0.5}
