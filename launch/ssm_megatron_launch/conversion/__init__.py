@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ssm_megatron.convert.blocks import Stream, blocks_of
-from ssm_megatron.convert.config_files import write_config
 from ssm_megatron.convert.megatron_files import write_megatron
 from ssm_megatron.convert.refusals import PRECISIONS
 from ssm_megatron.convert.translation import write_family
 from ssm_megatron.convert.weight_files import write_safetensors
 from ssm_megatron.settings.reading import write_yaml
+from ssm_megatron_launch.conversion.configs import write_configs
 from ssm_megatron_launch.conversion.families import family_for_export
 from ssm_megatron_launch.conversion.sources import Source, open_source
-from ssm_megatron_launch.conversion.tokenizers import write_tokenizer
+from ssm_megatron_launch.conversion.tokenizers import imported_reading, write_tokenizer
+from ssm_megatron_launch.conversion.trained_tokenizers import rewrite_as_trained
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import DTYPES
-from ssm_megatron_launch.recipes.stored import DESCRIPTION, Description
+from ssm_megatron_launch.recipes.stored import DESCRIPTION, DESCRIPTION_VERSION, Description
 
 
 def convert(
@@ -62,7 +63,11 @@ def _write_ours(source: Source, folder: Path) -> None:
         eod_token = write_tokenizer(source, folder).get("eos_token")
         tokenizer = "tokenizer.json" if (folder / "tokenizer.json").is_file() else None
     precision = source.precision or max(sizes, key=sizes.__getitem__)
-    described = {"precision": precision, "tokenizer": tokenizer, "eod_token": eod_token, "origin": source.origin}
+    if source.stored is not None:
+        described = dict(source.stored.description)
+    else:
+        described = {"version": DESCRIPTION_VERSION, **(imported_reading(folder) if tokenizer else {})}
+    described |= {"precision": precision, "tokenizer": tokenizer, "eod_token": eod_token, "origin": source.origin}
     description = Description.model_validate(described | {"model": source.model})
     (folder / DESCRIPTION).write_text(write_yaml(description.model_dump()), encoding="utf-8")
 
@@ -74,13 +79,11 @@ def _write_transformers(source: Source, folder: Path, name: str | None) -> None:
     blocks = blocks_of(source.model)
     write_safetensors(folder, write_family(family, _counted(source.stream, sizes), blocks, untie), len(blocks))
 
-    # Left out, these would take the family's defaults, which mean nothing for another tokenizer.
-    end = write_tokenizer(source, folder).get("eos_token_id")
-    tokens = {"bos_token_id": None, "eos_token_id": end, "pad_token_id": None}
+    end = write_tokenizer(source, folder)
+    if source.stored is not None and source.stored.description.is_trained:
+        rewrite_as_trained(folder, source.stored.description, end["eos_token"])
     dtype = str(DTYPES[source.precision or max(sizes, key=sizes.__getitem__)]).removeprefix("torch.")
-    write_config(folder / "config.json", tokens | config | {"dtype": dtype, "torch_dtype": dtype})
-    if generation := source.origin.get("generation_config"):
-        write_config(folder / "generation_config.json", generation)
+    write_configs(source, folder, family, config | {"dtype": dtype, "torch_dtype": dtype}, end.get("eos_token_id"))
 
 
 def _counted(stream: Stream, sizes: collections.Counter[Any]) -> Stream:

@@ -13,7 +13,7 @@ from ssm_megatron.convert.weight_files import WeightFiles
 from ssm_megatron_launch.conversion.families import family_of, model_from
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Model, Precision
-from ssm_megatron_launch.recipes.stored import DESCRIPTION, open_stored
+from ssm_megatron_launch.recipes.stored import DESCRIPTION, StoredModel, open_stored
 
 _log = logging.getLogger(__name__)
 _OURS = (DESCRIPTION, "checkpoint.json", "recipe.yaml", "checkpoints")
@@ -31,6 +31,7 @@ class Source:
     eod_token: str | None = None
     bytes_end: int | None = None  # if the tokens are bytes: the one that ends a document
     precision: Precision | None = None  # None: that of most of the values
+    stored: StoredModel | None = None  # None: it is in another project's format
 
 
 def open_source(path: Path, family_name: str | None, config_path: Path | None) -> Source:
@@ -44,7 +45,9 @@ def open_source(path: Path, family_name: str | None, config_path: Path | None) -
     stored = open_stored(path, checksums=True)
     about, folder = stored.description, stored.folder
     stream, end = read_megatron(folder, blocks_of(about.model)), 255 if about.tokenizer == "bytes" else None
-    return Source(about.model, stream, stored.origin(), folder, about.tokenizer, about.eod_token, end, about.precision)
+    return Source(
+        about.model, stream, stored.origin(), folder, about.tokenizer, about.eod_token, end, about.precision, stored
+    )
 
 
 def _foreign(path: Path, family_name: str | None, config_path: Path | None) -> Source:
@@ -58,13 +61,16 @@ def _foreign(path: Path, family_name: str | None, config_path: Path | None) -> S
         model = model_from(family, config)
     except UserError as error:
         raise UserError(f"{config_path}: {error}") from None
+    files = WeightFiles(path, family.renames)
+    if shown := family.shown_by_tensors(files):
+        model = model_from(family, {**config, **shown})
     if config.get("use_fp8_input_projections"):
         _log.warning("%s asks for FP8 input projections; the converted model runs them unrounded", config_path)
 
     repeated = {key: value for key, value in family.normalised(config).items() if key not in _NOT_REPEATED}
-    origin = {"family": family.name, "config": repeated}
+    origin = {"family": family.name, "config": {**family.implied, **repeated}}
     if (generation := folder / "generation_config.json").is_file():
         origin["generation_config"] = read_config(generation)
-    stream = read_family(family, config, WeightFiles(path, family.renames), blocks_of(model))
+    stream = read_family(family, config, files, blocks_of(model))
     tokenizer = str(folder / "tokenizer.json") if (folder / "tokenizer.json").is_file() else None
     return Source(model, stream, origin, folder, tokenizer, bytes_end=family.tokenizer_end(config))

@@ -10,9 +10,13 @@ import tokenizers
 from ssm_megatron.convert.config_files import read_config, write_config
 from ssm_megatron_launch.conversion.sources import Source
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes.templates import template_tokens
 from ssm_megatron_launch.recipes.tokenizers import COMPANIONS, JsonTokenizer, load_tokenizer
 
 _log = logging.getLogger(__name__)
+# The classes of particular models rebuild a tokenizer by their own rules, and this one follows tokenizer.json.
+PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an added token
 
 
 def write_tokenizer(source: Source, folder: Path) -> dict[str, Any]:
@@ -33,12 +37,74 @@ def write_tokenizer(source: Source, folder: Path) -> dict[str, Any]:
             )
             return {}
         shutil.copyfile(original, path)
-        end = source.eod_token
-    token = _end_token(path, end, source.origin.get("config", {}).get("eos_token_id"))
-    given = read_config(settings) if settings.is_file() else {"tokenizer_class": "PreTrainedTokenizerFast"}
-    if not settings.is_file() or (token and not given.get("eos_token")):
-        write_config(settings, given | {"eos_token": token.get("eos_token")})
+        if source.stored is None:
+            _add_named_tokens(folder)
+        end = source.eod_token or (named_tokens(folder).get("eos_token") if source.stored is None else None)
+    tokenizer, given = open_tokenizer(path), _optional(settings)
+    token = _end_token(tokenizer, path, end, source.origin.get("config", {}).get("eos_token_id"))
+    wanted = PLAIN_CLASS | given
+    if token and not given.get("eos_token"):
+        wanted |= end_settings(tokenizer, token["eos_token"], bool(given.get("split_special_tokens")))
+    if wanted != given:
+        write_config(settings, wanted)
     return token
+
+
+def imported_reading(folder: Path) -> dict[str, Any]:
+    """The keys with which training reads text as transformers does with the tokenizer there."""
+    tokenizer = open_tokenizer(folder / "tokenizer.json")
+    before = [tokenizer.id_to_token(token) for token in template_tokens(tokenizer)[0]]
+    if len(before) > 1:
+        _log.warning("warning: the tokenizer starts every text with %s, and training can add only one token", before)
+    splits = bool(_optional(folder / "tokenizer_config.json").get("split_special_tokens"))
+    return {"bos_token": before[0] if before else None, "split_special_tokens": splits}
+
+
+def end_settings(tokenizer: tokenizers.Tokenizer, end: str, splits: bool) -> dict[str, Any]:
+    """Names the end token to transformers, which makes it special, unless that would change how a text is cut."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    if splits or any(token.content == end for token in added):
+        return {"eos_token": end}
+    return {} if any(token.special for token in added) else {"eos_token": end, "split_special_tokens": True}
+
+
+def named_tokens(folder: Path) -> dict[str, str]:
+    """`eos_token` and its like, from the files where transformers finds them."""
+    settings = _optional(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:
+        settings |= _optional(folder / "special_tokens_map.json")
+    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    return {key: token for key, token in named.items() if key.endswith("_token") and isinstance(token, str)}
+
+
+def open_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"the source's tokenizer.json is damaged: {error}") from None
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_config(path) if path.is_file() else {}
+
+
+def _add_named_tokens(folder: Path) -> None:
+    """Puts into tokenizer.json the tokens that transformers would add to it from the other files."""
+    tokenizer = open_tokenizer(folder / "tokenizer.json")
+    listed = _optional(folder / "tokenizer_config.json").get("added_tokens_decoder") or {}
+    try:
+        tokens = [
+            tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})
+            for _, entry in sorted(listed.items(), key=lambda item: int(item[0]))
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"the source's tokenizer_config.json has a damaged added_tokens_decoder: {error!r}") from None
+    known = (name for name in named_tokens(folder).values() if tokenizer.token_to_id(name) is not None)
+    tokens += [tokenizers.AddedToken(name, special=True) for name in known]
+    present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    if missing := [token for token in tokens if token.content not in present]:
+        tokenizer.add_tokens(missing)
+        tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def _file_of(source: Source) -> Path | None:
@@ -51,12 +117,8 @@ def _file_of(source: Source) -> Path | None:
     return tokenizer.path
 
 
-def _end_token(path: Path, name: str | None, configured: Any) -> dict[str, Any]:
+def _end_token(inner: tokenizers.Tokenizer, path: Path, name: str | None, configured: Any) -> dict[str, Any]:
     """The one that training would use, or else the config's."""
-    try:
-        inner = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise UserError(f"the source's tokenizer.json is damaged: {error}") from None
     try:
         number = JsonTokenizer(path, name).eod
     except UserError:

@@ -73,15 +73,15 @@ def stream(model: "ModelRunner", prompts: Sequence[Prompt], **options: Any) -> I
 def _encoded(model: "ModelRunner", prompt: Prompt) -> Sequence[int]:
     if not isinstance(prompt, str):
         return prompt
-    if model.tokenizer is None:
+    if model.reader is None:
         raise UserError(f"{model.stored.folder} has no tokenizer, so give the prompt as tokens")
-    # Our training adds no special token to a text, and what comes before one is the last document's end.
-    return model.tokenizer.encode_prompt(prompt, model.stored.is_converted) or [model.tokenizer.eod]
+    return model.reader.prompt(prompt)
 
 
 def _generate(model: "ModelRunner", prompts: list[np.ndarray], settings: Settings, stops: set[int]) -> Iterator[Token]:
     cache = model.new_cache(min(settings.batch_size, len(prompts)))
     queue, active = deque(enumerate(prompts)), dict[int, _Sequence]()
+    suppressed = torch.tensor(model.stored.suppressed_tokens(model.tokenizer), dtype=torch.long, device=model.device)
     while queue or active:
         for slot in (slot for slot in range(len(cache)) if slot not in active and queue):
             index, prompt = queue.popleft()
@@ -96,7 +96,8 @@ def _generate(model: "ModelRunner", prompts: list[np.ndarray], settings: Setting
         if not ready:
             continue
         logits = model.logits(hidden[[row for row, _ in ready]])
-        chosen = choose(logits, [active[slot].random.random() for _, slot in ready], settings).contiguous()
+        allowed = logits.index_fill(1, suppressed, -torch.inf) if len(suppressed) else logits
+        chosen = choose(allowed, [active[slot].random.random() for _, slot in ready], settings).contiguous()
         if dist.get_world_size() > 1:  # ranks that chose differently would stop at different times
             dist.broadcast(chosen, 0)
         logprobs = logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0]

@@ -17,6 +17,7 @@ from ssm_megatron.parallel.boundaries import Boundaries, read_boundaries
 from ssm_megatron.parallel.context import locate_tokens
 from ssm_megatron.parallel.whole_sequence import gather_sequence
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.inference.reading import TextReader
 from ssm_megatron_launch.recipes.stored import StoredModel
 from ssm_megatron_launch.recipes.tokenizers import Tokenizer
 
@@ -32,6 +33,10 @@ class ModelRunner:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         return self.stored.load_tokenizer()
+
+    @functools.cached_property
+    def reader(self) -> TextReader | None:
+        return None if self.tokenizer is None else TextReader(self.tokenizer, self.stored.description)
 
     def new_cache(self, slots: int) -> StateCache:
         return StateCache(slots)

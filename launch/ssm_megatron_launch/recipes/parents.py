@@ -11,7 +11,7 @@ from ssm_megatron.settings.locations import Location, Locations
 from ssm_megatron.settings.reading import Settings, read_yaml
 from ssm_megatron.storage.files import DamagedError
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.stored import Description, open_stored, saved_steps
+from ssm_megatron_launch.recipes.stored import open_stored, saved_steps
 
 _NAMED_TOKENS = ("eod_token", "bos_token")  # they belong to a tokenizer, and mean nothing to another
 
@@ -84,11 +84,7 @@ def _of_parent(own: Settings) -> _Inheritance:
         description = open_stored(str(own.values["init_from"])).description
     except UserError as error:
         raise SettingsError(own.locations.at("init_from", f"init_from: {error}")) from None
-    return _Inheritance(description.model.model_dump(), _data_keys(description))
-
-
-def _data_keys(description: Description) -> dict[str, Any]:
-    return {"tokenizer": description.tokenizer, "eod_token": description.eod_token} if description.tokenizer else {}
+    return _Inheritance(description.model.model_dump(), description.data_keys())
 
 
 def _held_by_run(output: Any, parent: Any) -> _Inheritance | None:
@@ -99,5 +95,5 @@ def _held_by_run(output: Any, parent: Any) -> _Inheritance | None:
         stored = open_stored(str(output))
         recipe = read_yaml(stored.folder / "recipe.yaml")
         if is_same_parent(recipe["init_from"], None if parent is None else str(parent)):
-            return _Inheritance(recipe["model"], _data_keys(stored.description))
+            return _Inheritance(recipe["model"], stored.description.data_keys())
     return None

@@ -22,18 +22,29 @@ _log = logging.getLogger(__name__)
 
 CHECKPOINT_VERSION = 1
 DESCRIPTION = "model.yaml"
+DESCRIPTION_VERSION = 2
+_FASTA = re.compile(r"\.(fa|fasta|fna|faa|ffn|fas)(\.(gz|bz2|xz|zstd?))?$", re.IGNORECASE)
 _CONFIGS = ("generation_config", "config")  # of an origin; the first wins
 
 
 class Description(Section):
     """The `model.yaml` of a converted model. Its weights lie beside it, as a distributed checkpoint of Megatron."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1  # the first has none of the keys from `bos_token` to `is_trained`
     model: Model
     precision: Precision
     tokenizer: str | None = None  # "bytes", or a file in the same folder
     eod_token: str | None = None
+    bos_token: str | None = None
+    split_special_tokens: bool = False
+    upper_case: bool = False  # it has seen only sequences of letters, in upper case and without white space
+    is_trained: bool = False  # by us, so these keys say how it reads text; otherwise the tokenizer's own files do
     origin: dict[str, Any] = {}  # noqa: RUF012  # what an export should repeat, such as the family
+
+    def data_keys(self) -> dict[str, Any]:
+        """Those of a recipe that goes on reading text as this model has."""
+        keys = ["tokenizer", "eod_token", *(["bos_token", "split_special_tokens"] if self.version > 1 else [])]
+        return {key: getattr(self, key) for key in keys} if self.tokenizer else {}
 
 
 @dataclass(frozen=True)
@@ -49,26 +60,36 @@ class StoredModel:
         return self.description.model.vocab_size
 
     def load_tokenizer(self) -> Tokenizer | None:
-        name = self.description.tokenizer
-        if name in (None, "bytes") or not self.is_converted:
-            return None if name is None else load_tokenizer(name, self.description.eod_token)
-        tokenizer = JsonTokenizer(Path(str(name)), self.description.eod_token)  # not the one that training shares
-        tokenizer.inner.encode_special_tokens = False  # as in transformers: a chat template spells them in its text
-        return tokenizer
+        about = self.description
+        if about.tokenizer is None:
+            return None
+        options = about.eod_token, about.split_special_tokens, about.bos_token
+        if self.is_converted and about.tokenizer != "bytes":  # never a cached one: the folder may have been made anew
+            return JsonTokenizer(Path(about.tokenizer), *options)
+        return load_tokenizer(about.tokenizer, *options)
 
     def origin(self) -> dict[str, Any]:
         """Without the source's special token ids, if training has since ended documents with another token."""
         origin = self.description.origin
-        if self.is_converted or not origin or (tokenizer := self.load_tokenizer()) is None:
+        if self.is_converted or "config" not in origin or (tokenizer := self.load_tokenizer()) is None:
             return origin
         if tokenizer.eod in _end_tokens(origin):
             return origin
-        ids = {"bos_token_id": None, "eos_token_id": tokenizer.eod, "pad_token_id": None}
+        ids = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eod, "pad_token_id": None}
         return origin | {name: origin[name] | ids for name in _CONFIGS if name in origin}
 
     def end_tokens(self, tokenizer: Tokenizer | None) -> list[int]:
         """A published model may name several, such as the end of a turn."""
-        return [*_end_tokens(self.origin()), *([] if tokenizer is None else [tokenizer.eod])]
+        named, own = _end_tokens(self.origin()), [] if tokenizer is None else [tokenizer.eod]
+        return named + own if self.description.version == 1 else named or own
+
+    def suppressed_tokens(self, tokenizer: Tokenizer | None) -> list[int]:
+        """Rows that are scored but never chosen, since they only pad the vocabulary."""
+        about = self.description
+        if about.is_trained:  # bytes are the default, and may have stood in for the tokenizer of a prepared corpus
+            return list(range(tokenizer.vocab_size, self.vocab_size)) if isinstance(tokenizer, JsonTokenizer) else []
+        named = about.origin.get("generation_config", {}).get("suppress_tokens") if about.version > 1 else None
+        return [token for token in named or () if token in range(self.vocab_size)]
 
 
 def _end_tokens(origin: dict[str, Any]) -> list[int]:
@@ -123,9 +144,9 @@ def _open(folder: Path, name: str | Path, checksums: bool, is_checkpoint: bool) 
         checked_reader(folder, blocks_of(description.model))  # Megatron would skip a tensor that is not asked for
         return StoredModel(folder, description, is_converted=True)
     if is_checkpoint or (folder / "checkpoint.json").is_file():
-        origin = read_checkpoint_description(folder).get("origin", {})
+        progress = read_checkpoint_description(folder)
         verify(folder, tensors=checksums, optimizer=False)
-        return StoredModel(folder, _of_checkpoint(folder, origin), is_converted=False)
+        return StoredModel(folder, _of_checkpoint(folder, progress), is_converted=False)
     if (folder / "config.json").is_file():
         raise UserError(f"{name} is in transformers' format; run `ssm-megatron convert {name} TARGET --to megatron`")
     if (folder / "recipe.yaml").is_file():
@@ -143,21 +164,33 @@ def read_checkpoint_description(folder: Path) -> dict[str, Any]:
     return description
 
 
-def _of_checkpoint(folder: Path, origin: dict[str, Any]) -> Description:
+def _of_checkpoint(folder: Path, progress: dict[str, Any]) -> Description:
     from ssm_megatron.storage.reading import CheckpointReader  # slow, and a new run does not need it
 
     recipe = read_yaml(folder / "recipe.yaml")
     data, carried = recipe["data"], folder / "tokenizer.json"
     tokenizer = str(carried.resolve()) if carried.is_file() else data["tokenizer"]
-    rows = recipe["model"]["vocab_size"] or CheckpointReader(folder).size("embedding.word_embeddings.weight")[0]
-    model = recipe["model"] | {"vocab_size": rows}
-    raw = {"model": model, "precision": recipe["training"]["precision"], "origin": origin}
-    return _validated(raw | {"tokenizer": tokenizer, "eod_token": data["eod_token"]}, folder / "recipe.yaml")
+    rows = CheckpointReader(folder).size("embedding.word_embeddings.weight")[0]
+    origin = progress.get("origin", {})
+    raw = {
+        "version": DESCRIPTION_VERSION,
+        "model": recipe["model"] | {"vocab_size": rows},
+        "precision": recipe["training"]["precision"],
+        "tokenizer": tokenizer,
+        "eod_token": data["eod_token"],
+        # Early checkpoints have none of these three, and their runs told FASTA by its suffix.
+        "bos_token": data.get("bos_token"),
+        "split_special_tokens": data.get("split_special_tokens", True),
+        "upper_case": progress.get("upper_case", all(_FASTA.search(source["path"]) for source in data["path"])),
+        "is_trained": True,
+        "origin": origin | {"trained_length": max(origin.get("trained_length", 0), data["sequence_length"])},
+    }
+    return _validated(raw, folder / "recipe.yaml")
 
 
 def _validated(raw: Any, origin: Path) -> Description:
     if not isinstance(raw, dict):
         raise UserError(f"{origin} is damaged: it is not a mapping")
-    if isinstance(raw.get("version"), int) and raw["version"] > 1:
+    if isinstance(raw.get("version"), int) and raw["version"] > DESCRIPTION_VERSION:
         raise UserError(f"{origin} has format {raw['version']}, which needs a newer ssm-megatron")
     return validated(Description, checked_keys(raw, str(origin), Description), prefix=f"{origin}: ")
