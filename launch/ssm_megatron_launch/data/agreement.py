@@ -1,9 +1,90 @@
 """Whether a tokenizer is the one that made a corpus, or that a run began with."""
 
+import logging
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from ssm_megatron_launch.data.indexed import Index, Survey, last_tokens, read_index, spot_check
+from ssm_megatron_launch.data.record import RECORD_SUFFIX, Encoding, read_record, tokens_digest, vocabulary_digest
+from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Data
-from ssm_megatron_launch.recipes.tokenizers import load_tokenizer
+from ssm_megatron_launch.recipes.tokenizers import Tokenizer, load_tokenizer
+
+_logger = logging.getLogger(__name__)
+
+
+class CheckedPrefix(NamedTuple):
+    index: Index
+    survey: Survey
+    upper_case: bool
+    doubt: str | None  # a sign of another tokenizer, where there is no record to settle it
+
+
+def check_prefix(prefix: str, tokenizer: Tokenizer) -> None:
+    """Raises if another tokenizer made the prefix, and warns if that is only likely."""
+    warn_of_first([examine_prefix(prefix, tokenizer).doubt])
+
+
+def warn_of_first(doubts: Sequence[str | None]) -> None:
+    """One line, however many prefixes a job has."""
+    if (found := [doubt for doubt in doubts if doubt]) and os.environ.get("RANK", "0") == "0":
+        _logger.warning("warning: %s%s", found[0], f" (and likewise {len(found) - 1} more)" * (len(found) > 1))
+
+
+def examine_prefix(prefix: str, tokenizer: Tokenizer) -> CheckedPrefix:
+    index, record = read_index(prefix), read_record(prefix)
+    survey = spot_check(prefix, index)
+    if record is None:
+        return CheckedPrefix(index, survey, False, _doubt(prefix, index, survey, tokenizer))
+    if record.digest != survey.digest:
+        raise UserError(
+            f"{prefix}.bin and .idx are not what {prefix}{RECORD_SUFFIX} describes; prepare the corpus again, or "
+            "delete that record if another tool has replaced them"
+        )
+    if difference := _difference(record.tokenizer, tokenizer):
+        raise UserError(f"{prefix} was prepared with {difference}. Use what it was prepared with, or prepare it again")
+    return CheckedPrefix(index, survey, record.upper_case, None)
+
+
+def _difference(recorded: Encoding, tokenizer: Tokenizer) -> str | None:
+    both = f"the tokenizer {recorded.name}, and data.tokenizer is {tokenizer.name}"
+    if recorded.name == tokenizer.name:
+        both = f"an earlier {recorded.name}, and data.tokenizer is the present one"
+    if recorded.vocabulary != vocabulary_digest(tokenizer, recorded.vocab_size):
+        return f"{both}, which has another vocabulary"
+    for key, theirs, ours in (("eod", recorded.eod, tokenizer.eod), ("bos", recorded.bos, tokenizer.bos)):
+        if theirs != ours:
+            was, now = ("none" if n is None else f"{tokenizer.spellings()[n]!r} ({n})" for n in (theirs, ours))
+            return f"{was} as its data.{key}_token, and {tokenizer.name} now has {now}"
+    if recorded.split_special_tokens != tokenizer.split_special_tokens and recorded.name != "bytes":
+        was, now = (str(own.split_special_tokens).lower() for own in (recorded, tokenizer))
+        return f"data.split_special_tokens={was}, and it is now {now}"
+    if recorded.sample_tokens != tokens_digest(tokenizer, recorded.sample):
+        return f"{both}, which cuts its text into other tokens"
+    return None
+
+
+def _doubt(prefix: str, index: Index, survey: Survey, tokenizer: Tokenizer) -> str | None:
+    """Without a record, only the mark of the bytes tokenizer is plain enough to refuse a prefix for."""
+    ends, as_bytes = last_tokens(prefix, index), load_tokenizer("bytes")
+    reads_bytes = vocabulary_digest(tokenizer, 256) == vocabulary_digest(as_bytes, 256)
+    if set(ends) == {as_bytes.eod} == {survey.largest} and tokenizer.eod != as_bytes.eod and not reads_bytes:
+        raise UserError(
+            f"{prefix} holds only bytes and ends its documents with 255, so it was prepared with the tokenizer bytes, "
+            f"and data.tokenizer is {tokenizer.name}. Use what it was prepared with, or prepare it again"
+        )
+    if survey.largest >= tokenizer.vocab_size:
+        sign = f"it holds token {survey.largest}, and that vocabulary has {tokenizer.vocab_size}"
+    elif index.dtype.itemsize == 2 and tokenizer.vocab_size > 2**16:
+        sign = f"its tokens have 16 bits, and that vocabulary has {tokenizer.vocab_size}"
+    elif ends and tokenizer.eod not in ends:
+        ending = f"with token {ends[0]}, and not with" if len(set(ends)) == 1 else "without"
+        sign = f"its documents end {ending} the end token {tokenizer.eod}, which data.pack and generation rely on"
+    else:
+        return None
+    return f"{prefix} may not have been prepared with data.tokenizer, which is {tokenizer.name}: {sign}"
 
 
 def changed_tokenizer(checkpoint: Path, saved: Data, asked: Data) -> str | None:

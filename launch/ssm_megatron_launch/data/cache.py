@@ -13,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ssm_megatron.storage.files import sync
-from ssm_megatron_launch.data.documents import file_format
+from ssm_megatron_launch.data.decoding import content_digest
 from ssm_megatron_launch.data.indexed import read_index, write_index
-from ssm_megatron_launch.data.preparation import token_type, write_tokens
+from ssm_megatron_launch.data.preparation import RawFile, token_type, write_tokens
 from ssm_megatron_launch.data.publishing import clear_workspaces, workspace, write_lock
+from ssm_megatron_launch.data.sequences import has_annotations
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Data
 
@@ -32,12 +33,14 @@ class Part(NamedTuple):
     tokens: int
 
 
-def cached_parts(files: Sequence[Path], data: Data) -> tuple[str, dict[str, Part]]:
+def cached_parts(files: Sequence[RawFile], data: Data) -> tuple[str, dict[str, Part]]:
     """The key of the content, and its parts: "train" and perhaps "validation"."""
     settings = [PREPARED_VERSION, data.load_tokenizer().unique_identifiers, data.text_key, data.validation_fraction]
-    contents = [_content(path) for path in files]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ssm_megatron" / "data"
+    digests = [content_digest(path) for path, _ in files]
+    contents = [(_reading(file, digest, cache), digest) for file, digest in zip(files, digests, strict=True)]
     key = hashlib.sha256(json.dumps([*settings, *contents]).encode()).hexdigest()[:32]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ssm_megatron" / "data" / key
+    folder = cache / key
     with contextlib.suppress(UserError):  # what is whole needs no lock, so a cache may be read-only
         return key, _parts(folder)
     try:
@@ -48,18 +51,28 @@ def cached_parts(files: Sequence[Path], data: Data) -> tuple[str, dict[str, Part
                 if folder.exists():
                     _logger.warning("warning: preparing the corpus again, because %s", damage)
                     shutil.rmtree(folder)
-            _prepare(files, contents, data, folder)
+            _prepare(files, digests, data, folder)
     except OSError as error:
         raise UserError(f"cannot prepare the corpus in {folder} (XDG_CACHE_HOME moves it): {error}") from None
     return key, _parts(folder)
 
 
-def _content(path: Path) -> tuple[str, str]:
-    try:
-        with path.open("rb") as file:
-            return file_format(path), hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+def _reading(file: RawFile, digest: str, cache: Path) -> str:
+    """Earlier releases kept a FASTA file's annotations as letters, so such a file must not have the key it had there.
+
+    Only reading all of it tells, so an empty file keeps the answer.
+    """
+    path, kind = file
+    if kind != "fasta":
+        return kind
+    notes = {reading: cache / f"{digest}.{reading}" for reading in ("fasta", "annotated-fasta")}
+    if known := [reading for reading, note in notes.items() if os.path.exists(note)]:
+        return known[0]
+    reading = "annotated-fasta" if has_annotations(path) else "fasta"
+    with contextlib.suppress(OSError):  # a cache may be read-only
+        cache.mkdir(parents=True, exist_ok=True)
+        notes[reading].touch()
+    return reading
 
 
 def _parts(folder: Path) -> dict[str, Part]:
@@ -73,13 +86,13 @@ def _parts(folder: Path) -> dict[str, Part]:
     return parts
 
 
-def _prepare(files: Sequence[Path], contents: list[tuple[str, str]], data: Data, folder: Path) -> None:
+def _prepare(files: Sequence[RawFile], digests: list[str], data: Data, folder: Path) -> None:
     _logger.info("Preparing the corpus in %s", folder)
     try:
         with workspace(folder) as partial:
             _write_parts(files, data, partial)
-            for path, content in zip(files, contents, strict=True):
-                if _content(path) != content:  # its tokens would be kept under the key of another text
+            for (path, _), digest in zip(files, digests, strict=True):
+                if content_digest(path) != digest:  # its tokens would be kept under the key of another text
                     raise UserError(f"{path} changed while it was being prepared; start again once it is complete")
             for written in partial.iterdir():
                 sync(written)
@@ -90,7 +103,7 @@ def _prepare(files: Sequence[Path], contents: list[tuple[str, str]], data: Data,
     clear_workspaces(folder)
 
 
-def _write_parts(files: Sequence[Path], data: Data, partial: Path) -> None:
+def _write_parts(files: Sequence[RawFile], data: Data, partial: Path) -> None:
     """Megatron splits only between documents, so the two parts are written as two prefixes."""
     tokenizer = data.load_tokenizer()
     dtype, train = token_type(tokenizer), partial / "train.bin"

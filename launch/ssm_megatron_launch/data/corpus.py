@@ -9,13 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ssm_megatron_launch.data.agreement import CheckedPrefix, examine_prefix, warn_of_first
 from ssm_megatron_launch.data.cache import Part, cached_parts
-from ssm_megatron_launch.data.documents import file_format, name_files
-from ssm_megatron_launch.data.indexed import read_index, spot_check
+from ssm_megatron_launch.data.documents import name_files
+from ssm_megatron_launch.data.formats import SEQUENCE_FORMATS, file_format
+from ssm_megatron_launch.data.indexed import check_range
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Data
 
 STANDARD_LIBRARY = "builtin:python-stdlib"
+_SPLIT_SLACK = 2  # the factor by which a held-out share may miss its fraction without a warning
 
 
 class Corpus(NamedTuple):
@@ -30,31 +33,36 @@ class Corpus(NamedTuple):
 def find_corpora(data: Data, vocab_size: int | None = None) -> list[Corpus]:
     """Raw files without weights form one corpus. Every other source is a corpus of its own.
 
-    With the model's `vocab_size`, prefixes are checked against it.
+    Prefixes are checked against the tokenizer, and against the model's `vocab_size` if that is given.
     """
     keys = [f"data.path[{index}]" for index in range(len(data.path))] if len(data.path) > 1 else ["data.path"]
     found = [(_find(source.path, key), source.weight) for source, key in zip(data.path, keys, strict=True)]
-    corpora, unweighted = [], []
-    for source, weight in found:
+    corpora, unweighted, doubts, splits = [], [], [], []
+    for (source, weight), key in zip(found, keys, strict=True):
         if isinstance(source, str):
-            corpora.append(_split_by_document(source, data, weight, vocab_size))
+            checked = _checked(source, key, data, vocab_size)
+            corpora.append(_split_by_document(source, checked, data, weight))
+            doubts.append(checked.doubt)
+            splits.append(_uneven_split(corpora[-1].train, checked.index.tokens, data.validation_fraction))
         elif weight is None:
             unweighted += source
         else:
             corpora.append(_prepared(source, data, weight))
     if unweighted:
         corpora.append(_prepared(unweighted, data, None))
+    warn_of_first(doubts)
+    warn_of_first(splits)
     return corpora
 
 
 def _find(name: str, key: str) -> str | list[Path]:
     try:
-        return _as_prefix(name) or raw_files(name)
+        return as_prefix(name) or raw_files(name)
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
 
 
-def _as_prefix(name: str) -> str | None:
+def as_prefix(name: str) -> str | None:
     name = os.path.expanduser(name)
     prefix = name[:-4] if name.endswith((".bin", ".idx")) else name
     present = [suffix for suffix in (".bin", ".idx") if os.path.isfile(prefix + suffix)]
@@ -86,10 +94,19 @@ def _standard_library() -> Iterator[Path]:
         yield path
 
 
-def _split_by_document(prefix: str, data: Data, weight: float | None, vocab_size: int | None) -> Corpus:
-    index = read_index(prefix)
-    digest = spot_check(prefix, index, vocab_size)
-    lengths, fraction = index.lengths, data.validation_fraction
+def _checked(prefix: str, key: str, data: Data, vocab_size: int | None) -> CheckedPrefix:
+    tokenizer = data.load_tokenizer()
+    try:
+        checked = examine_prefix(prefix, tokenizer)
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from None
+    if vocab_size is not None:
+        check_range(prefix, checked.index, checked.survey, vocab_size)
+    return checked
+
+
+def _split_by_document(prefix: str, checked: CheckedPrefix, data: Data, weight: float | None) -> Corpus:
+    lengths, fraction = checked.index.lengths, data.validation_fraction
     held_out = max(1, round(len(lengths) * fraction)) if fraction else 0
     if held_out >= len(lengths) > 0:
         raise UserError(
@@ -104,14 +121,26 @@ def _split_by_document(prefix: str, data: Data, weight: float | None, vocab_size
             start.update(file.read(1 << 20))
     train = Part(prefix, range(cut), int(lengths[:cut].sum(dtype=np.int64)))
     _check_length(prefix, train, data)
-    return Corpus(train, validation if validation.tokens > 1 else None, weight, start.hexdigest()[:32], digest, False)
+    scored = validation if validation.tokens > 1 else None
+    return Corpus(train, scored, weight, start.hexdigest()[:32], checked.survey.digest, checked.upper_case)
+
+
+def _uneven_split(train: Part, tokens: int, fraction: float) -> str | None:
+    share = 1 - train.tokens / tokens
+    if fraction / _SPLIT_SLACK <= share <= fraction * _SPLIT_SLACK:
+        return None
+    return (
+        f"data.validation_fraction is {100 * fraction:.3g}%, but {100 * share:.3g}% of the tokens of {train.prefix} "
+        "are held out, because a prefix is split only between documents; raw files are split exactly"
+    )
 
 
 def _prepared(files: Sequence[Path], data: Data, weight: float | None) -> Corpus:
-    key, parts = cached_parts(files, data)
+    raw = [(path, file_format(path, data.text_key, data.format)) for path in files]
+    key, parts = cached_parts(raw, data)
     _check_length(name_files(files), parts["train"], data)
     return Corpus(
-        parts["train"], parts.get("validation"), weight, key, key, all(file_format(path) == "fasta" for path in files)
+        parts["train"], parts.get("validation"), weight, key, key, all(kind in SEQUENCE_FORMATS for _, kind in raw)
     )
 
 

@@ -1,6 +1,7 @@
 """Megatron's datasets over a recipe's corpora. Their order does not depend on the layout."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,31 +10,17 @@ from typing import Any
 import numpy as np
 from megatron.core.datasets.blended_dataset import BlendedDataset
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
-from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import Split
 from torch.utils.data import ConcatDataset, Subset
 
 from ssm_megatron_launch.data.cache import Part
 from ssm_megatron_launch.data.corpus import Corpus
-from ssm_megatron_launch.data.indexed import first_stray, stray_token
+from ssm_megatron_launch.data.indexed import MappedTokens
+from ssm_megatron_launch.data.mapping import without_descriptor
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
 
 _SEED_STRIDE = 0x9E3779B9  # far from the seeds that people try next
-
-
-class _CheckedTokens(IndexedDataset):
-    """A large corpus is only sampled before training, and a stray token would crash a device without naming it."""
-
-    def __init__(self, prefix: str, vocab_size: int) -> None:
-        super().__init__(prefix)
-        self.vocab_size = vocab_size
-
-    def get(self, idx: int, offset: int = 0, length: int | None = None) -> np.ndarray:
-        tokens = super().get(idx, offset, length)
-        if (stray := first_stray(tokens, self.vocab_size)) is not None:
-            raise stray_token(self.path_prefix, idx, tokens[stray], self.vocab_size)
-        return tokens
 
 
 class _Continued(ConcatDataset[Any]):
@@ -65,11 +52,14 @@ def build_datasets(
         drop_last_partial_validation_sequence=False,
     )
 
+    tokens_of = functools.cache(functools.partial(MappedTokens, vocab_size=vocab_size(recipe)))
+
     def samples(part: Part, count: int | None, split: Split, order: int = 0) -> GPTDataset:
         indices = np.arange(part.sequences.start, part.sequences.stop, dtype=np.int32)
-        tokens = _CheckedTokens(part.prefix, vocab_size(recipe))
         seeded = dataclasses.replace(config, random_seed=(config.random_seed + order * _SEED_STRIDE) % 2**32)
-        dataset = GPTDataset(tokens, part.prefix, indices, count, split, seeded)
+        dataset = GPTDataset(tokens_of(part.prefix), part.prefix, indices, count, split, seeded)
+        for name in ("document_index", "sample_index", "shuffle_index"):
+            setattr(dataset, name, without_descriptor(getattr(dataset, name)))
         # Megatron would reuse the first sample's loss mask for all, even if that sample is the padded one.
         dataset.masks_and_position_ids_are_cacheable = False
         return dataset

@@ -1,11 +1,13 @@
 """A raw file as text: decompressed and decoded, with any byte-order mark dropped and every line ending a newline."""
 
 import codecs
+import contextlib
+import hashlib
 import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,58 @@ from xopen import xopen
 from ssm_megatron_launch.errors import UserError
 
 Tracker = Callable[[Any], Any]  # wraps a binary file, to show how much of it has been read
+Lines = Iterator[tuple[int, str]]  # with their numbers
 
+BYTE_ORDER_MARK = "\ufeff"  # files that were joined end to end have one at each start
+_LONGEST_PIECE = 1 << 16  # characters of a line
+_UNPACK, _EXTRACT = "unpack it and give the files", "extract its texts to JSONL"
+# Signatures of what is left after decompressing. Some of these would decode, and be taken for text.
+_NOT_TEXT = {
+    "a tar archive": (rb"(?s).{256}\0ustar", _UNPACK),
+    "a zip archive": (rb"PK(\x03\x04|\x05\x06)", f"{_UNPACK}, or save a document as plain text"),
+    "a 7z archive": (rb"7z\xbc\xaf", _UNPACK),
+    "a RAR archive": (rb"Rar!\x1a", _UNPACK),
+    "an ar or cpio archive": (rb"!<arch>\n|07070[127][0-9A-Fa-f]{70}", _UNPACK),
+    "compressed twice": (rb"\x1f\x8b|\xfd7zXZ|\(\xb5/\xfd|BZh[1-9]1AY&SY", "decompress it once"),
+    "compressed with LZ4 or compress": (rb'\x04"M\x18|\x1f\x9d', "decompress it"),
+    "a Parquet or Arrow file": (rb"PAR1\x15|ARROW1\0|\xff{4}", _EXTRACT),
+    "a PDF file": (rb"%PDF-\d", _EXTRACT),
+    "a BAM, CRAM, SRA or 2bit file": (rb"BAM\x01|CRAM[\x01-\x04]|NCBI\.sra|C'A\x1a", "convert it to FASTA"),
+}
 _LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")  # its first letters, and no block or end after them
 _FAULT = "\ud800"  # half of a surrogate pair, which no valid text decodes to
 codecs.register_error("mark_fault", lambda error: (_FAULT, error.end))
 
 
-def read_text(path: Path, block: int = 0, track: Tracker = lambda file: file, errors: str = "strict") -> Iterator[str]:
+def untracked(file: Any) -> Any:
+    return file
+
+
+def read_text(path: Path, block: int = 0, track: Tracker = untracked) -> Generator[str, None, None]:
     """Line by line, or in pieces of `block` characters."""
+    with _opened(path, track) as text:
+        yield from iter(lambda: text.read(block), "") if block else text
+
+
+def read_lines(path: Path, track: Tracker = untracked, errors: str = "strict") -> Lines:
+    """A long line comes in several pieces, all with its number."""
+    with _opened(path, track, errors) as text:
+        number = 1
+        while piece := text.readline(_LONGEST_PIECE):
+            yield number, piece
+            number += piece[-1] == "\n"
+
+
+def content_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _opened(path: Path, track: Tracker, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
     try:
         with (
             open(os.open(path, os.O_RDONLY), "rb", buffering=0) as file,  # nameless, so xopen goes by the content
@@ -30,17 +76,18 @@ def read_text(path: Path, block: int = 0, track: Tracker = lambda file: file, er
         ):
             start = content.peek(512)  # type: ignore[attr-defined]
             text = io.TextIOWrapper(content, encoding := json.detect_encoding(start), errors)
-            if start[256:262] == b"\0ustar":  # its headers would decode, and be taken for text
-                raise UserError(f"{path} is a tar archive; unpack it and give the files")
+            for kind, (signature, advice) in _NOT_TEXT.items():
+                if re.match(signature, start):
+                    raise UserError(f"{path} is {kind}; {advice}")
             if encoding not in ("utf-8", "utf-8-sig", "utf-16"):  # a guess, which a binary file would fit too
                 raise UserError(f"{path}, line 1: the zero bytes suggest {encoding.upper()}; save it as UTF-8")
-            yield from iter(lambda: text.read(block), "") if block else text
+            yield text
     except UnicodeDecodeError as error:
-        line = next((n for n, marked in enumerate(read_text(path, errors="mark_fault"), 1) if _FAULT in marked), 1)
+        line = next((n for n, marked in read_lines(path, errors="mark_fault") if _FAULT in marked), 1)
         context = error.object[max(0, error.start - 20) : error.end]
         raise UserError(
             f"{path}, line {line}: this is not {error.encoding.upper()} text: {error.reason} at the end of "
-            f"{context!r}; give the text itself, saved as UTF-8, and not a zip or Parquet file"
+            f"{context!r}; give the text itself, saved as UTF-8"
         ) from None
     except UserError:
         raise

@@ -1,66 +1,80 @@
-"""Reads raw files as documents: a text file, a JSONL line or a FASTA record is one."""
+"""Reads raw files as documents: a text file, a JSONL line, a FASTA record or a FASTQ read is one."""
 
 import itertools
 import json
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ssm_megatron_launch.data.decoding import Tracker, read_text
+from ssm_megatron_launch.data.decoding import BYTE_ORDER_MARK, Lines, Tracker, read_lines, read_text, untracked
+from ssm_megatron_launch.data.formats import AS_TEXT, Format, file_format
+from ssm_megatron_launch.data.sequences import fasta_lines, fasta_records, fastq_reads
 from ssm_megatron_launch.errors import UserError
 
 _BLOCK = 1 << 20  # characters
-_MARK = "\ufeff"  # of byte order; files that were joined end to end have one at each start
-_FASTA_SUFFIXES = {".fa", ".fasta", ".fna", ".faa", ".ffn", ".fas"}
-_JSONL_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 
 Document = str | Iterator[str]  # whole, or in blocks that must be read before the next document is asked for
-Lines = Iterator[tuple[int, str]]  # with their numbers
-
-
-def file_format(path: Path) -> str:
-    suffix = Path(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.name.lower())).suffix
-    return "fasta" if suffix in _FASTA_SUFFIXES else "jsonl" if suffix in _JSONL_SUFFIXES else "text"
 
 
 def name_files(files: Sequence[Path]) -> str:
     return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
 
 
-def read_documents(path: Path, text_key: str, track: Tracker = lambda file: file) -> Iterator[Document]:
-    kind = file_format(path)
+def read_documents(
+    path: Path, text_key: str, track: Tracker = untracked, kind: Format | None = None
+) -> Iterator[Document]:
+    """A long one comes in blocks, since a tokenizer needs hundreds of bytes for each character."""
+    kind = kind or file_format(path, text_key)
     if kind == "text":
         yield read_text(path, _BLOCK, track)
-    elif kind == "jsonl":
-        yield from (text for _, text in _jsonl_texts(path, _filled(read_text(path, track=track)), text_key))
+    elif kind == "fasta":
+        for _, blocks in fasta_records(path, track):
+            if start := list(itertools.islice(blocks, 2)):
+                yield start[0] if len(start) == 1 else itertools.chain(start, blocks)
     else:
-        yield from _fasta_records(path, _filled(read_text(path, track=track)))
+        for _, _, text in _whole_records(path, text_key, track, kind):
+            yield text if len(text) <= _BLOCK else _blocks(text)
 
 
-def read_texts_by_line(path: Path, text_key: str) -> Lines:
-    """What each line gives to the documents, for finding a fault in them."""
-    kind = file_format(path)
+def read_records(path: Path, text_key: str, kind: Format | None = None) -> Iterator[tuple[str | None, str]]:
+    """Each document whole, even an empty one, after its name: a header's first word, or a JSONL line's "id"."""
+    kind = kind or file_format(path, text_key)
     if kind == "text":
-        return enumerate(read_text(path), 1)
-    lines = _filled(read_text(path))
-    if kind == "jsonl":
-        return _jsonl_texts(path, lines, text_key)
-    return ((number, _letters(line)) for number, line in lines if not line.lstrip().startswith((">", ";")))
+        yield None, "".join(read_text(path, _BLOCK))
+    elif kind == "fasta":
+        yield from ((name, "".join(blocks)) for name, blocks in fasta_records(path))
+    else:
+        yield from ((name, text) for _, name, text in _whole_records(path, text_key, untracked, kind))
 
 
-def _filled(lines: Iterator[str]) -> Lines:
-    return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+def read_texts_by_line(path: Path, text_key: str, kind: Format) -> Lines:
+    """What each line gives to the documents, for finding a fault in them."""
+    if kind == "text":
+        return read_lines(path)
+    if kind == "fasta":
+        return ((number, text) for number, text in fasta_lines(path) if not text.startswith(">"))
+    return ((number, text) for number, _, text in _whole_records(path, text_key, untracked, kind))
 
 
-def _jsonl_texts(path: Path, lines: Lines, text_key: str) -> Lines:
-    for number, line in lines:
-        try:
-            yield number, _text_of(line.removeprefix(_MARK), text_key)
-        except ValueError as error:
-            raise UserError(f"{path}, line {number}: {error}") from None
+def _blocks(text: str) -> Iterator[str]:
+    return (text[start : start + _BLOCK] for start in range(0, len(text), _BLOCK))
 
 
-def _text_of(line: str, text_key: str) -> str:
+def _whole_records(path: Path, text_key: str, track: Tracker, kind: Format) -> Iterator[tuple[int, str | None, str]]:
+    return fastq_reads(path, track) if kind == "fastq" else _jsonl_records(path, text_key, track)
+
+
+def _jsonl_records(path: Path, text_key: str, track: Tracker) -> Iterator[tuple[int, str | None, str]]:
+    for number, line in enumerate(read_text(path, track=track), 1):
+        if (line := line.removeprefix(BYTE_ORDER_MARK)).strip():
+            try:
+                yield number, *_record_of(line, text_key)
+            except ValueError as error:
+                advice = "" if "json" in path.name.lower() else f". It was taken for JSONL; {AS_TEXT}"
+                raise UserError(f"{path}, line {number}: {error}{advice}") from None
+
+
+def _record_of(line: str, text_key: str) -> tuple[str | None, str]:
+    """Its id and its text."""
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
@@ -80,34 +94,4 @@ def _text_of(line: str, text_key: str) -> str:
         text.encode()
     except UnicodeEncodeError:
         raise ValueError("the text has half of a surrogate pair") from None
-    return text
-
-
-def _fasta_records(path: Path, lines: Lines) -> Iterator[Document]:
-    """Headers are dropped, lines joined and letters put in upper case."""
-    lines = ((number, line) for number, line in lines if not line.startswith(";"))
-    seen_header = False
-    for is_header, run in itertools.groupby(lines, lambda numbered: numbered[1].lstrip().startswith(">")):
-        if is_header:
-            seen_header = True
-        elif not seen_header:
-            raise UserError(f"{path}, line {next(run)[0]}: a FASTA file starts with a '>' header")
-        else:
-            yield _sequence(path, run)
-
-
-def _sequence(path: Path, lines: Lines) -> Iterator[str]:
-    while batch := list(itertools.islice(lines, 4096)):
-        letters = _letters("".join(line for _, line in batch))
-        if ">" in letters:
-            number, line = next((number, line) for number, line in batch if ">" in line)
-            cause = "a byte-order mark" if line.startswith(_MARK) else "part of a sequence"
-            raise UserError(
-                f"{path}, line {number}: {cause} stands before a '>' header, as when files are joined end to end; "
-                "give those files one by one"
-            )
-        yield letters
-
-
-def _letters(text: str) -> str:
-    return "".join(text.split()).upper()
+    return None if record.get("id") is None else str(record["id"]), text

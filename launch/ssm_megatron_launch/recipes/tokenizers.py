@@ -106,7 +106,7 @@ class JsonTokenizer:
             self.inner = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{path} is not a tokenizer.json: {error}") from None
-        self.path, self.name, self.split_special_tokens = path, str(path), split_special_tokens
+        self.path, self.name, self.split_special_tokens = path, os.path.abspath(path), split_special_tokens
         self.drops = isinstance(self.inner.model, tokenizers.models.BPE) and self.inner.model.unk_token is None
         if self.drops:
             self.inner.model.unk_token = "<unknown character>"  # in no vocabulary, so BPE raises where it would drop
@@ -213,7 +213,9 @@ def load_tokenizer(
         return JsonTokenizer(
             path / "tokenizer.json" if path.is_dir() else path, end_token, split_special_tokens, start_token
         )
-    return JsonTokenizer(_download(name), end_token, split_special_tokens, start_token)
+    tokenizer = JsonTokenizer(_download(name), end_token, split_special_tokens, start_token)
+    tokenizer.name = name
+    return tokenizer
 
 
 def _download(name: str) -> Path:

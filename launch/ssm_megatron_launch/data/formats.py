@@ -1,0 +1,116 @@
+"""Which format a raw file has, by its name and by how it begins."""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Literal
+
+from ssm_megatron_launch.data.decoding import BYTE_ORDER_MARK, read_text
+from ssm_megatron_launch.data.sequences import are_nucleotides
+from ssm_megatron_launch.errors import UserError
+
+Format = Literal["text", "jsonl", "fasta", "fastq"]
+SEQUENCE_FORMATS = ("fasta", "fastq")
+AS_TEXT = "data.format=text, or `--format text`, reads a file as plain text"
+
+_HEAD = 1 << 16  # characters
+_COMPRESSION = re.compile(r"\.(b?gz|bgzf|gzip|bz2|xz|zstd?)$")
+_JSONL_NAME = re.compile(r"\.(json|(jsonl|ndjson)([._-](part[._-]?)?\d+(-of-\d+)?)?)$")
+_FASTA_NAME = re.compile(r"\.(fa|fasta|fna|faa|ffn|fas)$")
+_FASTQ_NAME = re.compile(r"\.(fq|fastq)$")
+# These only suggest a format, which the content must bear out.
+_FASTQ_HINT = re.compile(r"\.(fq|fastq)(?![a-z])")
+_JSONL_HINT = re.compile(r"\.(jsonl|ndjson|ldjson)")
+_FASTA_HINT = re.compile(r"\.(m?fa|fasta|fna|faa|ffn|fas|fsa|frn|mpfa|afa|pep)(?![a-z])")
+
+_TO_FASTA = "convert it to FASTA"
+# Text that wraps what the user means to train on: its signature, and what to do.
+_WRAPPERS = {
+    "a Git LFS pointer": (r"version https://git-lfs\.github\.com/spec/", "fetch the file with `git lfs pull`"),
+    "a GenBank file": (r"LOCUS +\S+ +\d+ (bp|aa)\b", _TO_FASTA),
+    "an EMBL or UniProt file": (r"ID   \S.*; +\d+ (BP|AA)\.", _TO_FASTA),
+    "a PIR file": (r">(P1|F1|DL|DC|RL|RC);\w+\n", _TO_FASTA),
+    "a SAM file": (r"@(HD\tVN|SQ\tSN):", _TO_FASTA),
+    "a VCF file": (r"##fileformat=VCF", "give the sequences as FASTA"),
+    "a GFF file": (r"##gff-version", "give the sequences as FASTA"),
+    "an alignment": (r"# STOCKHOLM 1|CLUSTAL.*multiple sequence alignment|##maf |#NEXUS\s", _TO_FASTA),
+    "a web archive": (r"WARC/1\.\d\nWARC-", "extract its texts to JSONL"),
+    "an RTF file": (r"\{\\rtf1", "save it as plain text"),
+}
+
+
+def file_format(path: Path, text_key: str = "text", asked: Format | Literal["auto"] = "auto") -> Format:
+    """Raises for a file that is in none of them."""
+    with contextlib.closing(read_text(path, _HEAD)) as blocks:  # which refuses archives, whatever is asked
+        head = next(blocks, "")
+    if asked != "auto":
+        return asked
+    name = _COMPRESSION.sub("", path.name.lower())
+    lines = [text for line in head.split("\n") if (text := line.removeprefix(BYTE_ORDER_MARK).strip())]
+    _refuse_other_formats(path, name, head, text_key)
+    if _JSONL_NAME.search(name):
+        return "jsonl"
+    if _is_fastq(lines, is_cut=len(head) == _HEAD):
+        return "fastq"
+    if _FASTA_NAME.search(name) or _is_fasta(lines, is_hinted=bool(_FASTA_HINT.search(name))):
+        return "fasta"
+    if _FASTQ_NAME.search(name) or (_FASTQ_HINT.search(name) and head.lstrip().startswith("@")):
+        return "fastq"
+    if _JSONL_HINT.search(name) and any(line.startswith("{") for line in lines[:2]):
+        return "jsonl"
+    return "jsonl" if _is_jsonl(lines, text_key, is_cut=len(head) == _HEAD) else "text"
+
+
+def _refuse_other_formats(path: Path, name: str, head: str, text_key: str) -> None:
+    for kind, (signature, advice) in _WRAPPERS.items():
+        if re.match(signature, head.lstrip()):
+            raise UserError(f"{path} is {kind}; {advice}. Otherwise {AS_TEXT}")
+    if (zero := head.find("\0", 0, 1024)) >= 0:
+        line = head.count("\n", 0, zero) + 1
+        raise UserError(f"{path}, line {line}: the zero byte suggests a binary file. Otherwise {AS_TEXT}")
+    columns = {cell.strip('" ').lower() for line in head.split("\n", 5)[:5] for cell in re.split("[,;\t]", line)}
+    if name.endswith((".csv", ".tsv")) and (found := columns & {text_key.lower(), "sequence"}):
+        raise UserError(f"{path} is a table; write its column {min(found)!r} as JSONL. Otherwise {AS_TEXT}")
+
+
+def _is_fastq(lines: list[str], is_cut: bool) -> bool:
+    """A name, letters, a '+' and as many qualities; or a first read that outlasts the head."""
+    if not lines or not lines[0].startswith("@"):
+        return False
+    plus = next((index for index, line in enumerate(lines) if line.startswith("+")), len(lines))
+    letters, qualities = "".join(lines[1:plus]), "".join(lines[plus + 1 : 2 * plus])
+    if is_cut and 2 * plus >= len(lines):
+        return are_nucleotides(letters)
+    return are_nucleotides(letters) and len(qualities) == len(letters) and lines[plus][1:] in ("", lines[0][1:])
+
+
+def _is_fasta(lines: list[str], is_hinted: bool) -> bool:
+    """A quotation also starts with '>', so without a hint the other lines must look like nothing but a sequence."""
+    lines = [line for line in lines if not line.startswith((";", "#", "//", "ORIGIN"))]
+    body = [line for line in lines if not line.startswith(">")]
+    letters = re.sub(r"[\s\d]", "", "".join(body))
+    if is_hinted and lines and lines[0].startswith(">") and letters.isascii():
+        return True
+    if len(body) == len(lines) and not is_hinted:
+        return False
+    if are_nucleotides(letters):
+        return len(letters) >= (4 if letters.isupper() else 12)
+    are_words = bool(body) and all(re.fullmatch(r"[A-Za-z][A-Za-z*.-]*|-[A-Za-z-]*", line) for line in body)
+    return are_words and (max(map(len, body)) >= 40 or (letters.isupper() and len(letters) >= 40))
+
+
+def _is_jsonl(lines: list[str], text_key: str, is_cut: bool) -> bool:
+    if is_cut and len(lines) == 1:
+        return bool(re.match(r'\{\s*"[^"]*"\s*:', lines[0]))
+    records = [_json_object(line) for line in (lines[:-1] if is_cut else lines)]
+    with_text = sum(record is not None and text_key in record for record in records)
+    # A title, or a line cut by `split`, does not make the rest prose. Reading it will name that line.
+    return 2 * with_text > len(records) or (len(records) > 1 and None not in records)
+
+
+def _json_object(line: str) -> dict[str, object] | None:
+    try:
+        return json.loads(line) if line.startswith("{") else None
+    except (ValueError, RecursionError):
+        return None

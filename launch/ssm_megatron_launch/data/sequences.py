@@ -1,0 +1,128 @@
+"""Reads FASTA and FASTQ: each record's name, and its letters in upper case."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ssm_megatron_launch.data.decoding import BYTE_ORDER_MARK, Lines, Tracker, read_lines, read_text, untracked
+from ssm_megatron_launch.errors import UserError
+
+_BLOCK = 1 << 18  # letters
+_RESIDUES = re.compile(r"[A-Za-z*.?~-]+")  # with stops and gaps
+# Other marks stay, since some models part contigs or chains with them, or write a lineage as |A;B|.
+_STRAY = re.compile(r'[^!-~]|[0-9",]|;(?![A-Za-z])')
+_ANNOTATION = ""
+
+
+def are_nucleotides(letters: str) -> bool:
+    """Nearly all, since a few may be ambiguous."""
+    return 10 * sum(map(letters.upper().count, "ACGTUN-")) >= 9 * len(letters) and bool(letters.strip("-"))
+
+
+def fasta_records(path: Path, track: Tracker = untracked) -> Iterator[tuple[str | None, Iterator[str]]]:
+    """A record's letters come in blocks, which must be read before the next record is asked for."""
+    texts = (text for _, text in fasta_lines(path, track) if text)
+
+    def blocks() -> Iterator[str]:
+        nonlocal header
+        header, batch, size = None, [], 0
+        for text in texts:
+            if text[0] == ">":
+                header = text
+                break
+            batch.append(text)
+            if (size := size + len(text)) >= _BLOCK:
+                yield "".join(batch)
+                batch, size = [], 0
+        if batch:
+            yield "".join(batch)
+
+    header = next(texts, None)
+    while header is not None:
+        yield _name(header), blocks()
+
+
+def has_annotations(path: Path) -> bool:
+    """Whether a FASTA file has position numbers, or other things to drop than headers and ';' comments."""
+    return any(text == _ANNOTATION for _, text in fasta_lines(path))
+
+
+def fasta_lines(path: Path, track: Tracker = untracked) -> Lines:
+    """Headers, letters, and an empty text for each annotation. A long line comes in pieces."""
+    seen_header, skipped, begun = False, 0, 0  # the last line that is dropped, and the last that gave letters
+    for number, piece in read_lines(path, track):
+        if number == skipped or not (text := piece.strip()):
+            continue
+        if seen_header and text.isalpha() and text.isascii() and text != "ORIGIN":
+            yield number, text.upper()
+            begun = number
+            continue
+        if number != begun:
+            if text[0] == ">":
+                seen_header, skipped = True, number
+                yield number, text
+                continue
+            if text[0] in ";#" or text in ("//", "ORIGIN"):
+                if re.fullmatch(r"#[A-Za-z#@]{20,}", text):
+                    raise UserError(
+                        f"{path}, line {number}: this could be a comment or a sequence; remove it or its '#'"
+                    )
+                if not piece.startswith(";"):
+                    yield number, _ANNOTATION
+                skipped = number
+                continue
+        if not seen_header:
+            raise UserError(f"{path}, line {number}: a FASTA file starts with a '>' header")
+        begun, words = number, text.split()
+        kept = [word for word in words if not (word.isdecimal() and word.isascii())]
+        if fault := _fault(kept, len(words)):
+            raise UserError(f"{path}, line {number}: {fault}")
+        if len(kept) < len(words):
+            yield number, _ANNOTATION
+        if kept:
+            yield number, "".join(kept).upper()
+
+
+def _fault(words: list[str], count: int) -> str | None:
+    """Why these words, of a line that had `count` with its position numbers, are no sequence."""
+    letters = "".join(words)
+    if ">" in letters:
+        cause = "a byte-order mark" if letters.startswith(BYTE_ORDER_MARK) else "part of a sequence"
+        return f"{cause} stands before a '>' header, as when files are joined end to end; give those files one by one"
+    if stray := _STRAY.search(letters):
+        return f"{stray[0]!r} is no part of a sequence; remove it, or give the sequences as JSONL to keep it"
+    if count == 1:
+        return None
+    # Spaces may part a sequence into blocks of one length. A piece of a long line may start inside a block.
+    lengths = [len(word) for word in (words[1:] if len(words) > 1000 else words)]
+    are_blocks = len(set(lengths[:-1])) <= 1 and lengths[-1:] <= lengths[:1]
+    if _RESIDUES.fullmatch(letters) and (are_blocks or are_nucleotides(letters)):
+        return None
+    return "this is not a sequence; remove the line, or start it with ';' if it is a comment"
+
+
+def fastq_reads(path: Path, track: Tracker = untracked) -> Iterator[tuple[int, str | None, str]]:
+    """Each with the number of its first line of letters. Qualities may start with '@', so they are counted."""
+    lines = ((number, text) for number, line in enumerate(read_text(path, track=track), 1) if (text := line.strip()))
+    for first, header in lines:
+        if not (header := header.removeprefix(BYTE_ORDER_MARK)).startswith("@"):
+            raise UserError(f"{path}, line {first}: a FASTQ read starts with an '@' header")
+        parts = []
+        for number, text in lines:
+            if text[0] == "+":
+                break
+            if not _RESIDUES.fullmatch(text):
+                raise UserError(f"{path}, line {number}: this is neither a sequence nor the '+' line that ends one")
+            parts.append(text)
+        else:
+            raise UserError(f"{path}, line {first}: the file ends before this read's '+' line")
+        letters, qualities = "".join(parts), 0
+        while qualities < len(letters) and (following := next(lines, None)):
+            qualities += len(following[1])
+        if qualities != len(letters):
+            raise UserError(f"{path}, line {first}: this read has {len(letters)} letters, and not as many qualities")
+        yield first + 1, _name(header), letters.upper()
+
+
+def _name(header: str) -> str | None:
+    return next(iter(header[1:].split(maxsplit=1)), None)
