@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ssm_megatron.ops.backends import Backend
+from ssm_megatron.ops.backends.derivatives import refuse_tangents
 from ssm_megatron.ops.tape import Tape, as_in_eager
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
@@ -87,13 +88,19 @@ def _diverted(operator: Operator, traced: Callable[[dict[str, Any]], Any], taken
 def compilable_step(operator: Operator) -> Operator:
     """For a decode step, which changes `state` and has no gradients."""
     schema = _schema(operator) | {"state": "Tensor(a!)"}
-    names, operator = tuple(schema), torch.no_grad()(operator)
+    names = tuple(schema)
+
+    @functools.wraps(operator)
+    def eager(*values: Any, **named: Any) -> Tensor:
+        refuse_tangents([*values, *named.values()])
+        with torch.no_grad():
+            return operator(*values, **named)
 
     @torch.library.custom_op(
         f"ssm_megatron::{operator.__name__}", mutates_args=["state"], schema=f"({_listed(schema)}) -> Tensor"
     )
     def step(*values: Any) -> Tensor:
-        return operator(**_named(names, values)).contiguous()
+        return eager(**_named(names, values)).contiguous()
 
     step.register_fake(lambda state, x, *others: x.new_empty(x.shape))
 
@@ -101,7 +108,7 @@ def compilable_step(operator: Operator) -> Operator:
         with torch.no_grad():
             return step(*_values(names, arguments))
 
-    return _diverted(operator, traced, names)
+    return _diverted(cast(Operator, eager), traced, names)
 
 
 def compilable(

@@ -1,14 +1,14 @@
 """What every sequence operator does around its kernel: choose the layout, and supply the states."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ssm_megatron import platforms
+from ssm_megatron.ops.backends.derivatives import FirstOrder, link
 from ssm_megatron.ops.backends.interface import Gradients, Scan, compute_dtype
 from ssm_megatron.parallel.context import ContextParallel, Placement, without_padding
 from ssm_megatron.parallel.regroup import regrouping
@@ -68,7 +68,7 @@ def _relay(placement: Placement, device: torch.device, *arguments: Any) -> Local
     return LocalRelay(*arguments) if placement.group is None else StateScan(placement, device, *arguments)
 
 
-class _Scan(torch.autograd.Function):
+class _Scan(FirstOrder):
     """One node for the kernel and its exchange, so every rank that runs backward joins the exchange."""
 
     @staticmethod
@@ -78,16 +78,15 @@ class _Scan(torch.autograd.Function):
         ctx.call = scan, inputs_type, options, type(transition), len(fields), placement
         relay = _relay(placement, inputs[0].device, transition, state, return_state)
         y, kept = scan.forward(inputs, options, placement.segments, relay)
-        ctx.save_for_backward(relay.effect, *fields, *inputs, *kept)
+        ctx.save_for_backward(link(state), relay.effect, *fields, *inputs, *kept)
         ctx.has_state = state is not None
         # Autograd forbids changing an output in place if it is a view, and detaching hides that.
         return y.detach(), None if relay.result is None else relay.result.detach()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor, d_leaving: Tensor | None) -> Gradients:
+    def gradients(ctx: Any, saved: Sequence[Any], dy: Tensor, d_leaving: Tensor | None) -> Gradients:
         scan, inputs_type, options, transition_type, fields, placement = ctx.call
-        effect, *saved = ctx.saved_tensors
+        _, effect, *saved = saved
         end = fields + len(inputs_type._fields)
         inputs, kept = inputs_type(*saved[fields:end]), tuple(saved[end:])
         relay = _relay(placement, dy.device, transition_type(*saved[:fields]), d_leaving, ctx.has_state, effect)

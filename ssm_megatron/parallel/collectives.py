@@ -41,4 +41,4 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return Transfer(gradient, *ctx.way_back).wait(), None, None, None
+        return exchange(gradient, *ctx.way_back), None, None, None

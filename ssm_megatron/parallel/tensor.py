@@ -41,11 +41,13 @@ def _summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
 
 
 class _Sum(torch.autograd.Function):
+    """Each of its two forms is the other's backward, so it can be differentiated again."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: ProcessGroup, forward: bool) -> Tensor:
-        ctx.group = None if forward else group
+        ctx.way_back = (group, not forward)
         return _summed(tensor, group) if forward else tensor.view_as(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient if ctx.group is None else _summed(gradient, ctx.group), None, None
+        return _Sum.apply(gradient, *ctx.way_back), None, None

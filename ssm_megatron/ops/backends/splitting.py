@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssm_megatron.ops.backends.derivatives import FirstOrder
+
 # From a view of the part to an unwritten tensor for its gradient, or None if the part cannot serve it.
 Destination = Callable[[Tensor], Tensor | None]
 Destinations = Mapping[str, Destination | None]  # by the name of an operator's argument
@@ -70,14 +72,14 @@ def _layout(view: Tensor) -> tuple[Any, ...]:
     return id(view.untyped_storage()), view.storage_offset(), strides
 
 
-class _Split(torch.autograd.Function):
+class _Split(FirstOrder):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, sizes: list[int], gradient: _Gradient) -> tuple[Tensor, ...]:
         ctx.sizes, ctx.gradient = sizes, gradient
         return whole.split(sizes, -1)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+    def gradients(ctx: Any, saved: Sequence[Any], *gradients: Tensor) -> tuple[Tensor, None, None]:
         buffer = ctx.gradient.release()
         if buffer is None:
             return torch.cat(gradients, -1), None, None

@@ -1,11 +1,12 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ssm_megatron.ops.arguments import Shapes
 from ssm_megatron.ops.backends import Backend
+from ssm_megatron.ops.backends.derivatives import FirstOrder, link
 from ssm_megatron.ops.backends.interface import Gradients
 from ssm_megatron.ops.backends.splitting import Destination, Destinations
 from ssm_megatron.ops.compiling import compilable, compilable_step
@@ -103,7 +104,7 @@ def _checked(operator: str, x: Tensor, weight: Tensor, bias: Tensor | None, acti
     return shapes
 
 
-class _Convolution(torch.autograd.Function):
+class _Convolution(FirstOrder):
     """One node for the kernel and its halo exchange, which runs beside it.
 
     Only a segment's first W-1 outputs, its head, read the halo. Forward convolves all tokens without one, and then
@@ -124,14 +125,13 @@ class _Convolution(torch.autograd.Function):
             if heads := halos.heads:
                 entering = received
                 y[heads.positions] = conv.forward(_of_heads(heads, x, weight, bias, entering), silu, heads.segments)
-        ctx.save_for_backward(x, weight, bias, entering)
+        ctx.save_for_backward(x, weight, bias, entering, link(state))
         # Autograd forbids changing an output in place if it is a view, and detaching hides that.
         return y.detach(), None if leaving is None else leaving.detach()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor, d_leaving: Tensor | None) -> Gradients:
-        (conv, silu, placement, halos, dx_out), inputs = ctx.call, ConvInputs(*ctx.saved_tensors)
+    def gradients(ctx: Any, saved: Sequence[Any], dy: Tensor, d_leaving: Tensor | None) -> Gradients:
+        (conv, silu, placement, halos, dx_out), inputs = ctx.call, ConvInputs(*saved[:-1])
         x, entering = inputs.x, inputs.entering
         with on_device(dy.device):
             if halos:

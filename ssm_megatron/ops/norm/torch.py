@@ -1,11 +1,12 @@
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ssm_megatron.ops.backends.derivatives import FirstOrder
 from ssm_megatron.ops.backends.interface import Gradients, compute_dtype
 from ssm_megatron.ops.backends.torch.blocks import blocks
 from ssm_megatron.ops.backends.torch.steps import silu_backward
@@ -31,7 +32,7 @@ def _grouped(channels: Tensor, options: NormOptions, dtype: torch.dtype) -> Tens
     return channels.to(dtype).unflatten(-1, (-1, options.width))
 
 
-class _GatedRmsNorm(torch.autograd.Function):
+class _GatedRmsNorm(FirstOrder):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | None, options: NormOptions
@@ -55,9 +56,8 @@ class _GatedRmsNorm(torch.autograd.Function):
         return y.to(x.dtype)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Gradients:
-        (x, weight, z, bias, inverse_rms), options = ctx.saved_tensors, ctx.options
+    def gradients(ctx: Any, saved: Sequence[Any], dy: Tensor) -> Gradients:
+        (x, weight, z, bias, inverse_rms), options = saved, ctx.options
         grouped = functools.partial(_grouped, options=options, dtype=inverse_rms.dtype)
         scale = grouped(weight)
         dx, dz = scale.new_empty(x.shape), None if z is None else scale.new_empty(x.shape)

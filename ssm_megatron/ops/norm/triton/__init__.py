@@ -1,14 +1,14 @@
 """Launches the gated RMS norm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ssm_megatron.ops.backends.derivatives import FirstOrder
 from ssm_megatron.ops.backends.interface import Gradients
 from ssm_megatron.ops.backends.triton.platform import grid
 from ssm_megatron.ops.backends.triton.tables import contiguous, with_adjacent_channels
@@ -60,7 +60,7 @@ def _launch(kernel: Callable[..., Any], inverse_rms: Tensor, options: NormOption
     kernel(sums=options.sum_over_ranks(sums), SUMS_ONLY=False, SUMS_GIVEN=True)
 
 
-class _GatedRmsNorm(torch.autograd.Function):
+class _GatedRmsNorm(FirstOrder):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, z: Tensor | None, bias: Tensor | None, options: NormOptions
@@ -75,9 +75,8 @@ class _GatedRmsNorm(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> Gradients:
-        x, weight, z, bias, inverse_rms = ctx.saved_tensors
+    def gradients(ctx: Any, saved: Sequence[Any], dy: Tensor) -> Gradients:
+        x, weight, z, bias, inverse_rms = saved
         count, groups = inverse_rms.shape
         constants = _choice(x, weight, z, bias, ctx.options)["backward"]
         walkers = max(1, min(cdiv(count, constants["TILE"]), _BACKWARD_PROGRAMS // groups))
