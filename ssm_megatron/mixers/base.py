@@ -1,8 +1,9 @@
-"""What all mixers share: their process groups, their projections and their parameter table."""
+"""What all mixers share: their process groups, their projections, their call and how they are copied."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,7 +12,9 @@ from torch.distributed import ProcessGroup
 
 from ssm_megatron.errors import UserError
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
-from ssm_megatron.mixers.parameters import Fill, ParameterSpec, draw, normal
+from ssm_megatron.mixers.declared import DeclaredParameters
+from ssm_megatron.mixers.padding import checked_mask, zero_padding
+from ssm_megatron.mixers.parameters import Fill, ParameterSpec, normal
 from ssm_megatron.mixers.settings import LayerConfig, check_parallel_size
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.parallel.boundaries import Boundaries
@@ -37,15 +40,16 @@ class _Identity:
     """Equal only to itself, like `object()`, which torch.compile cannot look up in a dict."""
 
 
-class Mixer(nn.Module, ABC):
+class Mixer(DeclaredParameters, ABC):
     """A subclass builds its modules in `build`, describes them in `parameter_specs`, and computes in `mix`.
 
     Initial values follow from `seed` and `name`. Without a seed, one is drawn from torch's generator, which
     tensor-parallel ranks must then have seeded alike.
+
+    The input is [L,B,hidden], or with `batch_first` [B,L,hidden].
     """
 
     by_settings: ClassVar[dict[type, type["Mixer"]]] = {}
-    keeps_dynamics_wide: ClassVar[bool] = True  # in float32, when the module is cast to 16 bits
 
     def __init_subclass__(cls, settings: type | None = None) -> None:
         """`class New(Mixer, settings=NewConfig)` makes New the layer that a model builds for those settings."""
@@ -63,10 +67,12 @@ class Mixer(nn.Module, ABC):
         projections: Projections | None = None,
         seed: int | None = None,
         name: str = "mixer",
+        batch_first: bool = False,
     ) -> None:
         super().__init__()
         projections = projections or Projections()
         self.hidden_size, self.settings, self.cp, self.backend = hidden_size, settings, cp, backend
+        self.batch_first = batch_first
         self.cache_key: Hashable = _Identity()  # names this mixer's entries in any cache
         self.tp_group = group = projections.group
         self.tp_rank, self.tp_size = (0, 1) if group is None else (group.rank(), group.size())
@@ -76,12 +82,8 @@ class Mixer(nn.Module, ABC):
         check_parallel_size([settings], hidden_size, "context", 1 if cp is None else cp.group.size())
 
         self.build(projections)
-        present = dict(self.named_parameters())
-        self.specs = {key: spec for key, spec in self.describe_parameters(projections).items() if key in present}
-        if missing := present.keys() - self.specs.keys():
-            raise ValueError(f"parameter_specs has no entry for {', '.join(sorted(missing))}")
-        self.mark_parameters()
-        self.initialize(int(torch.randint(2**62, (), device="cpu")) if seed is None else seed, name)
+        self._fills = replace(projections, column=nn.Linear, row=nn.Linear)  # the builders need not pickle
+        self._declare(self.describe_parameters(projections), seed, name)
 
     @abstractmethod
     def build(self, projections: Projections) -> None:
@@ -100,18 +102,45 @@ class Mixer(nn.Module, ABC):
         return self.parameter_specs(projections)
 
     def forward(
-        self, hidden: Tensor, cu_seqlens: Boundaries | None = None, *, cache: CacheBatch | None = None
+        self,
+        hidden: Tensor,
+        cu_seqlens: Boundaries | None = None,
+        *,
+        cache: CacheBatch | None = None,
+        mask: Tensor | None = None,
     ) -> Tensor:
-        """`hidden` is [L,B,hidden], or flat tokens [L,hidden]. `cu_seqlens` cuts a single row into documents.
+        """`hidden` is [L,B,hidden], [B,L,hidden] with `batch_first`, or flat tokens [L,hidden].
+
+        `cu_seqlens` cuts a single row into documents. `mask` is [B,L] in either order, or [L] for flat tokens, and is
+        False at padding, which gives zero and affects nothing.
 
         With `cache`, from `StateCache.batch`, the sequences go on from their slots, and no gradient is kept. They
-        lie end to end in a single row, or each fills a row.
+        lie end to end in a single row, or each fills a row. The batch's lengths do not count padding.
         """
+        self._check_shape(hidden)
+        if is_swapped := self.batch_first and hidden.dim() == 3:
+            hidden = hidden.transpose(0, 1)
         if cache is None:
-            return self.run(hidden, cu_seqlens, self.cp)
-        if cu_seqlens is not None:
+            output = self.run(hidden, cu_seqlens, self.cp, mask)
+        elif cu_seqlens is not None:
             raise ValueError("a cache's batch has its own lengths, so give no cu_seqlens")
-        return self.run_cached(hidden, cache, self.cp)
+        elif mask is None:
+            output = self.run_cached(hidden, cache, self.cp)
+        else:
+            output = self._run_cached_with_padding(hidden, cache, checked_mask(mask, hidden))
+        return output.transpose(0, 1).contiguous() if is_swapped else output
+
+    @torch.no_grad()
+    def _run_cached_with_padding(self, hidden: Tensor, batch: CacheBatch, mask: Tensor) -> Tensor:
+        if self.cp is not None and self.cp.group.size() > 1:
+            raise ValueError("under context parallelism a cache takes no mask; lay the sequences end to end")
+        counts, lengths = mask.sum(1).tolist(), list(batch.lengths)
+        if counts != (lengths if len(mask) > 1 else [batch.tokens]):
+            raise ValueError(f"the cache's batch has lengths {lengths}, but the mask leaves rows of {counts}")
+        rows, mask = hidden[None] if hidden.dim() == 2 else hidden.transpose(0, 1), mask.to(hidden.device)
+        real = self.run_cached(rows[mask], batch, None)
+        output = real.new_zeros(rows.shape).index_put_((mask,), real)
+        return output.transpose(0, 1).reshape(hidden.shape)
 
     @torch.no_grad()
     def run_cached(self, hidden: Tensor, batch: CacheBatch, cp: ContextParallel | None) -> Tensor:
@@ -137,48 +166,51 @@ class Mixer(nn.Module, ABC):
 
     def _check_shape(self, hidden: Tensor) -> None:
         if hidden.dim() not in (2, 3) or hidden.shape[-1] != self.hidden_size:
-            size = self.hidden_size
-            raise ValueError(f"a mixer takes [length, batch, {size}] or [tokens, {size}], not {list(hidden.shape)}")
+            size, order = self.hidden_size, "batch, length" if self.batch_first else "length, batch"
+            raise ValueError(f"a mixer takes [{order}, {size}] or [tokens, {size}], not {list(hidden.shape)}")
 
-    def run(self, hidden: Tensor, cu_seqlens: Boundaries | None, cp: ContextParallel | None) -> Tensor:
+    def run(
+        self, hidden: Tensor, cu_seqlens: Boundaries | None, cp: ContextParallel | None, mask: Tensor | None = None
+    ) -> Tensor:
         self._check_shape(hidden)
         flat = hidden.dim() == 2
-        output = self.mix(hidden[:, None] if flat else hidden, cu_seqlens=cu_seqlens, cp=cp, backend=self.backend)
+        tokens = hidden[:, None] if flat else hidden
+        sequence = {"cu_seqlens": cu_seqlens, "cp": cp, "backend": self.backend}
+        if mask is None:
+            output = self.mix(tokens, **sequence)
+        else:
+            mask = checked_mask(mask, hidden)
+            output = zero_padding(self.mix(zero_padding(tokens, mask), mask=mask, **sequence), mask)
         return output.squeeze(1) if flat else output
 
-    def mark_parameters(self) -> None:
-        """Sets the attributes that optimizers read."""
-        for key, spec in self.specs.items():
-            attributes = vars(self.get_parameter(key))
-            if spec.split is not None:
-                attributes.update(tensor_model_parallel=True, partition_dim=spec.split.dim, partition_stride=1)
-            if spec.dynamics:
-                attributes["_no_weight_decay"] = True
+    def _copied_state(self) -> dict[str, Any]:
+        if self.cp is not None or self.tp_group is not None:
+            raise TypeError(
+                f"this {type(self).__name__} holds a process group, which cannot be copied or pickled. "
+                "Build another and load this one's state_dict"
+            )
+        return super().__getstate__()
 
-    @torch.no_grad()
-    def initialize(self, seed: int, name: str) -> None:
-        for key, spec in self.specs.items():
-            parameter = self.get_parameter(key)
-            if parameter.is_meta or spec.fill is None:
-                continue
-            shape = list(parameter.shape)
-            if spec.split is not None:
-                shape[spec.split.dim] = spec.split.size
-            whole = draw(spec.fill, shape, seed, f"{name}.{key}")
-            parameter.copy_(whole if spec.split is None else spec.split.take(whole, self.tp_rank, self.tp_size))
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the keys of `specs`, since closures among their fills would not pickle."""
+        return self._copied_state() | {"specs": list(self.specs)}
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`half()` and `bfloat16()`, which Megatron calls on a whole model, leave the dynamics in float32."""
-        dynamics = [self.get_parameter(key) for key, spec in self.specs.items() if spec.dynamics]
-        kept = {id(tensor) for parameter in dynamics for tensor in (parameter, parameter.grad)}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        described = self.describe_parameters(self._fills)
+        self._use_specs({key: described[key] for key in state["specs"]})
 
-        def convert(tensor: Tensor) -> Tensor:
-            converted = fn(tensor)
-            return tensor.to(converted.device) if id(tensor) in kept and converted.itemsize < 4 else converted
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self._copied_state(), memo))
+        twin._use_specs(twin.specs)  # a parameter's copy has none of its marks
+        return twin
 
-        super()._apply(convert if self.keeps_dynamics_wide else fn, recurse)
-        self.mark_parameters()  # a move between some kinds of device makes new parameters
-        return self
+    def __copy__(self) -> Self:
+        """It shares the parts, and any process group."""
+        twin = object.__new__(type(self))
+        vars(twin).update(super().__getstate__())
+        return twin
 
 
 def mixer_for(settings: type) -> type[Mixer]:
@@ -205,6 +237,8 @@ class Weights(nn.Module):
 
     def forward(self) -> tuple[Tensor, Tensor | None]:
         """Read them through a call: sharded data parallelism gathers a module's parameters in its hooks."""
+        if self._forward_hooks:  # FSDP2's frees them as the call returns
+            return self.weight.clone(), None if self.bias is None else self.bias.clone()
         return self.weight, self.bias
 
 

@@ -4,9 +4,13 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from ssm_megatron.mixers.dynamics import is_sharded
 
 # Fills a whole float32 parameter, or one part of a fused one, from a CPU generator.
 Fill = Callable[[Tensor, torch.Generator], object]
@@ -55,16 +59,40 @@ def draw(fill: Fill, shape: Sequence[int], seed: int, name: str) -> Tensor:
     return whole
 
 
+@torch.no_grad()
+def assign(parameter: Any, values: Tensor) -> None:
+    """Under FSDP2 a parameter takes only its shard of them."""
+    if is_sharded(parameter):
+        from torch.distributed.tensor import distribute_tensor
+
+        values = distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        parameter, values = parameter.to_local(), values.to_local()
+    parameter.copy_(values)
+
+
 def constant(value: float) -> Fill:
-    return lambda tensor, generator: tensor.fill_(value)
+    return partial(_filled, value)
+
+
+def _filled(value: float, tensor: Tensor, generator: torch.Generator) -> None:
+    tensor.fill_(value)
 
 
 def normal(std: float) -> Fill:
-    return lambda tensor, generator: tensor.normal_(0, std, generator=generator)
+    return partial(_sampled, "normal_", (0, std))
 
 
 def uniform(bound: float) -> Fill:
-    return lambda tensor, generator: tensor.uniform_(-bound, bound, generator=generator)
+    return between(-bound, bound)
+
+
+def between(low: float, high: float) -> Fill:
+    return partial(_sampled, "uniform_", (low, high))
+
+
+def _sampled(method: str, arguments: tuple[float, float], tensor: Tensor, generator: torch.Generator) -> None:
+    """Not a closure, since `Projections` and Hyena's filters are pickled with their fills."""
+    getattr(tensor, method)(*arguments, generator=generator)
 
 
 def log_uniform_steps(low: float, high: float) -> Fill:

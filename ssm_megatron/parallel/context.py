@@ -37,9 +37,18 @@ class ContextParallel:
         if not isinstance(self.group, ProcessGroup):
             raise TypeError(f"group must be a process group that this rank is in, not {self.group!r}")
 
-    def shard(self, whole: Tensor, cu_seqlens: Boundaries | None = None) -> Tensor:
-        """This rank's tokens of `whole` [B,L,...]."""
-        return whole.index_select(1, device_table(self.positions(whole.shape[1], cu_seqlens), whole.device))
+    def shard(self, whole: Tensor, cu_seqlens: Boundaries | None = None, *, dim: int = 1) -> Tensor:
+        """This rank's tokens of `whole`, whose sequence lies along `dim`.
+
+        The default suits an operator's [B,L,...]. A mixer's [L,B,hidden] and flat tokens need `dim=0`.
+        """
+        if not -whole.dim() <= dim < whole.dim():
+            raise ValueError(f"a tensor of {list(whole.shape)} has no dim={dim}; give the sequence's axis as dim")
+        try:
+            positions = self.positions(whole.shape[dim], cu_seqlens)
+        except ValueError as error:
+            raise ValueError(f"{error}. The sequence's axis is dim={dim} of {list(whole.shape)}") from None
+        return whole.index_select(dim, device_table(positions, whole.device))
 
     def positions(self, length: int, cu_seqlens: Boundaries | None = None) -> np.ndarray:
         """Where this rank's tokens are in a whole row of `length`."""

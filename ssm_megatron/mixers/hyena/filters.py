@@ -10,16 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from ssm_megatron import platforms
 from ssm_megatron.mixers import cached_ops
 from ssm_megatron.mixers.base import float32_parameter
+from ssm_megatron.mixers.dynamics import HoldsDynamics, widened
 from ssm_megatron.mixers.hyena.settings import Filter, ImplicitFilter, MediumFilter, ModalFilter, ShortFilter
-from ssm_megatron.mixers.parameters import Fill, ParameterSpec, Split, constant, normal, uniform
+from ssm_megatron.mixers.parameters import Fill, ParameterSpec, Split, between, constant, normal, uniform
 from ssm_megatron.ops.long_conv.torch import Convolve
 from ssm_megatron.ops.modal.modes import Modes
 from ssm_megatron.parallel.tensor import share_out
 
 
-class InnerFilter(nn.Module, ABC):
+class InnerFilter(HoldsDynamics, ABC):
     """Its groups are split over tensor-parallel ranks if those divide them. If not, every rank holds all."""
 
     def __init__(self, channels: int, settings: Filter, tp_group: ProcessGroup | None) -> None:
@@ -46,7 +48,7 @@ class InnerFilter(nn.Module, ABC):
 
     def own(self, name: str) -> Tensor:
         """The rows of a parameter that this rank's channels share, in order."""
-        parameter = self.get_parameter(name)
+        parameter = widened(getattr(self, name)) if self.specs[name].dynamics else getattr(self, name)
         return parameter if self.is_split else self.cut(share_out(parameter, self.tp_group))
 
     def cut(self, whole: Tensor) -> Tensor:
@@ -69,7 +71,7 @@ class Modal(InnerFilter):
 
     def build(self) -> None:
         modes, (slow, fast) = self.settings.modes, map(math.log, self.settings.rate_init_range)
-        self.add("log_rates", (modes,), lambda t, generator: t.uniform_(slow, fast, generator=generator))
+        self.add("log_rates", (modes,), between(slow, fast))
         if self.settings.complex:
             self.add("angles", (modes,), uniform(math.pi))
         self.add("residues", (modes, 2) if self.settings.complex else (modes,), normal(0.1 / math.sqrt(modes)))
@@ -82,7 +84,9 @@ class Modal(InnerFilter):
             options: dict[str, Any] = {"D": self.D, "method": settings.method, "convolve": self.convolve}
             return cached_ops.modal_conv(x, log_poles, residues, **(options | sequence))
         modes = Modes(*(t.reshape(len(t), settings.modes, -1) for t in (log_poles, residues)))
-        return self.with_skip(cached_ops.causal_conv(x, modes.taps(settings.truncate).flip(1), **sequence), x)
+        with platforms.without_autocast(x.device):
+            taps = modes.taps(settings.truncate).flip(1)
+        return self.with_skip(cached_ops.causal_conv(x, taps, **sequence), x)
 
 
 class Explicit(InnerFilter):
@@ -120,13 +124,13 @@ class Implicit(InnerFilter):
         time = torch.arange(min(length, settings.taps), device=readout.device).to(readout.dtype) / settings.taps
         angles = 2 * math.pi * time[:, None] * torch.arange(1, settings.bands + 1, device=time.device)
         features = torch.cat([time[:, None], angles.cos(), angles.sin()], 1)
-        for layer in range(settings.depth):
-            features = F.linear(
-                features, self.get_parameter(f"weight_{layer}"), self.get_parameter(f"bias_{layer}")
-            ).sin()
         groups = channels // (local_channels // len(readout))
         envelope = torch.exp(-self.decay_rates(settings.decay_range, time.device)[groups] * time)
-        return readout[groups] @ share_out(features, self.tp_group).T * envelope
+        with platforms.without_autocast(time.device):
+            for layer in range(settings.depth):
+                weight, bias = (widened(getattr(self, f"{name}_{layer}")) for name in ("weight", "bias"))
+                features = F.linear(features, weight, bias).sin()
+            return readout[groups] @ share_out(features, self.tp_group).T * envelope
 
 
 FILTERS: dict[str, type[InnerFilter]] = {"modal": Modal, "short": Explicit, "medium": Explicit, "implicit": Implicit}

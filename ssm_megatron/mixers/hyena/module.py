@@ -24,6 +24,7 @@ class Hyena(Mixer, settings=HyenaConfig):
         self.in_proj = projections.column(size, 3 * size, settings.in_proj_bias)
         self.conv1d = Weights(3 * size // self.tp_size, 1, settings.conv_width, bias=settings.conv_bias)
         self.filter = FILTERS[name](size, getattr(settings, name), self.tp_group)
+        self.filter_specs = self.filter.specs  # a wrapper may take the filter's place
         self.out_proj = projections.row(size, size, settings.out_proj_bias)
 
     def parameter_specs(self, projections: Projections) -> dict[str, ParameterSpec]:
@@ -34,7 +35,7 @@ class Hyena(Mixer, settings=HyenaConfig):
             "in_proj.bias": ParameterSpec(rows, constant(0)),
             "conv1d.weight": ParameterSpec(rows, conv_fill),
             "conv1d.bias": ParameterSpec(rows, conv_fill),
-            **{f"filter.{name}": spec for name, spec in self.filter.specs.items()},
+            **{f"filter.{name}": spec for name, spec in self.filter_specs.items()},
             "out_proj.weight": ParameterSpec(Split.evenly(size, dim=1), projections.row_fill),
             "out_proj.bias": ParameterSpec(None, constant(0)),
         }

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ssm_megatron import ops
 from ssm_megatron.mixers import cached_ops
 from ssm_megatron.mixers.base import Mixer, Projections, Weights, float32_parameter, project
+from ssm_megatron.mixers.dynamics import widened
 from ssm_megatron.mixers.mamba1.settings import Mamba1Config
 from ssm_megatron.mixers.parameters import ParameterSpec, Split, constant, log_uniform_steps, uniform
 from ssm_megatron.mixers.settings import inner_size
@@ -67,8 +68,8 @@ class Mamba1(Mixer, settings=Mamba1Config):
         dt, B, C = self._select(x.transpose(0, 1)).split(self.selection_sizes, -1)
         y = cached_ops.selective_scan(
             x,
-            self.dt_proj(dt).transpose(0, 1),
-            -self.A_log.exp(),
+            project(self.dt_proj, dt).transpose(0, 1),
+            -widened(self.A_log).exp(),
             B.transpose(0, 1),
             C.transpose(0, 1),
             D=self.D,
@@ -83,7 +84,7 @@ class Mamba1(Mixer, settings=Mamba1Config):
 
     def _select(self, x: Tensor) -> Tensor:
         """dt, B and C. The norms sit between the two sums, so that every rank has their whole gradient."""
-        selected = sum_shares(self.x_proj(x), self.tp_group)
+        selected = sum_shares(project(self.x_proj, x), self.tp_group)
         if self.settings.inner_norms != "off":
             parts = zip(_SELECTIONS, selected.split(self.selection_sizes, -1), strict=True)
             selected = torch.cat([self._norm(name, part) for name, part in parts], -1)
@@ -96,4 +97,4 @@ class Mamba1(Mixer, settings=Mamba1Config):
 
 
 def _log_of_counting_numbers(A_log: Tensor, generator: torch.Generator) -> None:
-    A_log.copy_(torch.arange(1, A_log.shape[1] + 1, device=A_log.device).log())
+    A_log.copy_(torch.arange(1, A_log.shape[1] + 1, dtype=A_log.dtype, device=A_log.device).log())

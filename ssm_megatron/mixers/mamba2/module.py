@@ -9,6 +9,7 @@ from torch import Tensor
 from ssm_megatron import ops
 from ssm_megatron.mixers import cached_ops
 from ssm_megatron.mixers.base import Mixer, Projections, Weights, float32_parameter, project
+from ssm_megatron.mixers.dynamics import widened
 from ssm_megatron.mixers.mamba2.settings import Mamba2Config
 from ssm_megatron.mixers.parameters import Fill, ParameterSpec, Split, constant, log_uniform_steps, uniform
 from ssm_megatron.ops.backends.splitting import Parts, split
@@ -70,7 +71,7 @@ class Mamba2(Mixer, settings=Mamba2Config):
         y = cached_ops.ssd(
             x.unflatten(-1, (heads, -1)),
             dt.transpose(0, 1),
-            -self.A_log.to(torch.promote_types(self.A_log.dtype, torch.float32)).exp(),
+            -widened(self.A_log).exp(),
             *(keys.unflatten(-1, (-1, settings.state_size)) for keys in (B, C)),
             D=self.D.view(heads, -1) if settings.D_per_channel else self.D,
             z=z.transpose(0, 1).unflatten(-1, (heads, -1)) if self.norm is None else None,
