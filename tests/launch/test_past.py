@@ -163,6 +163,14 @@ def test_a_run_with_checkpoints_needs_no_parent(tmp_path):
         plan_job(load_recipe(child / "recipe.yaml", ["init_from=null"]))
 
 
+@pytest.mark.slow
+def test_a_run_whose_checkpoints_are_gone_keeps_its_curve(folder):
+    curve = (folder / "metrics.jsonl").read_bytes()
+    shutil.rmtree(folder / "checkpoints")
+    assert "starts anew. The metrics of 4 steps go to superseded/" in run_job(folder, ["training.steps=1"])
+    assert (folder / "superseded/metrics-1.jsonl").read_bytes() == curve and len(metrics(folder)) == 1
+
+
 def test_metrics_and_traces_of_repeated_steps_are_kept(tmp_path):
     lines = [json.dumps({"step": step}) + "\n" for step in (1, 2, 3)]
     (path := tmp_path / "metrics.jsonl").write_text("".join(lines))

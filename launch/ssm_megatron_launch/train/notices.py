@@ -8,6 +8,7 @@ from ssm_megatron.convert.settings import flattened
 from ssm_megatron.settings.reading import read_yaml
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder, Saved
 from ssm_megatron_launch.job.preflight import Job
+from ssm_megatron_launch.monitoring.metrics import METRICS_FILE, read_metrics
 from ssm_megatron_launch.recipes.layout import vocab_size
 from ssm_megatron_launch.recipes.stored import read_checkpoint_description
 from ssm_megatron_launch.train.schedule import rate_at
@@ -23,7 +24,10 @@ def notices(job: Job) -> Iterator[str]:
         yield f"the vocabulary has {rows} rows, not {asked}: neither init_from nor the tokenizer has more"
     if folder.resumed is not None:
         yield from _changes(folder, folder.resumed, job.start + 1)
-    elif job.initial is not None and not job.initial.is_converted:
+        return
+    if (metrics := folder.path / METRICS_FILE).exists() and (steps := sum(1 for _ in read_metrics(metrics))):
+        yield f"{folder.path} has no checkpoint, so the run starts anew. The metrics of {steps} steps go to superseded/"
+    if job.initial is not None and not job.initial.is_converted:
         yield from _repeats(folder, job.initial.folder)
 
 
