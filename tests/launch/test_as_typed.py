@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from soak._jobs import run_job
 from ssm_megatron_launch import load_model
 from ssm_megatron_launch.cli import app
-from ssm_megatron_launch.cluster.environment import place_in_job
+from ssm_megatron_launch.cluster.environment import job_rank
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import dump_recipe, load_recipe
 
@@ -63,7 +63,7 @@ def test_a_broken_job_stops_only_the_commands_that_would_join_it(set_environment
 
 def test_a_whole_job_is_joined(set_environment):
     set_environment(f"RANK=1 WORLD_SIZE=2 {ADDRESS}")
-    assert place_in_job() == (1, 2)
+    assert job_rank() == (1, 2)
 
 
 @pytest.mark.parametrize("word", ["null", "None", "NULL"])

@@ -11,7 +11,7 @@ import warnings
 import typer
 
 from ssm_megatron_launch.cli import convert, doctor, evaluate, generate, launch, plan, prepare, report, run, train
-from ssm_megatron_launch.cluster.environment import leave_job, place_in_job
+from ssm_megatron_launch.cluster.environment import job_rank, leave_job
 from ssm_megatron_launch.errors import UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -27,7 +27,7 @@ _NOTICES = {
 @app.callback()
 def _commands(context: typer.Context) -> None:
     """Pretrain state-space models on megatron-core."""
-    if context.invoked_subcommand not in _JOIN_JOBS or place_in_job() is None:
+    if context.invoked_subcommand not in _JOIN_JOBS or job_rank() is None:
         leave_job()
 
 

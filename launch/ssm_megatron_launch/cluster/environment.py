@@ -1,23 +1,23 @@
-"""Whether the environment places this process in a job. Schedulers and containers often leave a part of one behind."""
+"""Whether the environment makes this process a rank of a job. Schedulers and containers often set only a part of it."""
 
 import os
 from typing import NamedTuple
 
 from ssm_megatron_launch.errors import UserError
 
-_PLACE = ("RANK", "WORLD_SIZE")
+_RANKS = ("RANK", "WORLD_SIZE")
 _ADDRESS = ("MASTER_ADDR", "MASTER_PORT")
 
 
-class Place(NamedTuple):
+class JobRank(NamedTuple):
     rank: int
     size: int
 
 
-def place_in_job() -> Place | None:
+def job_rank() -> JobRank | None:
     """None for a process that runs alone. Raises if it is one of several that cannot find each other."""
-    given = {name: value for name in (*_PLACE, *_ADDRESS) if (value := os.environ.get(name, "").strip())}
-    missing = [name for name in (*_PLACE, *_ADDRESS) if name not in given]
+    given = {name: value for name in (*_RANKS, *_ADDRESS) if (value := os.environ.get(name, "").strip())}
+    missing = [name for name in (*_RANKS, *_ADDRESS) if name not in given]
     rank, size = given.get("RANK", "-1"), given.get("WORLD_SIZE", "1")
     if rank == "-1" or (missing and (rank, size) == ("0", "1")):  # -1 is other trainers' word for no rank
         return None
@@ -28,14 +28,14 @@ def place_in_job() -> Place | None:
     elif not (given["MASTER_PORT"].isdecimal() and int(given["MASTER_PORT"]) < 1 << 16):
         problem = f"MASTER_PORT={given['MASTER_PORT']} is not a port"
     else:
-        return Place(int(rank), int(size))
-    found = " and ".join(f"{name}={given[name]}" for name in _PLACE if name in given)
+        return JobRank(int(rank), int(size))
+    found = " and ".join(f"{name}={given[name]}" for name in _RANKS if name in given)
     raise UserError(f"the environment has {found}, but {problem}. Start it with torchrun, or unset RANK to run alone")
 
 
 def leave_job() -> None:
-    """Removes this process's place from its environment, so that all that reads it there finds a process alone."""
-    for name in (*_PLACE, "LOCAL_WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE"):
+    """Removes the job from this process's environment, so that all that reads it there finds a process alone."""
+    for name in (*_RANKS, "LOCAL_WORLD_SIZE", "TORCHELASTIC_USE_AGENT_STORE"):
         os.environ.pop(name, None)
     if not os.environ.get("LOCAL_RANK", "0").isdecimal():  # a number still chooses the device
         del os.environ["LOCAL_RANK"]

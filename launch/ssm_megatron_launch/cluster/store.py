@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from ssm_megatron_launch.cluster.environment import place_in_job
+from ssm_megatron_launch.cluster.environment import job_rank
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 def rank_and_size() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
-    return place_in_job() or (0, 1)
+    return job_rank() or (0, 1)
 
 
 def own_name() -> str:

@@ -14,7 +14,7 @@ from ssm_megatron import platforms
 from ssm_megatron.mixers.settings import check_parallel_size
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.settings.keys import validated
-from ssm_megatron_launch.cluster.environment import place_in_job
+from ssm_megatron_launch.cluster.environment import job_rank
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.device import join_job
 from ssm_megatron_launch.job.kernel_options import checked_kernels
@@ -45,7 +45,7 @@ def load_model(
     model's own on an accelerator, and fp32 on a CPU. `npu` gives this model's switches of the npu backend; by
     default it follows the process's. `close()`, or leaving a `with` block, undoes the patches.
     """
-    ranks = dist.get_world_size() if dist.is_initialized() else (place_in_job() or (0, 1))[1]
+    ranks = dist.get_world_size() if dist.is_initialized() else (job_rank() or (0, 1))[1]
     tensor_parallel = max(1, ranks // max(1, context_parallel)) if tensor_parallel is None else tensor_parallel
     stored = open_stored(path, checksums=True)
     recipe = recipe_for(stored, tensor_parallel, context_parallel, backend, precision, npu)

@@ -5,7 +5,7 @@ import datetime
 import torch.distributed as dist
 
 from ssm_megatron import platforms
-from ssm_megatron_launch.cluster.environment import place_in_job
+from ssm_megatron_launch.cluster.environment import job_rank
 
 
 def join_job(store: dist.Store | None = None, timeout_seconds: float | None = None) -> None:
@@ -13,12 +13,12 @@ def join_job(store: dist.Store | None = None, timeout_seconds: float | None = No
     platform = platforms.current()
     platform.use(platform.local_device())
     timeout = None if timeout_seconds is None else datetime.timedelta(seconds=timeout_seconds)
-    if (place := place_in_job()) is None:
+    if (own := job_rank()) is None:
         dist.init_process_group(platform.collectives, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     elif store is None:
         dist.init_process_group(platform.collectives, timeout=timeout)
     else:
-        rank, size = place
+        rank, size = own
         dist.init_process_group(platform.collectives, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
