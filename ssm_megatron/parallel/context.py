@@ -23,7 +23,7 @@ from ssm_megatron.parallel.segments import Segments, device_table
 
 @dataclass(frozen=True)
 class ContextParallel:
-    """The ranks that share a sequence, and how its tokens are dealt to them.
+    """The ranks that share a sequence, and which of its tokens each holds.
 
     For R ranks: `contiguous` gives each one stretch. `zigzag` cuts the sequence into 2R equal pieces and
     gives rank r pieces r and 2R-1-r. `zigzag_per_document` cuts each document that way.

@@ -23,8 +23,8 @@ class _Order(NamedTuple):
 @table_cache(32)
 def _order(layout: Layout, device: torch.device) -> _Order:
     segments = np.flatnonzero(layout.row(np.arange(len(layout))) == 0)
-    dealt = layout.by_rank(segments)
-    positions = ranges(layout.position[dealt], layout.size[dealt])
+    by_rank = layout.by_rank(segments)
+    positions = ranges(layout.position[by_rank], layout.size[by_rank])
     return _Order(device_table(positions, device), device_table(layout.gathered(segments), device))
 
 
@@ -86,6 +86,6 @@ def scatter_sequence(whole: Tensor, placement: Placement) -> Tensor:
     if placement.group is None:
         return whole
     ones = [1] * placement.layout.ranks
-    dealt = _Permute.apply(whole, *_order(placement.layout, whole.device))
-    arrived = exchange(rearrange(dealt, "b (rank l) c -> rank b l c", rank=len(ones)), ones, ones, placement.group)
+    by_rank = _Permute.apply(whole, *_order(placement.layout, whole.device))
+    arrived = exchange(rearrange(by_rank, "b (rank l) c -> rank b l c", rank=len(ones)), ones, ones, placement.group)
     return rearrange(arrived, "rank b l c -> b l (rank c)")

@@ -35,7 +35,7 @@ def normalize_value(value: Any, kinds: Sequence[Any]) -> Any:
 
 def misreading(value: Any, text: str, kinds: Sequence[Any]) -> str | None:
     """Why YAML's reading of `text` as `value` may not be what was meant."""
-    if str in kinds and isinstance(value, int | float) and str(value) != text:
+    if str in kinds and type(value) in (int, float) and str(value) != text:
         return f"is read as {value}; put quotes around it to keep {text}"
     if int in kinds and re.fullmatch(r"[1-9]\d{0,2}\.000", text):
         return f"is read as {text[:-4]}; write {text.replace('.', '')} if {text} means that"

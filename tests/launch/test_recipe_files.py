@@ -92,6 +92,7 @@ def test_a_path_in_another_encoding_is_refused_as_such(key):
 def test_doubtful_reading_is_kept_and_announced(caplog):
     assert loaded(CLEAN, "output=007", "training.warmup_steps=1e3").output == "007"
     assert loaded(CLEAN.replace("runs/été 1", "2024-06-01")).output == "2024-06-01"
+    assert loaded(CLEAN + "\nkernels: {tuning: true}").kernels.tuning is True
     assert not caplog.messages
     recipe = loaded(CLEAN.replace("10000", "10.000").replace("runs/été 1", "1.10"))
     assert (recipe.training.steps, recipe.output) == (10, "1.1")
