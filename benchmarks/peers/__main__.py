@@ -1,6 +1,7 @@
 """Gathers into `.wheels/` all that `python -m benchmarks.proof` needs on a machine with no network."""
 
 import argparse
+import shutil
 import sys
 
 from benchmarks.peers import download
@@ -13,8 +14,12 @@ def main() -> int:
     parser.add_argument("--python", default="3.12", help="that machine's version; by default %(default)s")
     parser.add_argument("--processor", default="x86_64", choices=["x86_64", "aarch64"])
     arguments, total = parser.parse_args(), 0
+    libraries, megatron = download.runtime(arguments.python, arguments.processor)
+    for folder in download.WHEELS.glob(f"{libraries.name.rpartition('-')[0]}*"):
+        if folder.name != libraries.name:  # gathered for an earlier list of dependencies
+            shutil.rmtree(folder)
     try:
-        for peer in (download.MAMBA_SSM, download.FLA, *download.runtime(arguments.python, arguments.processor)):
+        for peer in (download.MAMBA_SSM, download.FLA, libraries, megatron):
             size = sum(archive.stat().st_size for archive in download.archives(peer))
             print(f"{download.WHEELS / peer.name}: {size / 2**20:.1f} MiB")
             total += size

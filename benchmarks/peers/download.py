@@ -8,6 +8,7 @@ import tarfile
 import tempfile
 import tomllib
 import zipfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,8 +42,9 @@ def runtime(python: str, processor: str) -> tuple[Peer, Peer]:
     platforms = (f"--platform=manylinux_2_{glibc}_{processor}" for glibc in (17, 24, 26, 27, 28))
     options = ("--only-binary=:all:", f"--python-version={python}", f"--platform=manylinux2014_{processor}", *platforms)
     machine = f"python{python}-{processor}"
+    pins = f"{zlib.crc32(' '.join(needed).encode()):08x}"
     return (
-        Peer(f"libraries-{machine}", (*needed, "hypothesis", "pytest", "pytest-xdist"), options),
+        Peer(f"libraries-{machine}-{pins}", (*needed, "hypothesis", "pytest", "pytest-xdist"), options),
         Peer(f"megatron-core-0.16.1-{machine}", ("megatron-core==0.16.1",), ("--no-deps", *options)),
     )
 
