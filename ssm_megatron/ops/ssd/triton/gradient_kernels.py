@@ -103,9 +103,10 @@ def sum_score_gradients(
                     skipped = matmul(spare(tl.trans(x_tile)), dy_tile, DTYPE, PRECISION)
                     skipped = tl.sum(tl.where(lanes[:, None] == lanes[None, :], skipped, 0.0), 1)
                     tl.store(dD + ((span * 2 + quarter // 2) * H + head) * P + p, skipped, mask=p < P)
-                else:
-                    own = tl.sum(tl.sum(tl.where(index[:, None] == index[None, :], pairs, 0.0), 1), 0)
-                    tl.store(dD + (span * 2 + quarter // 2) * (H * blocks) + member, own)
+                else:  # for sm_100, Triton 3.6 cannot reduce a product's tile down to a scalar
+                    own = tl.sum(tl.where(index[:, None] == index[None, :], pairs, 0.0), 1, keep_dims=True)
+                    at = (span * 2 + quarter // 2) * (H * blocks) + member + tl.arange(0, 1)
+                    tl.store(dD + at, tl.sum(own, 0))
     tl.store(d_scores + split.to(tl.int64) * (SPAN * SPAN) + (j * SPAN + i), rounded(total, DTYPE))
 
 
