@@ -20,6 +20,7 @@ def _rehearse(path):
         contest.Contest("scan", "", lambda: right, "peer", settings, 2).time(1)
 
 
+@pytest.mark.slow
 def test_rehearsal(tmp_path):
     run_ranks(1, _rehearse, tmp_path / "cpu.jsonl")  # which spares importing Megatron again
     found = {figure.name: figure for figure in figures.read(tmp_path / "cpu.jsonl")}

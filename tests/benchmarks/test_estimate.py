@@ -33,6 +33,7 @@ def found():
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_loops_follow_a_table_and_bytes_follow_masks(found):
     (launch,) = found["ragged"]["low"]  # the table's upload is not counted
     assert launch["facts"]["bytes"] == pytest.approx(4 * (96 * sum(LENGTHS) + (128 + 1) * len(LENGTHS)), abs=4)
@@ -88,6 +89,7 @@ def test_a_loop_that_data_ends_is_refused(found):
     assert found["refusal"] == "no estimate for until_small: a loop depends on data"
 
 
+@pytest.mark.slow
 def test_rehearsal(tmp_path):
     done = _python("-m", "benchmarks", "estimate", "--toy", "--here", "--output", str(tmp_path))
     assert done.returncode == 0, done.stderr

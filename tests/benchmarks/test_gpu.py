@@ -39,6 +39,7 @@ def _works(device, name, case):
     yield figures.Figure(name, case, ours=2)
 
 
+@pytest.mark.slow
 def test_a_failure_costs_only_its_own_case(record):
     listed = [cases.Case(function.__name__, "", function, ()) for function in (_disagrees, _dies, _works)]
     assert run_cases(record, listed, Device(), time.monotonic() + 600) == 2

@@ -41,12 +41,14 @@ def rehearse(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_operators_stage(rehearse):
     results, text = rehearse("operators")
     assert {test["outcome"] for test in outcomes.read(results)} == {"passed"}
     assert "| tests/ops/test_triton.py | 1 | 0 | 0 |" in text
 
 
+@pytest.mark.slow
 def test_speed_stage(rehearse):
     found = figures.read(rehearse("speed")[0])
     assert [figure for figure in found if figure.ours is None] == []
@@ -54,6 +56,7 @@ def test_speed_stage(rehearse):
     assert {"mamba-ssm", "flash-linear-attention", "filter and FFT", "copy"} <= {f.peer for f in found if f.ratio}
 
 
+@pytest.mark.slow
 def test_training_stage(rehearse):
     results, text = rehearse("training")
     found = {(figure.name, figure.case): figure for figure in figures.read(results)}
@@ -81,6 +84,7 @@ def test_a_run_that_fails_or_strays_fails_the_stage_and_the_rest_go_on(tmp_path,
     assert found["Loss after resuming", "hybrid"].met
 
 
+@pytest.mark.slow
 def test_a_crashed_worker_costs_one_test_and_the_report_quotes_it_as_text(tmp_path):
     (tmp_path / "test_some.py").write_text(
         "import os\n"
@@ -106,6 +110,7 @@ def test_a_stage_past_its_limit_ends_with_all_that_it_started(tmp_path):
     assert all(not psutil.wait_procs([p], 5)[1] or p.status() == psutil.STATUS_ZOMBIE for p in left)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [

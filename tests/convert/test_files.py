@@ -77,6 +77,7 @@ def test_evo2_reads_bytes_and_ends_with_zero(tmp_path):
     assert (tokenizer.encode_many(["ACGT é"])[0].tolist(), tokenizer.eod) == (list("ACGT é".encode()), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's count of peak memory")
 def test_memory_holds_layers_and_not_the_model(tmp_path):
     shape = {"hidden_size": 384, "num_hidden_layers": 40, "vocab_size": 512}

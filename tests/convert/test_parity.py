@@ -12,6 +12,7 @@ from support.families import VARIANTS, reloaded, their_logits, tiny_model
 from support.ranks import run_ranks
 
 
+@pytest.mark.slow
 def test_imports_give_the_same_logits(tmp_path):
     folders, expected, gradients = {}, {}, {}
     for name in VARIANTS:

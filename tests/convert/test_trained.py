@@ -43,6 +43,7 @@ def runs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_training_and_export(runs):
     """One test, so that parallel workers do not each train the runs."""
     for name in ("tensor", "pipeline"):

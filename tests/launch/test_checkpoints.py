@@ -30,6 +30,7 @@ def whole_run(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes", [{}, {"tensor": 4, "sequence": True}, {"context": 2, "pipeline": 2}], ids=lambda sizes: str(list(sizes))
 )
@@ -41,6 +42,7 @@ def test_resumes_in_another_layout(whole_run, tmp_path, sizes):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.each_megatron
 def test_resumes_bit_for_bit_in_its_own_layout(tmp_path, precision):
@@ -68,6 +70,7 @@ def test_keys_are_stock_megatrons_and_old_checkpoints_go(tmp_path):
     assert {key for key in stored if not key.startswith("optimizer")} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_resumed_run_takes_the_recipes_rate(whole_run, tmp_path):
     found = run(stopped_copy(whole_run, tmp_path / "run"), *EVERY_OPTION, "training.lr=1e-12")
@@ -92,6 +95,7 @@ def test_another_run_is_refused(whole_run, change, message):
         plan_job(load_recipe(whole_run / "recipe.yaml", [change]))
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_hybrid_resumes_in_another_layout(tmp_path):
     settings = [

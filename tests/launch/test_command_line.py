@@ -27,6 +27,7 @@ assert not {"torch", "megatron"} & sys.modules.keys()
     assert (result.returncode, result.stdout.count("Usage:")) == (0, 10), result.stderr
 
 
+@pytest.mark.slow
 def test_main_job_under_torchrun_on_triton(tmp_path):
     short = [*QUICK, "training.steps=2", "training.global_batch_size=1", "training.micro_batch_size=1"]
     job = ["parallel.tensor=2", "parallel.context=2", "kernels.backend=triton", f"output={tmp_path / 'job'}"]
@@ -36,6 +37,7 @@ def test_main_job_under_torchrun_on_triton(tmp_path):
     assert_same_run(metrics(tmp_path / "job"), run(tmp_path / "alone", *short))
 
 
+@pytest.mark.slow
 def test_bare_command_starts_its_ranks_saves_on_ctrl_c_and_resumes(tmp_path):
     arguments = ["train", "tiny-mamba2", *QUICK, "parallel.context=2"]
     words = [sys.executable, "-m", "ssm_megatron", *arguments, "training.steps=1000"]
@@ -62,6 +64,7 @@ def test_bare_command_starts_its_ranks_saves_on_ctrl_c_and_resumes(tmp_path):
     assert f"has finished its {last + 1} steps" in command("train", folder / "recipe.yaml", cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
@@ -79,6 +82,7 @@ def test_mistake_exits_with_2_and_one_line(tmp_path, setting, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_broken_optional_packages_and_a_terminal(tmp_path):
     for name in ("apex", "transformer_engine", "torch_npu"):
         (tmp_path / name).mkdir()

@@ -20,6 +20,7 @@ def _train(folder, is_faster):
     return shapes
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.each_megatron
 def test_a_run_is_the_same_with_either_library(tmp_path):

@@ -182,6 +182,7 @@ def test_a_corpus_that_differs_only_far_from_its_start_is_another(tmp_path):
         plan_job(load_recipe(folder / "recipe.yaml"))
 
 
+@pytest.mark.slow
 def test_ranks_with_nothing_to_score_finish(tmp_path):
     (tmp_path / "a.txt").write_text("some words, " * 50)
     settings = [f"data.path={tmp_path / 'a.txt'}", "data.validation_fraction=0.005", "training.steps=1"]

@@ -14,6 +14,7 @@ def one_rank(tmp_path_factory):
     return run(tmp_path_factory.mktemp("one"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -31,6 +32,7 @@ def test_layout_equals_one_rank(one_rank, tmp_path, settings):
     assert_same_run(run(tmp_path, *settings), one_rank)
 
 
+@pytest.mark.slow
 @needs_interpreter
 @pytest.mark.parametrize("recipe", ["tiny-mamba2", "tiny-hybrid"])
 def test_triton_equals_torch(tmp_path, short_documents, recipe):
@@ -47,6 +49,7 @@ def packed(tmp_path_factory, short_documents):
     return run(tmp_path_factory.mktemp("packed"), *PACKED, f"data.path={short_documents}", recipe="tiny-hybrid")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -66,11 +69,13 @@ def test_packed_hybrid_equals_one_rank(packed, short_documents, tmp_path, settin
     assert_same_run(found, packed)
 
 
+@pytest.mark.slow
 def test_packing_changes_the_loss(packed, short_documents, tmp_path):
     unpacked = run(tmp_path, *PACKED, f"data.path={short_documents}", "data.pack=false", recipe="tiny-hybrid")
     assert max(abs(a["loss"] - b["loss"]) for a, b in zip(unpacked, packed, strict=True)) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_follows_float32(one_rank, tmp_path, precision):
     found = run(tmp_path, f"training.precision={precision}", *layout(tensor=2, pipeline=2))
@@ -79,6 +84,7 @@ def test_half_precision_follows_float32(one_rank, tmp_path, precision):
         assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=2e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["tiny-mamba1", "tiny-hyena"])
 def test_other_mixers_equal_one_rank(tmp_path, recipe):
     expected = run(tmp_path / "one", recipe=recipe)
@@ -86,6 +92,7 @@ def test_other_mixers_equal_one_rank(tmp_path, recipe):
     assert_same_run(run(tmp_path / "many", TWO_PASSES, *layout(tensor=2, context=2), recipe=recipe), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_every_kind_of_layer_in_bfloat16(tmp_path):
     settings = ["model.layers=MYYYYS*-", "model.hyena.filter=[short, medium, modal, implicit]", *layout(tensor=2)]
@@ -99,6 +106,7 @@ def test_every_kind_of_layer_in_bfloat16(tmp_path):
 MOE = ["model.layers=ME*E", "model.moe={experts: 4, size: 64}", "model.attention={qkv_bias: true}"]
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_moe_equals_one_rank(tmp_path):
     expected = run(tmp_path / "one", *MOE, recipe="tiny-hybrid")

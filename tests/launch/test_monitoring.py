@@ -56,6 +56,7 @@ def _write_run(folder, lines, tail=""):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_a_run_reports_utilisation_and_traces_each_rank(tmp_path):
     lines = run(tmp_path, "training.steps=3", "parallel.context=2", "monitoring={peak_tflops: 0.5, profile_steps: [2]}")
     flops = training_flops(load_recipe("tiny-mamba2").model, 48, 256)

@@ -41,6 +41,7 @@ def _on_each(measure, recipes):
     return [measure(recipe) for recipe in recipes]
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_parameters_and_traffic_are_those_of_real_ranks(plan):
     cases = [
@@ -70,6 +71,7 @@ def test_parameters_and_traffic_are_those_of_real_ranks(plan):
             assert traffic["data"] <= most("DATA_") <= 1.02 * traffic["data"], case  # Megatron pads its buffers
 
 
+@pytest.mark.slow
 def test_memory_is_near_that_of_real_ranks(plan):
     common = ["kernels.backend=torch", "model.layers=M-*-", "data.sequence_length=512", *layout(pipeline=2)]
     cases = [common, [*common, "training.recompute=true"]]
@@ -81,6 +83,7 @@ def test_memory_is_near_that_of_real_ranks(plan):
             assert memory.pop("total") == sum(memory.values()) == pytest.approx(peak, rel=0.15), (case, stage)
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_every_shipped_recipe_without_data_or_tokenizer(plan, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -42,6 +42,7 @@ def documents(prefix):
     return [dataset[index].tolist() for index in range(len(dataset))]
 
 
+@pytest.mark.slow
 def test_command_writes_what_megatron_reads_and_training_takes(tmp_path):
     tokenizer, lines = trained(tmp_path / "tokenizer.json"), TEXT.split("\n\n")
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(json.dumps({"body": t}) for t in lines).encode()))

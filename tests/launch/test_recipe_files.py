@@ -185,6 +185,7 @@ BEYOND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", BEYOND)
 def test_every_reader_has_the_limits_and_runs_nothing(case):
     text, message = BEYOND[case]

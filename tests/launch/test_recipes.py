@@ -21,6 +21,7 @@ def editor():
     return jsonschema.Draft7Validator(schema)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_shipped_recipe_loads_survives_a_round_trip_and_suits_editors(name, tmp_path, editor):
     recipe = load_recipe(name, ["data.path=corpus.txt"])

@@ -51,6 +51,7 @@ def _signal_one_rank(folder, number, step, target, rank):
         sys.addaudithook(lambda e, a: e == "open" and ".partial/" in str(a[0]) and os.kill(os.getpid(), number))
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_or_a_time_limit_saves_on_all(tmp_path, reference):
     settings = [*TWO_RANKS, "checkpoint.background=true"]
     output = run_job(tmp_path, [*settings, "training.time_limit_minutes=1e-9"], status=75)
@@ -115,6 +116,7 @@ def _hold_the_write_until(folder, step, rank):
         sys.addaudithook(hook)
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_training_goes_on_during_a_background_save_and_does_not_change_it(tmp_path, reference):
     hold = functools.partial(_hold_the_write_until, tmp_path, 8)
@@ -132,6 +134,7 @@ def _limit_files(folder, rank):
     _after_the_embedding(limit)
 
 
+@pytest.mark.slow
 def test_one_ranks_failed_write_ends_all_with_one_error(tmp_path):
     output = run_job(tmp_path, [*TWO_RANKS, "checkpoint.keep=1"], 2, functools.partial(_limit_files, tmp_path))
     assert output.count("error:") == 1 and "__1_0.distcp (rank 1): File too large" in output
@@ -147,6 +150,7 @@ def _pause_after_a_step(folder, rank):
     _after_the_embedding(pause)
 
 
+@pytest.mark.slow
 def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path):
     with Job(tmp_path, SCHEDULE, functools.partial(_pause_after_a_step, tmp_path)) as first:
         first.wait_until(lambda: "paused\n" in first.output)  # a step's files are still written after its metrics
@@ -191,6 +195,7 @@ def _poison(folder, faults, rank):
         _after_the_embedding(spoil)
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 @pytest.mark.parametrize(("precision", "ranks"), [("fp32", 2), ("bf16", 1), ("fp16", 1)])
 def test_steps_that_are_not_finite_are_skipped_and_counted_across_a_resume(tmp_path, precision, ranks):
@@ -209,6 +214,7 @@ def test_steps_that_are_not_finite_are_skipped_and_counted_across_a_resume(tmp_p
     assert lines[2]["loss"] is not None and lines[3]["loss"] is None
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_goes_on_from_before_the_trouble(tmp_path):
     settings = ["checkpoint={every: 2, keep: 1}", "training={steps: 20, max_skipped_steps: 6}"]
     run_job(tmp_path, [*settings, "training.steps=4"])
@@ -228,6 +234,7 @@ def test_fp16_may_search_for_its_scale_until_it_has_none_left(tmp_path):
     assert "diverged at step 18: the gradient" in output  # one step of patience, then 16 halvings from 2**16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "phases"), [([], kills.PHASES), (kills.SETUPS[0], ["saving", "pruning"])], ids=["one", "two-background"]
 )
@@ -235,6 +242,7 @@ def test_kills_lose_nothing(tmp_path, setup, phases):
     kills.survive(tmp_path, [*kills.SCHEDULE, "training.steps=15", *setup], phases, random.Random(0))
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_one_error_and_harms_nothing(tmp_path):
     try:
         files = full_disk.fill_up(tmp_path, [*full_disk.SCHEDULE, "checkpoint.background=true"], thorough=False)
@@ -245,5 +253,6 @@ def test_a_full_disk_gives_one_error_and_harms_nothing(tmp_path):
     assert files == [".sample-index", "metrics.jsonl", "checkpoints/partial/optimizer__0_0.distcp"]
 
 
+@pytest.mark.slow
 def test_memory_is_flat(tmp_path):
     memory.watch(tmp_path, steps=200, every=5, ranks=1)

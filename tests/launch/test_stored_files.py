@@ -67,6 +67,7 @@ def _rewrite_with_megatron(checkpoint):
     (checkpoint / "checkpoint.json").write_text(json.dumps(description))
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_megatron_reads_ours_and_we_resume_from_its_own(tmp_path):
     settings = [*SETTINGS, "model.layers=M*-E", "model.moe={experts: 2, size: 8}", "model.attention.heads=2"]
@@ -82,6 +83,7 @@ def test_megatron_reads_ours_and_we_resume_from_its_own(tmp_path):
     assert "step-00000005.damaged" in names(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [flip_a_bit, os.unlink, lambda path: os.truncate(path, 10)])
 def test_harm_to_any_file_is_found(folder, harm):
     checkpoint = checkpoint_of(folder, 6)
@@ -154,6 +156,7 @@ def plant(checkpoint, where, marker):
     (checkpoint / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 @pytest.mark.parametrize("where", [".metadata", "common.pt", "final_norm.weight", "_extra_state"])
 def test_no_reader_runs_a_pickle(folder, tmp_path, where):

@@ -130,6 +130,7 @@ def _train_in_small_buckets(*runs):
         train(plan_job(recipe(*overrides, ranks=dist.get_world_size())))
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_the_overlapped_gather_changes_no_bit(tmp_path):
     settings = ["model.layers=MYS*E-", "training.precision=fp16", "training.recompute=true", *layout(pipeline=2)]

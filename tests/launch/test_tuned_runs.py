@@ -51,6 +51,7 @@ def _norm_tiles(chosen):
     return dict(found)
 
 
+@pytest.mark.slow
 def test_ranks_share_one_choice_and_a_resumed_run_keeps_it(tmp_path, monkeypatch):
     def start(steps, ranks, gpu, first_tile, *more):
         log, overrides = tmp_path / f"log-{steps}", [*TINY, f"output={tmp_path}/run", f"training.steps={steps}", *more]

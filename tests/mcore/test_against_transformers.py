@@ -32,6 +32,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("family", PAIRS)
 def test_same_outputs_and_gradients(family, backend):

@@ -77,6 +77,7 @@ def _in_each_layout(folder, overrides):
     return [_attention_in_a_step(folder, [*overrides, f"parallel.context_layout={layout}"]) for layout in LAYOUTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", [False, True], ids=["torch", "engine"])
 def test_a_packed_step_on_simulated_devices_attends_in_one_call_a_layer(tmp_path, short_documents, engine):
     overrides = [

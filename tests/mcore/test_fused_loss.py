@@ -1,5 +1,6 @@
 """The fused cross entropy, traced by torch.compile and run without its code generator, against float64."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -32,6 +33,7 @@ def _compare():
             torch.testing.assert_close(own.grad.double(), gradient, rtol=tolerance, atol=2e-7)
 
 
+@pytest.mark.slow
 def test_loss_and_gradient_keep_the_accuracy_of_their_type():
     run_ranks(1, _compare)
     run_ranks(2, _compare)

@@ -70,6 +70,7 @@ def _mixers_equal_one_rank(trainer, variants=None):
         assert_agree(found, expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequence", [False, True], ids=["", "sequence"])
 @pytest.mark.parametrize(("tensor", "context"), [(2, 2), (4, 1)])
 def test_parallel_mixer_equals_one_rank(tensor, context, sequence):
@@ -95,6 +96,7 @@ def _save_model(trainer, folder):
     dist_checkpointing.save(trainer.module.sharded_state_dict(), str(folder))
 
 
+@pytest.mark.slow
 def test_initial_values_depend_on_the_seed_alone(tmp_path):
     stored = []
     for index, settings in enumerate([[], layout(tensor=4), layout(tensor=2, pipeline=2), ["training.seed=1"]]):
@@ -117,6 +119,7 @@ def _replicated_after_training(trainer, folder):
     return norms, {name: p.detach() for name, p in named if not getattr(p, "tensor_model_parallel", False)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequence", [False, True])
 def test_replicated_weights_stay_identical(tmp_path, sequence):
     settings = [

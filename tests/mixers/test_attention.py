@@ -18,6 +18,7 @@ def _equals_dense():
             check("cpu", lengths, rows=rows, layout=layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_equals_dense_attention(ranks):
     run_ranks(ranks, _equals_dense)

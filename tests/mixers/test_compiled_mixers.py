@@ -42,11 +42,13 @@ def check_training(name, backend, device="cpu", compiler="aot_eager"):
     assert_agree(found, truth, TOLERANCE[torch.float32])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mamba1-jamba", "hyena-truncated"])
 def test_one_graph_serves_every_length(name):
     check_training(name, "torch")
 
 
+@pytest.mark.slow
 @needs_interpreter
 @torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})  # less for g++
 def test_inductor_around_triton_kernels():

@@ -12,6 +12,7 @@ from support.steps import STEP_PROBLEMS, check_steps
 from support.targets import needs_interpreter
 
 
+@pytest.mark.slow
 @needs_interpreter
 def test_the_interpreter_checks_every_kernel_with_the_tiles_that_a_gpu_gets(gpu_tiles, monkeypatch):
     """Small tiles once hid an overflow. The launches must be those of a process that is not interpreted."""

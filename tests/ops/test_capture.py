@@ -107,6 +107,7 @@ def _captured_training(backend):
     assert len(capture._captured) == captured
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_a_capture_needs_nothing_of_the_host_and_only_its_tables_stay(backend):
     run_ranks(1, _captured_training, backend, device="cuda")

@@ -11,6 +11,7 @@ from support.ahead_of_time import CHECKOUT, TARGETS, TRITONS, compiled, kernels_
 ON_THE_OLDEST = ("sm_90", "sm_100", "gfx942")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_and_fits(target):
     triton = "oldest" if target in ON_THE_OLDEST else "newest"
@@ -26,11 +27,13 @@ def test_every_kernel_compiles_and_fits(target):
         )
 
 
+@pytest.mark.slow
 def test_the_largest_tiles_fit_the_least_shared_memory():
     reports = compiled("newest", "sm_89", "largest")
     assert reports and [report for report in reports if "fault" in report] == []
 
 
+@pytest.mark.slow
 def test_new_lengths_compile_nothing_and_hopper_gets_wgmma():
     reports = compiled("newest", "sm_90", "lengths")
     assert [report for report in reports if "fault" in report] == []

@@ -43,6 +43,7 @@ def check(operator, problem, target=TORCH, dtype=torch.float32):
     assert_agree(found, problem.truth(), TOLERANCE[dtype])
 
 
+@pytest.mark.slow
 @compiled_targets
 @pytest.mark.parametrize("name", OPERATORS)
 def test_one_graph_serves_every_length(target, name):
@@ -81,6 +82,7 @@ def test_complex_poles_and_a_wide_state():
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @compiled_targets
 @pytest.mark.parametrize("name", ["conv", "ssd", "modal-complex"])
 def test_decode_steps(target, name):

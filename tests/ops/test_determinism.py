@@ -54,6 +54,7 @@ def test_shuffling_exposes_an_atomic_sum():
     assert shuffled != in_order and shuffled.item() == pytest.approx(in_order.item(), abs=1e-4)
 
 
+@pytest.mark.slow
 @needs_interpreter
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_the_order_of_programs_changes_no_bit(name, gpu_tiles):

@@ -231,6 +231,7 @@ def test_rms_norm_module():
     assert (norm.weight.dtype, norm.weight.tolist()) == (torch.float64, [1] * 12)
 
 
+@pytest.mark.slow
 @needs_interpreter
 def test_triton_kernels_serve_the_originals_layouts(request):
     earlier = dispatch.set_default(Backend("triton"))

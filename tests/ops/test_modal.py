@@ -67,6 +67,7 @@ def products(monkeypatch):
     )  # fmt: skip
 
 
+@pytest.mark.slow
 @triton_targets
 @pytest.mark.parametrize(
     ("C", "G", "N", "pairs", "documents"),
@@ -85,6 +86,7 @@ def test_matrix_products_keep_what_is_left_of_cancelling_modes(target, products)
     assert_agree(*({name: own[name] for name in ("y", "d_x")} for own in (found, truth)), TOLERANCE[torch.bfloat16])
 
 
+@pytest.mark.slow
 @fast_targets
 @every_method
 def test_slow_poles_keep_their_phase(target, method):

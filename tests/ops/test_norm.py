@@ -89,6 +89,7 @@ def _groups_span_ranks(backend):
         ops.gated_rms_norm(torch.ones(4), torch.ones(4), group_size=4, tp_group=dist.group.WORLD)
 
 
+@pytest.mark.slow
 @cpu_backends
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_groups_span_ranks(backend, ranks):

@@ -28,6 +28,7 @@ def call(problem, target, tokens=slice(None), rows=slice(None), **changes):
     return {"y": y.cpu(), "leaving": leaving.cpu()}
 
 
+@pytest.mark.slow
 @every_target
 @every_operator
 @every_dtype
@@ -148,6 +149,7 @@ def test_any_strides(target, make, restride):
     assert_agree(replace(problem, tokens=tokens, shared=shared).solve(*target), compact.truth(), 1e-4)
 
 
+@pytest.mark.slow
 @fast_targets
 @every_operator
 @given(data=st.data())

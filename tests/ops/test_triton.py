@@ -29,6 +29,7 @@ def test_an_npu_needs_triton_ascend():
     assert dispatch.declines("triton", request._replace(device_type="cuda")) is None
 
 
+@pytest.mark.slow
 @triton_targets
 @pytest.mark.parametrize("tile", every_ssd_tile(), ids=lambda t: f"{t.tokens}x{t.head}x{t.state}-{t.dtype}")
 @pytest.mark.parametrize("ragged", [False, True], ids=["full", "ragged"])

@@ -174,6 +174,7 @@ def test_the_callers_modes_do_not_reach_a_search(bench, mode):
     assert record.rejected == [] and record.choice["backward"]["TILE"] == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["", "[]", '{"version": 2}', "\udcff", "candidate", "type"])
 def test_a_damaged_cache_is_replaced(bench, damage):
     bench.tiles()
@@ -289,6 +290,7 @@ def test_a_capture_is_never_timed(tuned, caplog):
     assert not choices.cache_folder().exists()
 
 
+@pytest.mark.slow
 @needs_interpreter
 def test_designs_mix_freely_in_a_search(tuned, small_trials, gpu_tiles, monkeypatch):
     """The modal convolution has two for each of its parts. Each candidate is faster than the last, so all are taken."""

@@ -39,6 +39,7 @@ def _layouts_equal_one_rank(backend):
             check_sharded(make(documents=documents, states=not aligned, **small), layout, backend)
 
 
+@pytest.mark.slow
 @cpu_backends
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_layouts_equal_one_rank(backend, ranks):
@@ -68,11 +69,13 @@ def _random_cases(backend, count):
             check_sharded(problem.with_options(return_state=draw.random() < 0.6), layout, backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
 def test_random_layouts_documents_and_masks(ranks):
     run_ranks(ranks, _random_cases, "torch", 25)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 def test_random_layouts_on_triton():
     run_ranks(2, _random_cases, "triton", 4)
@@ -215,6 +218,7 @@ def _uneven_ranks(backend):
         check_sharded(padded, "zigzag_per_document", backend)
 
 
+@pytest.mark.slow
 @cpu_backends
 def test_every_rank_joins_every_exchange(backend):
     run_ranks(2, _uneven_ranks, backend)
@@ -268,6 +272,7 @@ def _mixer_traffic():
     return traffic
 
 
+@pytest.mark.slow
 def test_traffic_does_not_grow_with_length():
     state_bytes = 8 * 32 * 32 * 4
     for traffic in run_ranks(8, _mixer_traffic):

@@ -81,6 +81,7 @@ def _equal_the_definition():
         check_sharded(problem.with_options(return_state=False), layout, "torch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3, 4])
 def test_a_delta_rule_equals_its_definition(ranks):
     run_ranks(ranks, _equal_the_definition)

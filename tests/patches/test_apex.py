@@ -36,6 +36,7 @@ def _train_with_apex(site, overrides):
     return set(sys.modules["apex"].calls)
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_parts_are_used_unless_switched_off_and_checkpoints_move(without_apex, tmp_path):
     site, output = apex_stand_in.write(tmp_path / "site", compiled=True), f"output={tmp_path / 'run'}"
@@ -45,6 +46,7 @@ def test_parts_are_used_unless_switched_off_and_checkpoints_move(without_apex, t
     assert_same_run(metrics(tmp_path / "run"), without_apex)
 
 
+@pytest.mark.slow
 def test_a_python_only_apex_does_not_break_a_run(without_apex, tmp_path):
     site = apex_stand_in.write(tmp_path / "site", compiled=False)
     result = command(
@@ -54,6 +56,7 @@ def test_a_python_only_apex_does_not_break_a_run(without_apex, tmp_path):
     assert_same_run(metrics(tmp_path / "run"), without_apex)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["python-only", "unrelated"])
 def test_a_script_that_imported_megatron_first_is_not_broken_either(kind, tmp_path):
     site = apex_stand_in.write(tmp_path, compiled=False)

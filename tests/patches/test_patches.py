@@ -26,6 +26,7 @@ from ssm_megatron_patches.registry import install
 pytestmark = pytest.mark.each_megatron
 
 
+@pytest.mark.slow
 def test_importing_patches_nothing():
     program = (
         "import torch; zeros = torch.zeros; import ssm_megatron_patches as p; print(p.status(), torch.zeros is zeros)"

@@ -22,6 +22,7 @@ GPT = f"--gpt {ROPE} --ssm-set layers.0=hyena --ssm-set layers.1=mamba2 --ssm-se
 one_rank = functools.cache(train)
 
 
+@pytest.mark.slow
 def test_run_under_torchrun_gives_one_ranks_loss(tmp_path):
     (tmp_path / "script.py").write_text(  # saving spawns a process, which imports the script again
         f"import sys\nimport mamba_ssm\nsys.path.append({str(EXAMPLES)!r})\n"
@@ -34,6 +35,7 @@ def test_run_under_torchrun_gives_one_ranks_loss(tmp_path):
     assert one_rank()[-1][0] < one_rank()[0][0] - 0.3
 
 
+@pytest.mark.slow
 def test_apply_at_the_top_of_a_script():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     flags = "--hybrid-override-pattern MSYY --mamba-d-conv 3"
@@ -52,6 +54,7 @@ def test_spec_takes_the_patches_settings():
     assert_same_figures(train(f"{LETTERS} --spec ssm_megatron.mcore mamba_stack_spec"), one_rank(LETTERS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "more", "sizes"),
     [
@@ -68,6 +71,7 @@ def test_layouts_give_one_ranks_loss(flags, more, sizes):
     assert_same_figures(train(f"{flags} {more}", **sizes), one_rank(flags))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "present"),
     [
@@ -120,6 +124,7 @@ def test_megatrons_own_training_loop(tmp_path, monkeypatch):
     assert_same_figures(*losses)
 
 
+@pytest.mark.slow
 def test_mistakes_exit_with_one_message(tmp_path):
     script = EXAMPLES / "pretrain_stock.py"
     for words, message in [

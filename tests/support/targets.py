@@ -20,7 +20,8 @@ TRITON = [
 FAST = [
     pytest.param(Target("torch", "cpu"), id="torch"),
     pytest.param(Target("torch", "cuda"), id="torch-gpu", marks=pytest.mark.gpu),
-    *TRITON,
+    pytest.param(Target("triton", "cpu"), id="triton", marks=[needs_interpreter, pytest.mark.slow]),
+    TRITON[1],
     pytest.param(Target("npu", "cpu"), id="npu", marks=pytest.mark.ascend),
 ]
 every_target = pytest.mark.parametrize("target", [pytest.param(Target("reference", "cpu"), id="reference"), *FAST])
@@ -32,7 +33,7 @@ cpu_backends = pytest.mark.parametrize(
     [
         "reference",
         "torch",
-        pytest.param("triton", marks=needs_interpreter),
+        pytest.param("triton", marks=[needs_interpreter, pytest.mark.slow]),
         pytest.param("npu", marks=pytest.mark.ascend),
     ],
 )

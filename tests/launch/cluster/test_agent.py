@@ -88,6 +88,7 @@ def test_a_killed_rank_is_named(start):
     assert start(Nodes(1), "os.kill(os.getpid(), 9)").result() == (1, "error: rank 0 ended with signal SIGKILL\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trains", "status", "received"), [(True, 75, "SIGUSR1"), (False, 128 + signal.SIGUSR1, "SIGTERM")]
 )

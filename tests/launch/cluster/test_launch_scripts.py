@@ -71,6 +71,7 @@ def _under_slurm(folder, **programs):
     return os.environ | {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "localhost", "PATH": f"{folder}{os.pathsep}{PATH}"}
 
 
+@pytest.mark.slow
 def test_slurm_requeues_a_stop_always_a_failure_a_few_times_and_a_mistake_never(tmp_path):
     """Slurm's two commands are stood in for. The first attempt runs the real agent, and the others just a status."""
     slurm = _under_slurm(tmp_path, srun='[ -z "$STATUS" ] || exit "$STATUS"; shift 2; SLURM_NODEID=0 exec "$@"')
@@ -134,6 +135,7 @@ def _train_by_the_clock(folder):
     train(plan_job(load_recipe("tiny-mamba2", settings, 2)))
 
 
+@pytest.mark.slow
 def test_all_ranks_save_when_the_last_checkpoint_is_old_to_one(tmp_path):
     run_ranks(2, _train_by_the_clock, tmp_path)
     assert saved_steps(tmp_path) == [3, 4, 7, 8]

@@ -16,6 +16,7 @@ def network(tmp_path):
         yield network
 
 
+@pytest.mark.slow
 def test_a_killed_node_and_a_cut_link_lose_nothing(network, tmp_path):
     job = TwoNodes(network, tmp_path, steps=60, timeout=10)
     job.kill("kubernetes.sh", 1)  # which goes on as torchrun.sh

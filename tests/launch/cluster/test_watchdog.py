@@ -76,6 +76,7 @@ def command(*words, folder="."):
     return functools.partial(_command, words, folder)
 
 
+@pytest.mark.slow
 def test_recipes_and_versions_that_differ_are_named(attempt, tmp_path):
     (other := tmp_path / "other/megatron_core-0.1.dist-info").mkdir(parents=True)
     (other / "METADATA").write_text("Name: megatron-core\nVersion: 0.1\n")
@@ -88,6 +89,7 @@ def test_recipes_and_versions_that_differ_are_named(attempt, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_restarts_on_one_store_and_then_other_data_and_another_step(attempt, tmp_path):
     for name, text in {"a.txt": "one corpus " * 99, "copy.txt": "one corpus " * 99, "b.txt": "another " * 99}.items():
         (tmp_path / name).write_text(text)
@@ -106,6 +108,7 @@ def test_restarts_on_one_store_and_then_other_data_and_another_step(attempt, tmp
     assert "the step to resume from in run is 2 on rank 0, and 0 on rank 1" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "message"),
     [("data.path=absent.txt", "there is no file absent.txt"), ("training.step=2", "did you mean training.steps?")],
@@ -147,6 +150,7 @@ def test_an_exception_is_shown_once_and_not_what_it_does_to_the_others(attempt):
     assert output.count("ValueError: a fault of one rank") == 1
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_once(attempt):
     kill = functools.partial(_signal_self, signal.SIGKILL)
     statuses, output = attempt(_reduce, _reduce, functools.partial(_reduce, kill))
@@ -161,6 +165,7 @@ def _wait_without_a_timeout():
         time.sleep(3600)
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_ends_a_wait_that_no_backend_would(attempt):
     statuses, output = attempt(_wait_without_a_timeout, _wait_without_a_timeout, awaited=1)
     assert statuses == [1] and output.startswith("error: rank 1 on ") and output.count("\n") == 1

@@ -28,6 +28,7 @@ def printed(*words):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_a_file_of_prompts_on_ranks_that_the_command_starts(hybrid, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_bytes(b"\xef\xbb\xbfdef main():\r\n\r\nimport\r\nx")
     options = ["--prompts", prompts, "--max-new-tokens", 5, "--top-p", 0.9, "--seed", 3, "--stop-tokens", ""]
@@ -120,6 +121,7 @@ def test_a_damaged_checkpoint_is_one_message(recurrent, tmp_path, caplog, name):
     assert "Traceback" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_a_recipe_starts_from_a_run_in_another_layout(recurrent, tmp_path):
     shutil.copytree(recurrent, start := tmp_path / "start")

@@ -143,6 +143,7 @@ def _in_layout(folder, context):
         return logits, [result.tokens for result in sampled], model.evaluate(TOKENS, piece_tokens=11).loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "context", "on_npus"), [(4, 2, False), (1, 1, True)])
 def test_every_layout_and_device_gives_the_same(hybrid, ranks, context, on_npus):
     logits, tokens, loss = _in_layout(hybrid, 1)
@@ -182,6 +183,7 @@ def _peak_bytes(folder, files):
         ]
 
 
+@pytest.mark.slow
 def test_evaluations_memory_is_flat(recurrent, tmp_path):
     files = [tmp_path / "short.txt", tmp_path / "long.txt"]
     for file, length in zip(files, (30_000, 300_000), strict=True):

@@ -68,6 +68,7 @@ def _matches(tp, cp, options, params, edges):
         assert_agree(found, results(stock, hidden, direction, packing), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tp", "cp", "options", "params", "edges"),
     [
@@ -94,6 +95,7 @@ def _save_or_load(folder, which, saves, tp):
     return model(tokens, None, None, labels=tokens).detach()
 
 
+@pytest.mark.slow
 def test_checkpoints_move_in_both_directions(tmp_path):
     stored = []
     for writer, reader in ((0, 1), (1, 0)):

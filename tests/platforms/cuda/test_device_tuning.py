@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 
 from ssm_megatron.ops.backends import choices
@@ -24,6 +25,7 @@ def _tune(cache):
     return [(device.index, record) for (device, _), record in policy.used.items()]
 
 
+@pytest.mark.slow
 def test_ranks_tune_on_their_own_devices_and_never_in_a_capture(tmp_path):
     first, second = run_ranks(2, _tune, str(tmp_path), device="cuda")
     assert [index for index, _ in first + second] == [0, 0, 0, 1, 1, 1]

@@ -79,6 +79,7 @@ def _save_and_load_each_optimizer(folder, adam):
         optimizer.save_parameter_state(str(folder / "legacy.pt"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adam", ["transformer_engine", "apex", "torch"])
 def test_megatrons_optimizers_save_and_load_before_their_first_step(adam, tmp_path):
     engine = adam == "transformer_engine"
@@ -92,6 +93,7 @@ def _train_on_own_device(overrides):
     assert used == {dist.get_rank()}  # a tensor on another's GPU would cost a context there
 
 
+@pytest.mark.slow
 def test_a_run_that_overflows_at_once_saves_and_resumes(tmp_path):
     settings = [*QUICK, "training.precision=fp16", "training.schedule=constant", "training.warmup_fraction=0"]
     settings += ["model.init_std=0.05", "data.sequence_length=2", "training.global_batch_size=2", "parallel.tensor=2"]

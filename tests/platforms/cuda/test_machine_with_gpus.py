@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 from support import simulator
 
 TESTS = Path(__file__).parents[2]
@@ -33,6 +35,7 @@ def test_crashes_on_a_gpu():
 """
 
 
+@pytest.mark.slow
 def test_one_run_holds_the_tests_for_the_cpu_and_those_for_a_gpu(tmp_path):
     shutil.copy(TESTS / "conftest.py", tmp_path)
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu")

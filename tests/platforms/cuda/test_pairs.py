@@ -62,6 +62,7 @@ def succeed(*words, ranks=1, **machine):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 @pytest.mark.parametrize("case", [case for case in CASES if case.megatron == MEGATRON], ids=str)
 def test_a_run_agrees_with_the_cpus(case, tmp_path, short_documents):

@@ -33,6 +33,7 @@ def shrunk(recipe):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_takes_two_steps(name, tmp_path, short_documents):
     places = [f"data.path={short_documents}", f"output={tmp_path}/run"]

@@ -50,6 +50,7 @@ def up_to_step_two(folder, copy):
     return shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("step-00000004"))
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_in_float32_they_give_the_cpus_run_and_checkpoints(tmp_path):
     cpu, on, resumed, back = (tmp_path / name for name in ("cpu", "on", "resumed", "back"))
@@ -71,6 +72,7 @@ def test_squared_relu_is_the_same_fused_and_grouped(tmp_path):
     assert_same_run(metrics(tmp_path / "on"), run(tmp_path / "cpu", *SMALL, *relu2, recipe="tiny-hybrid"))
 
 
+@pytest.mark.slow
 @pytest.mark.each_megatron
 def test_overlapped_tensor_parallelism_changes_no_bit(tmp_path):
     """The stand-in adds in the same order as the exchange that it replaces, which the real buffers need not."""

@@ -50,6 +50,7 @@ def test_every_entry_point_names_both_versions_and_what_fits(tmp_path):
         assert (entry in imports and "VersionError" in shown) or "Traceback" not in shown, (entry, shown)
 
 
+@pytest.mark.slow
 def test_an_engine_without_its_compiled_part_is_left_out(tmp_path):
     """The package swallows that failure, so it imports, and Megatron takes it for whole."""
     (package := tmp_path / "transformer_engine").mkdir()

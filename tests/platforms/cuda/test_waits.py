@@ -43,6 +43,7 @@ def _reads_of_each_turn(overrides):
     return [reads[start:end] for start, end in itertools.pairwise(starts)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "overrides"),
     [

@@ -93,6 +93,7 @@ def _infer_on_cpu(folder):
     return _last_logits(folder)
 
 
+@pytest.mark.slow
 def test_inference_takes_the_switches_and_decodes_without_a_mask_to_broadcast(tmp_path):
     run(tmp_path, "model.layers=[attention,mlp]", "training.steps=2", recipe="tiny-hybrid")
     (expected,), (found,) = run_ranks(1, _infer_on_cpu, tmp_path), run_ranks(1, _infer_on_npu, tmp_path, device="npu")

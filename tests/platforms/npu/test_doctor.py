@@ -28,6 +28,7 @@ OPERATORS = ("causal_conv", "ssd", "selective_scan", "modal_conv", "long_conv", 
 OPERATORS += ("conv_update", "scan_update", "modal_update")
 
 
+@pytest.mark.slow
 def test_under_torchrun_it_checks_operators_and_collectives():
     result = command("doctor", torchrun=2)
     assert result.returncode == 0, result.stderr
@@ -103,6 +104,7 @@ def test_on_a_simulated_npu():
     assert all(text in report for text in ("over hccl", "npu:7", "the first choice on npu", "swiglu=false"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words", [["doctor", "--backend", "npu"], ["train", "tiny-mamba2", "kernels.backend=npu", "parallel.context=2"]]
 )
@@ -113,6 +115,7 @@ def test_a_missing_backend_exits_with_2_and_says_what_would_work(words, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_torch_npu_that_cannot_load_is_named(tmp_path, monkeypatch):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
     monkeypatch.syspath_prepend(tmp_path)
@@ -138,6 +141,7 @@ def test_switches_that_would_be_ignored_are_refused():
         examine("auto", ["fft=true"])
 
 
+@pytest.mark.slow
 def test_the_launch_script_sets_up_cann_and_trains(tmp_path):
     script, setup = Path(__file__).parents[3] / "launch/ascend.sh", tmp_path / "set_env.sh"
     with socket.create_server(("127.0.0.1", 0)) as free:

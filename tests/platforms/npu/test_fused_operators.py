@@ -27,6 +27,7 @@ pytestmark = pytest.mark.ascend
 SWITCHES = {"rms_norm": "npu_rms_norm", "swiglu": "npu_swiglu", "fusion_attention": "npu_fusion_attention"}
 
 
+@pytest.mark.slow
 def test_every_operator_that_the_source_names_is_in_the_wheel():
     root = Path(ssm_megatron.__file__).parents[1]
     sources = [path for folder in ("ssm_megatron", "patches", "launch") for path in (root / folder).rglob("*.py")]
@@ -42,6 +43,7 @@ def test_the_wheels_schemas_reject_a_wrong_call():
     assert torch_npu.npu_swiglu(x.to("meta")).shape == (2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("off", [None, *SWITCHES])
 def test_each_switch_turns_off_one_operator_and_results_stay_right(off):
     operators.calls.clear()

@@ -55,12 +55,14 @@ def on_torch(tmp_path_factory):
     return run(tmp_path_factory.mktemp("run"), *SHORT, "kernels.backend=torch", recipe="tiny-hybrid")
 
 
+@pytest.mark.slow
 @pytest.mark.ascend
 def test_tiny_hybrid_gives_the_torch_backends_loss(on_torch, tmp_path):
     settings = [*SHORT, "kernels.backend=npu", *layout(tensor=2, context=2)]
     assert_same_run(run(tmp_path, *settings, recipe="tiny-hybrid"), on_torch)
 
 
+@pytest.mark.slow
 def test_a_simulated_device_trains_and_resumes(tmp_path):
     small = [*SHORT, "checkpoint.every=2", "kernels.self_test=false", "model.hidden_size=32", "model.mamba2.head_dim=8"]
     hybrid, folder = functools.partial(run, recipe="tiny-hybrid"), tmp_path / "npu"
@@ -77,6 +79,7 @@ def _wrong_device(folder):
         train_job(plan_job(load_recipe("tiny-mamba2", [*QUICK, f"output={folder}"], 2)))
 
 
+@pytest.mark.slow
 def test_a_wrong_device_stops_the_run_before_it_writes(tmp_path):
     run_ranks(2, _wrong_device, tmp_path / "run", device="npu")
     assert not (tmp_path / "run").exists()
@@ -118,6 +121,7 @@ def _record_a_step(folder, overrides):
     return dict(seen), dict(operators.calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
