@@ -12,6 +12,7 @@ from tokenizers import models, normalizers, processors
 from typer.testing import CliRunner
 
 from ssm_megatron_launch.cli.prepare import prepare as prepare_command
+from ssm_megatron_launch.data.agreement import check_prefix
 from ssm_megatron_launch.data.corpus import find_corpora
 from ssm_megatron_launch.data.datasets import build_datasets
 from ssm_megatron_launch.data.indexed import MappedTokens
@@ -19,6 +20,7 @@ from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.recipes.schema import Data
+from ssm_megatron_launch.recipes.tokenizers import load_tokenizer
 from ssm_megatron_launch.train.loop import train
 from support.ranks import run_ranks
 from support.runs import metrics
@@ -81,15 +83,21 @@ def _replace_h(tokenizer):
         ({"letters": "eht<nd>"}, {}, r"a\.json, and data.tokenizer is .*b\.json, which has another vocabulary"),
         ({"change": _replace_h}, {}, r"a\.json, and data.tokenizer is .*b\.json, which cuts its text"),
         ({}, {"tokenizer": "bytes"}, r"a\.json, and data.tokenizer is bytes"),
-        ({}, {"eod_token": "<end>"}, r"'</s>' \(0\) as its data.eod_token, and .* now has '<end>' \(1\)"),
-        ({}, {"bos_token": "<end>"}, "none as its data.bos_token"),
-        ({}, {"split_special_tokens": False}, "data.split_special_tokens=true, and it is now false"),
+        ({}, {"eod_token": "<end>"}, "with data.eod_token='</s>', and .* with data.eod_token='<end>'"),
+        ({}, {"bos_token": "<end>"}, "with data.bos_token=null, and .* with data.bos_token='<end>'"),
+        ({}, {"split_special_tokens": False}, "data.split_special_tokens=true, and .*=false"),
     ],
 )
 def test_each_thing_that_made_the_tokens_is_checked(tmp_path, made, keys, message):
     prefix = prepared(tmp_path, "--tokenizer", bpe(tmp_path / "a.json"))
     with pytest.raises(UserError, match=message):
         corpus_of(prefix, **{"tokenizer": bpe(tmp_path / "b.json", **made)} | keys)
+
+
+def test_scoring_only_warns_of_other_special_tokens(tmp_path, caplog):
+    prefix = prepared(tmp_path, "--tokenizer", path := bpe(tmp_path / "a.json"))
+    check_prefix(prefix, load_tokenizer(path, None, False, "<end>"))
+    assert "was prepared with data.bos_token=null data.split_special_tokens=true" in caplog.text
 
 
 def test_tokenizer_that_gives_the_same_tokens_is_taken(tmp_path, caplog):

@@ -20,11 +20,13 @@ class CheckedPrefix(NamedTuple):
     survey: Survey
     upper_case: bool
     doubt: str | None  # a sign of another tokenizer, where there is no record to settle it
+    other_keys: str | None = None  # how the special tokens in the record differ
 
 
 def check_prefix(prefix: str, tokenizer: Tokenizer) -> None:
-    """Raises if another tokenizer made the prefix, and warns if that is only likely."""
-    warn_of_first([examine_prefix(prefix, tokenizer).doubt])
+    """Raises if another tokenizer made the prefix, and warns if that is only likely or its special tokens differ."""
+    checked = examine_prefix(prefix, tokenizer)
+    warn_of_first([checked.doubt, checked.other_keys])
 
 
 def warn_of_first(doubts: Sequence[str | None]) -> None:
@@ -43,27 +45,38 @@ def examine_prefix(prefix: str, tokenizer: Tokenizer) -> CheckedPrefix:
             f"{prefix}.bin and .idx are not what {prefix}{RECORD_SUFFIX} describes; prepare the corpus again, or "
             "delete that record if another tool has replaced them"
         )
-    if difference := _difference(record.tokenizer, tokenizer):
+    if difference := _other_tokenizer(record.tokenizer, tokenizer):
         raise UserError(f"{prefix} was prepared with {difference}. Use what it was prepared with, or prepare it again")
-    return CheckedPrefix(index, survey, record.upper_case, None)
+    return CheckedPrefix(index, survey, record.upper_case, None, _other_keys(prefix, record.tokenizer, tokenizer))
 
 
-def _difference(recorded: Encoding, tokenizer: Tokenizer) -> str | None:
+def _other_tokenizer(recorded: Encoding, tokenizer: Tokenizer) -> str | None:
     both = f"the tokenizer {recorded.name}, and data.tokenizer is {tokenizer.name}"
     if recorded.name == tokenizer.name:
         both = f"an earlier {recorded.name}, and data.tokenizer is the present one"
     if recorded.vocabulary != vocabulary_digest(tokenizer, recorded.vocab_size):
         return f"{both}, which has another vocabulary"
-    for key, theirs, ours in (("eod", recorded.eod, tokenizer.eod), ("bos", recorded.bos, tokenizer.bos)):
-        if theirs != ours:
-            was, now = ("none" if n is None else f"{tokenizer.spellings()[n]!r} ({n})" for n in (theirs, ours))
-            return f"{was} as its data.{key}_token, and {tokenizer.name} now has {now}"
-    if recorded.split_special_tokens != tokenizer.split_special_tokens and recorded.name != "bytes":
-        was, now = (str(own.split_special_tokens).lower() for own in (recorded, tokenizer))
-        return f"data.split_special_tokens={was}, and it is now {now}"
-    if recorded.sample_tokens != tokens_digest(tokenizer, recorded.sample):
+    if _splits_alike(recorded, tokenizer) and recorded.sample_tokens != tokens_digest(tokenizer, recorded.sample):
         return f"{both}, which cuts its text into other tokens"
     return None
+
+
+def _splits_alike(recorded: Encoding, tokenizer: Tokenizer) -> bool:
+    return recorded.split_special_tokens == tokenizer.split_special_tokens or "bytes" in (recorded.name, tokenizer.name)
+
+
+def _other_keys(prefix: str, recorded: Encoding, tokenizer: Tokenizer) -> str | None:
+    def spelled(token: int | None) -> str:
+        return "null" if token is None else repr(tokenizer.spellings()[token])
+
+    tokens = {"eod_token": (recorded.eod, tokenizer.eod), "bos_token": (recorded.bos, tokenizer.bos)}
+    changes = {key: (spelled(was), spelled(now)) for key, (was, now) in tokens.items() if was != now}
+    if not _splits_alike(recorded, tokenizer):
+        changes["split_special_tokens"] = ("true", "false") if recorded.split_special_tokens else ("false", "true")
+    if not changes:
+        return None
+    then, now = (" ".join(f"data.{key}={values[side]}" for key, values in changes.items()) for side in (0, 1))
+    return f"{prefix} was prepared with {then}, and the model reads text with {now}"
 
 
 def _doubt(prefix: str, index: Index, survey: Survey, tokenizer: Tokenizer) -> str | None:

@@ -100,6 +100,8 @@ def _checked(prefix: str, key: str, data: Data, vocab_size: int | None) -> Check
         checked = examine_prefix(prefix, tokenizer)
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
+    if checked.other_keys:
+        raise UserError(f"{key}: {checked.other_keys}. Set the former, or prepare it again with the latter")
     if vocab_size is not None:
         check_range(prefix, checked.index, checked.survey, vocab_size)
     return checked

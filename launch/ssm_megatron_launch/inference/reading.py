@@ -21,7 +21,7 @@ class TextReader:
 
     def prompt(self, text: str) -> list[int]:
         """Without a start token, what comes before an empty text is the last document's end."""
-        tokens = self._tokenizer.encode_prompt(self._as_trained(text), False)
+        tokens = self._tokenizer.encode_prompt(self._as_trained(text))
         return [*self._before, *tokens, *self._after] or [self._tokenizer.eod]
 
     def document(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:

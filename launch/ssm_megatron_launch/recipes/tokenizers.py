@@ -55,8 +55,7 @@ class Tokenizer(Protocol):
     def encode_long(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
         """The tokens of one document, which arrives and leaves in pieces."""
 
-    def encode_prompt(self, text: str, with_special_tokens: bool) -> list[int]:
-        """Special tokens are those that the tokenizer's own template adds, such as one that begins a text."""
+    def encode_prompt(self, text: str) -> list[int]: ...
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special and unknown tokens are left out."""
@@ -87,7 +86,7 @@ class ByteTokenizer:
     def encode_long(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
         return (np.frombuffer(block.encode(), dtype=np.uint8) for block in blocks)
 
-    def encode_prompt(self, text: str, with_special_tokens: bool) -> list[int]:
+    def encode_prompt(self, text: str) -> list[int]:
         return list(text.encode(errors="surrogateescape"))
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -95,7 +94,7 @@ class ByteTokenizer:
 
 
 class JsonTokenizer:
-    """Its template, which may add special tokens to every text, is applied only to a prompt that asks for it."""
+    """Its template, which may add special tokens to every text, is never applied."""
 
     def __init__(
         self, path: Path, end_token: str | None, split_special_tokens: bool = True, start_token: str | None = None
@@ -151,9 +150,8 @@ class JsonTokenizer:
             return False
         return True
 
-    def encode_prompt(self, text: str, with_special_tokens: bool) -> list[int]:
-        encoding = self._encode(self.inner.encode, text)
-        return (self.inner.post_process(encoding) if with_special_tokens else encoding).ids
+    def encode_prompt(self, text: str) -> list[int]:
+        return self._encode(self.inner.encode, text).ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.inner.decode(list(tokens), skip_special_tokens=True)
