@@ -14,6 +14,7 @@ nav:
       - using.md
       - grafting.md
       - operators.md
+      - drop-ins.md
       - adding-a-layer.md
       - performance.md
   - architecture.md

@@ -1,8 +1,10 @@
 """Serves `mamba_ssm` and `causal_conv1d` from our operators."""
 
+import dataclasses
 import functools
 import importlib.machinery
 import importlib.util
+import inspect
 import sys
 import types
 from typing import Any
@@ -34,7 +36,9 @@ _IMPORTED = {
 
 def patches(always: bool) -> list[Patch]:
     served = [package for package in _IMPORTED if always or not _is_installed(package)]
-    return [patch for package in served for patch in (*_module_patches(package), *_megatron_patches(package))]
+    own = [patch for package in served for patch in (*_module_patches(package), *_megatron_patches(package))]
+    filled_in = _convolutions_for_real_mamba() if "causal_conv1d" in served else []
+    return list({patch.target: patch for patch in (*filled_in, *own)}.values())
 
 
 def _is_installed(package: str) -> bool:
@@ -48,26 +52,55 @@ def _put(target: str, value: Any, only_if: str = "") -> Patch:
 
 
 def _module_patches(package: str) -> list[Patch]:
+    """Each of our modules lies over the real one, if there is one, and has the rest of its names and submodules."""
     paths = [name.split(".") for name in MODULES if name.partition(".")[0] == package]
     modules: dict[str, types.ModuleType] = {}
+    functions = []
     for name in sorted({".".join(path[:end]) for path in paths for end in range(1, len(path) + 1)}):
+        real, ours = _real_names(name), MODULES.get(name, {})
         modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
-        vars(modules[name]).update(MODULES.get(name, {}))
+        vars(modules[name]).update(real | ours)
         parent, _, child = name.rpartition(".")
         if parent:
-            vars(modules[parent]).setdefault(child, modules[name])
-    # What was already imported from the real package is reached through the real package's own names.
-    real = [
-        _put(f"{name}:{attribute}", value)
-        for name in modules
-        for attribute, value in MODULES.get(name, {}).items()
-        if callable(value) and getattr(sys.modules.get(name), "__file__", None)
+            setattr(modules[parent], child, modules[name])
+        # Code that has already imported the real package gets our functions. Its classes stay, and run on those
+        # functions: a live model would otherwise fail its own `isinstance`, and take an RMS norm for a LayerNorm.
+        functions += [_put(f"{name}:{key}", ours[key]) for key in ours if inspect.isfunction(real.get(key))]
+    return [*functions, *(_put(name, module) for name, module in modules.items())]
+
+
+def _real_names(module: str) -> dict[str, Any]:
+    if not _is_installed(module.partition(".")[0]):
+        return {}
+    try:
+        names = vars(importlib.import_module(module))
+    except ImportError:  # this version has no such module
+        return {}
+    return {key: value for key, value in names.items() if key in ("__file__", "__path__") or not key.startswith("__")}
+
+
+def _convolutions_for_real_mamba() -> list[Patch]:
+    """Its modules that were imported without `causal_conv1d` hold None under these names."""
+    served = _functions_of("causal_conv1d")
+    # Older versions call the extension itself, with the same arguments, as soon as they find `causal_conv1d_fn`.
+    halves = {key.removesuffix("_function"): value for key, value in MODULES["causal_conv1d.cpp_functions"].items()}
+    served["causal_conv1d_cuda"] = types.SimpleNamespace(**halves)
+    return [
+        dataclasses.replace(_put(f"{name}:{key}", served[key]), rebinds=False)
+        for name, module in list(sys.modules.items())
+        if name.startswith("mamba_ssm.") and getattr(module, "__file__", None)
+        for key in served
+        if key in vars(module)
     ]
-    return [*real, *(_put(name, module) for name, module in modules.items())]
+
+
+def _functions_of(package: str) -> dict[str, Any]:
+    modules = [members for name, members in MODULES.items() if name.partition(".")[0] == package]
+    return {key: value for members in modules for key, value in members.items() if inspect.isfunction(value)}
 
 
 def _megatron_patches(package: str) -> list[Patch]:
-    served = {name: value for attributes in MODULES.values() for name, value in attributes.items()}
+    served = _functions_of(package) | MODULES["mamba_ssm.ops.triton.layernorm_gated"]
     own = [_put(target, served[name], only_if) for target, name, only_if in _IMPORTED[package]]
     own.append(_put(f"megatron.core.utils:_{package}_version", None))  # it remembers the version
     if package == "mamba_ssm":

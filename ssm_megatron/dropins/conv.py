@@ -1,5 +1,7 @@
 """The `causal_conv1d` package. Its tensors have channels before tokens."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,7 @@ def causal_conv1d_fn(
     """
     shapes = Shapes("causal_conv1d_fn")
     shapes.check("x", x, "B C L")
-    _check_filter(shapes, weight, activation)
+    check_filter(shapes, weight, activation)
     shapes.check_optional("initial_states", initial_states, "B C W-1")
     shapes.check_optional("final_states_out", final_states_out, "B C W-1")
     if final_states_out is not None and not return_final_states:
@@ -75,7 +77,7 @@ def causal_conv1d_update(
     """
     shapes = Shapes("causal_conv1d_update")
     shapes.check("x", x, "B C", "B C L")
-    _check_filter(shapes, weight, activation)
+    check_filter(shapes, weight, activation)
     rows = "B" if conv_state_indices is None else "S"
     shapes.check("conv_state", conv_state, f"{rows} C W-1", f"{rows} C T")
     tokens = x[:, None] if x.dim() == 2 else x.mT
@@ -100,7 +102,64 @@ def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -
     return x[tokens.clamp(min=0)].masked_fill((tokens < edges[:-1])[..., None], 0).mT
 
 
-def _check_filter(shapes: Shapes, weight: Tensor, activation: str | None) -> None:
+@torch.no_grad()
+def causal_conv1d_fwd_function(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    seq_idx: Tensor | None,
+    initial_states: Tensor | None,
+    final_states_out: Tensor | None,
+    silu_activation: bool,
+) -> Tensor:
+    """The forward half of `causal_conv1d_fn`, for callers that write their own autograd function."""
+    keeps_states, activation = final_states_out is not None, "silu" if silu_activation else None
+    result = causal_conv1d_fn(x, weight, bias, seq_idx, initial_states, keeps_states, final_states_out, activation)
+    return result[0] if isinstance(result, tuple) else result
+
+
+@torch.enable_grad()
+def causal_conv1d_bwd_function(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dout: Tensor,
+    seq_idx: Tensor | None,
+    initial_states: Tensor | None,
+    dfinal_states: Tensor | None,
+    dx: Tensor | None,
+    return_dinitial_states: bool,
+    silu_activation: bool,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, weight, bias and the initial states. That of x is written into `dx`, if one is given."""
+    if initial_states is None and return_dinitial_states:
+        initial_states = x.new_zeros(*x.shape[:2], weight.shape[1] - 1)
+    given = {"x": x, "weight": weight, "bias": bias, "initial_states": initial_states}
+    leaves: dict[str, Any] = {name: t.detach().requires_grad_() for name, t in given.items() if t is not None}
+    activation = "silu" if silu_activation else None
+    outputs = causal_conv1d_fn(
+        **leaves, seq_idx=seq_idx, return_final_states=dfinal_states is not None, activation=activation
+    )
+    cotangents = [dout] if dfinal_states is None else [dout, dfinal_states]
+    found = dict(zip(leaves, torch.autograd.grad(outputs, list(leaves.values()), cotangents), strict=True))
+    dx = found["x"] if dx is None else dx.copy_(found["x"])
+    return dx, found["weight"], found.get("bias"), found["initial_states"] if return_dinitial_states else None
+
+
+def causal_conv1d_update_function(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu_activation: bool,
+    cache_seqlens: Tensor | None,
+    conv_state_indices: Tensor | None,
+) -> Tensor:
+    activation = "silu" if silu_activation else None
+    return causal_conv1d_update(x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices)
+
+
+def check_filter(shapes: Shapes, weight: Tensor, activation: str | None) -> None:
     if activation not in (None, "silu", "swish"):
         raise NotImplementedError(f"{shapes.operator}: activation must be None, 'silu' or 'swish', not {activation!r}")
     shapes.check("weight", weight, "C W")

@@ -28,15 +28,7 @@ def selective_scan_fn(
     B and C are each [B,N,L], [B,G,N,L], or [C,N] for all tokens. If A is complex, so is [C,N], the others hold
     (real, imaginary) pairs along 2L, and y takes twice the real part.
     """
-    shapes = Shapes("selective_scan_fn")
-    shapes.check("u", u, "B C L")
-    shapes.check("delta", delta, "B C L")
-    shapes.check("A", A.real, "C N")
-    shapes.check_optional("z", z, "B C L")
-    shapes.check_optional("delta_bias", delta_bias, "C")
-    B, C = _by_token(shapes, "B", B, A.is_complex()), _by_token(shapes, "C", C, A.is_complex())
-    groups = math.lcm(B.shape[2], C.shape[2])
-    B, C = _in_groups(B, groups), _in_groups(C, groups)
+    B, C = checked_selections(Shapes("selective_scan_fn"), u, delta, A, B, C, z, delta_bias)
     x, dt, z = u.mT, delta.mT, None if z is None else z.mT
 
     if A.is_complex():
@@ -48,6 +40,20 @@ def selective_scan_fn(
         )
     y = y.mT.contiguous()
     return y if last is None else (y, last)
+
+
+def checked_selections(
+    shapes: Shapes, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, z: Tensor | None, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Checks the arguments of a scan, and returns B and C as [B,L,G,N], with the same G."""
+    shapes.check("u", u, "B C L")
+    shapes.check("delta", delta, "B C L")
+    shapes.check("A", A.real, "C N")
+    shapes.check_optional("z", z, "B C L")
+    shapes.check_optional("delta_bias", bias, "C")
+    B, C = _by_token(shapes, "B", B, A.is_complex()), _by_token(shapes, "C", C, A.is_complex())
+    groups = math.lcm(B.shape[2], C.shape[2])
+    return _in_groups(B, groups), _in_groups(C, groups)
 
 
 def _by_token(shapes: Shapes, name: str, values: Tensor, is_complex: bool) -> Tensor:

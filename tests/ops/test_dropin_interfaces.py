@@ -18,6 +18,17 @@ SIGNATURES = {
     "causal_conv1d.causal_conv1d_interface.causal_conv1d_update": "x, conv_state, weight, bias=None, activation=None, "
     "cache_seqlens=None, conv_state_indices=None",
     "causal_conv1d.causal_conv1d_varlen.causal_conv1d_varlen_states": "x, cu_seqlens, state_len",
+    "causal_conv1d.causal_conv1d_interface.causal_conv1d_ref": "x, weight, bias=None, initial_states=None, "
+    "return_final_states=False, final_states_out=None, activation=None",
+    "causal_conv1d.causal_conv1d_interface.causal_conv1d_update_ref": "x, conv_state, weight, bias=None, "
+    "activation=None, cache_seqlens=None",
+    "causal_conv1d.causal_conv1d_varlen.causal_conv1d_varlen_states_ref": "x, cu_seqlens, state_len",
+    "causal_conv1d.cpp_functions.causal_conv1d_fwd_function": "x, weight, bias, seq_idx, initial_states, "
+    "final_states_out, silu_activation",
+    "causal_conv1d.cpp_functions.causal_conv1d_bwd_function": "x, weight, bias, dout, seq_idx, initial_states, "
+    "dfinal_states, dx, return_dinitial_states, silu_activation",
+    "causal_conv1d.cpp_functions.causal_conv1d_update_function": "x, conv_state, weight, bias, silu_activation, "
+    "cache_seqlens, conv_state_indices",
     "mamba_ssm.ops.selective_scan_interface.selective_scan_fn": "u, delta, A, B, C, D=None, z=None, delta_bias=None, "
     "delta_softplus=False, return_last_state=False",
     "mamba_ssm.ops.triton.selective_state_update.selective_state_update": "state, x, dt, A, B, C, D=None, z=None, "
@@ -46,7 +57,8 @@ def test_signature(path):
 def test_top_packages():
     conv = {name: MEMBERS[name] for name in ("causal_conv1d_fn", "causal_conv1d_update")}
     assert MODULES["causal_conv1d"] == {"__version__": "1.7.0", **conv}
-    assert MODULES["mamba_ssm"] == {"__version__": "2.3.2.post1", "selective_scan_fn": MEMBERS["selective_scan_fn"]}
+    names = "selective_scan_fn", "mamba_inner_fn", "Mamba", "Mamba2", "MambaLMHeadModel"
+    assert MODULES["mamba_ssm"] == {"__version__": "2.3.2.post1"} | {name: MEMBERS[name] for name in names}
 
 
 conv = partial(MEMBERS["causal_conv1d_fn"], x=ones(2, 6, 5), weight=ones(6, 4))
@@ -111,7 +123,11 @@ def test_an_unknown_activation_raises_what_the_original_raises(function):
 
 CONVOLUTIONS = {"causal_conv1d_fn": "causal_conv1d_fn", "causal_conv1d_update": "causal_conv1d_update"}
 FAST_PATHS = {
-    "Mamba": {"mamba_selective_scan": "selective_scan_fn", "mamba_selective_state_update": "selective_state_update"},
+    "Mamba": {
+        "mamba_inner_fn": "mamba_inner_fn",
+        "mamba_selective_scan": "selective_scan_fn",
+        "mamba_selective_state_update": "selective_state_update",
+    },
     "Mamba2": {
         "mamba2_chunk_scan": "mamba_chunk_scan_combined",
         "mamba2_selective_state_update": "selective_state_update",
