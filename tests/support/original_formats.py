@@ -100,8 +100,8 @@ CONFIGS = {
 
 
 class Drawn(dict):
-    def __init__(self):
-        self.generator = torch.Generator().manual_seed(0)
+    def __init__(self, rope_rounding):
+        self.generator, self.rope_rounding = torch.Generator().manual_seed(0), rope_rounding
 
     def __call__(self, name, *shape, change=lambda value: value):
         self[name] = change(random_value(name, shape, self.generator))
@@ -113,9 +113,10 @@ class Drawn(dict):
         )
 
 
-def _attend(q, k, v, turned, base, neighbours=False, scale=None, stretch=1):
+def _attend(q, k, v, turned, base, neighbours=False, scale=None, stretch=1, rounding=torch.float32):
     """All are [B,L,heads,P]. RoPE is a complex product."""
-    angles = torch.arange(q.shape[1])[:, None, None].double() / stretch * base ** -(torch.arange(0, turned, 2) / turned)
+    frequencies = (base ** -(torch.arange(0, turned, 2) / turned)).to(rounding)
+    angles = torch.arange(q.shape[1])[:, None, None].double() / stretch * frequencies
     real = torch.arange(0, turned, 2) if neighbours else torch.arange(turned // 2)
     imaginary = real + (1 if neighbours else turned // 2)
     q, k = q.clone(), k.clone()
@@ -211,7 +212,9 @@ def _striped_attention(draw, at, x, config):
     else:
         qkv = draw.linear(f"{at}Wqkv", x, 64, True).unflatten(-1, (8, 8)).split([4, 2, 2], 2)
     draw[f"{at}rotary_emb.inv_freq"] = 1 / 50 ** (torch.arange(0, 8, 2) / 8)
-    y = _attend(*qkv, turned=8, base=50, stretch=config.get("rotary_emb_scaling_factor", 1))
+    y = _attend(
+        *qkv, turned=8, base=50, stretch=config.get("rotary_emb_scaling_factor", 1), rounding=draw.rope_rounding
+    )
     return draw.linear(f"{at}out_proj", y.flatten(2), SIZE, config["mha_out_proj_bias"])
 
 
@@ -236,9 +239,9 @@ def _striped(draw, config):
     return _head(draw, norm("norm", x), "unembed", config, "embedding_layer.weight")
 
 
-def define(variant):
+def define(variant, rope_rounding=torch.float32):
     """The state dict, and the logits of `TOKENS`."""
-    draw = Drawn()
+    draw = Drawn(rope_rounding)
     logits = (_mamba if variant.startswith("mamba") else _striped)(draw, CONFIGS[variant])
     return dict(draw), logits.float()
 

@@ -3,14 +3,16 @@ from typing import Annotated
 import typer
 
 from ssm_megatron_launch.cli import common
+from ssm_megatron_launch.cli.prepare import InputFormat
 
 
 def evaluate(
     run: common.Run,
-    data: Annotated[str, typer.Option(metavar="FILE", help="Text, JSONL or FASTA, or a .bin/.idx prefix.")],
+    data: Annotated[list[str], typer.Option(metavar="FILE", help="A raw file or a .bin/.idx prefix. Repeatable.")],
     window: Annotated[int | None, typer.Option(help="Start from an empty state after this many tokens.")] = None,
     piece_tokens: Annotated[int, typer.Option(help="Tokens in one call, on each context rank.")] = 4096,
     text_key: common.TextKey = "text",
+    input_format: Annotated[InputFormat, typer.Option("--format", help="How raw files are read.")] = "auto",
     as_json: common.AsJson = False,
     tensor_parallel: common.TensorRanks = None,
     context_parallel: common.ContextRanks = 1,
@@ -22,5 +24,5 @@ def evaluate(
     from ssm_megatron_launch.inference import commands
 
     with commands.model_on_ranks(run, tensor_parallel, context_parallel, backend, precision, npu or []) as model:
-        result = model.evaluate(data, window=window, piece_tokens=piece_tokens, text_key=text_key)
+        result = model.evaluate(data, window=window, piece_tokens=piece_tokens, text_key=text_key, format=input_format)
         commands.print_evaluation(result, as_json)

@@ -3,15 +3,21 @@ from typing import Annotated, Any
 import typer
 
 from ssm_megatron_launch.cli import common
+from ssm_megatron_launch.cli.prepare import InputFormat
 
 
 def generate(
     run: common.Run,
-    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The text to continue.")] = None,
-    tokens: Annotated[str | None, typer.Option(metavar="1,2,3", help="The prompt as token ids.")] = None,
-    prompts: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A prompt on each line; or JSONL or FASTA.")
+    prompt: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="The text to continue. Repeatable.")] = None,
+    tokens: Annotated[
+        list[str] | None, typer.Option(metavar="1,2,3", help="The prompt as token ids. Repeatable.")
     ] = None,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="A prompt on each line; or JSONL, FASTA or FASTQ. Repeatable."),
+    ] = None,
+    text_key: common.TextKey = "text",
+    input_format: Annotated[InputFormat, typer.Option("--format", help="How a file of prompts is read.")] = "auto",
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add to each prompt.")] = 100,
     temperature: Annotated[float | None, typer.Option(help="By default 0, or 1 with --top-k or --top-p.")] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample among this many likeliest tokens.")] = None,
@@ -31,11 +37,12 @@ def generate(
 ) -> None:
     """Continue one prompt or many, printing the text as it comes."""
     from ssm_megatron_launch.inference import commands, sampling
+    from ssm_megatron_launch.inference.prompts import read_prompts, token_ids
 
-    given = commands.read_prompts(prompt, tokens, prompts)
+    given = read_prompts(prompt or [], tokens or [], prompts or [], text_key, input_format)
     settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     settings |= {"max_new_tokens": max_new_tokens, "batch_size": batch_size, "prefill_tokens": prefill_tokens}
-    settings["stop_tokens"] = commands.token_ids(stop_tokens, "--stop-tokens")
+    settings["stop_tokens"] = None if stop_tokens is None else token_ids(stop_tokens, "--stop-tokens")
     sampling.Settings(**settings)  # a mistake should not wait for the model
     with commands.model_on_ranks(run, tensor_parallel, context_parallel, backend, precision, npu or []) as model:
         commands.print_completions(model, given, settings, as_json)

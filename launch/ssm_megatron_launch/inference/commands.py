@@ -1,4 +1,4 @@
-"""What `generate` and `evaluate` need beside the model: its ranks, their input, and their output."""
+"""What `generate` and `evaluate` need beside the model: its ranks, and their output."""
 
 import contextlib
 import dataclasses
@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING, Any
 from ssm_megatron.ops.backends import BackendError
 from ssm_megatron_launch.cluster.agent import Supervisor
 from ssm_megatron_launch.cluster.nodes import Nodes
-from ssm_megatron_launch.data.corpus import raw_files
-from ssm_megatron_launch.data.documents import file_format, read_documents
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.inference.evaluation import Evaluation
-from ssm_megatron_launch.inference.generation import Prompt, completions
+from ssm_megatron_launch.inference.generation import completions
 from ssm_megatron_launch.inference.loading import load_model, recipe_for
+from ssm_megatron_launch.inference.prompts import NamedPrompt
 from ssm_megatron_launch.job.kernel_options import parse_switches
 from ssm_megatron_launch.job.preflight import check_devices
 from ssm_megatron_launch.recipes.stored import open_stored
@@ -48,30 +47,11 @@ def model_on_ranks(
             raise UserError(str(error)) from None
 
 
-def token_ids(text: str | None, flag: str) -> list[int] | None:
-    try:
-        return None if text is None else [int(word) for word in text.replace(",", " ").split()]
-    except ValueError:
-        raise UserError(f"{flag} takes token ids such as 1,2,3, not {text!r}") from None
-
-
-def read_prompts(prompt: str | None, tokens: str | None, file: str | None) -> list[Any]:
-    if sum(given is not None for given in (prompt, tokens, file)) != 1:
-        raise UserError("give one of --prompt, --tokens and --prompts")
-    if file is None:
-        return [token_ids(tokens, "--tokens") if prompt is None else prompt]
-    prompts: list[str] = []
-    for path in raw_files(file):
-        texts = ["".join(document) for document in read_documents(path, "text")]
-        prompts += filter(None, texts[0].split("\n")) if file_format(path) == "text" else texts
-    if not prompts:
-        raise UserError(f"{file} holds no prompt")
-    return prompts
-
-
-def print_completions(model: "LanguageModel", prompts: list[Prompt], settings: dict[str, Any], as_json: bool) -> None:
+def print_completions(
+    model: "LanguageModel", prompts: list[NamedPrompt], settings: dict[str, Any], as_json: bool
+) -> None:
     """The earliest unfinished prompt's text appears as it comes, and the later ones' wait for it."""
-    tokens, finished = model.stream(prompts, **settings), set()
+    tokens, finished = model.stream([named.prompt for named in prompts], **settings), set()
     results = completions((), len(prompts), model.tokenizer is not None)
     for index, result in enumerate(results):
         shown = 0
@@ -85,7 +65,8 @@ def print_completions(model: "LanguageModel", prompts: list[Prompt], settings: d
             results[new.prompt].add(new)
             if new.is_last:
                 finished.add(new.prompt)
-        print(json.dumps(dataclasses.asdict(result)) if as_json else "", flush=True)
+        name = {} if prompts[index].id is None else {"id": prompts[index].id}
+        print(json.dumps(name | dataclasses.asdict(result)) if as_json else "", flush=True)
 
 
 def print_evaluation(result: Evaluation, as_json: bool) -> None:

@@ -2,18 +2,19 @@
 
 import itertools
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ssm_megatron_launch.data.corpus import raw_files
+from ssm_megatron_launch.data.agreement import check_prefix
+from ssm_megatron_launch.data.corpus import as_prefix, raw_files
 from ssm_megatron_launch.data.documents import read_documents
+from ssm_megatron_launch.data.formats import Format, file_format
 from ssm_megatron_launch.data.indexed import read_index
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.inference.sampling import check_count
@@ -60,6 +61,7 @@ def evaluate(
     window: int | None = None,
     piece_tokens: int = 4096,
     text_key: str = "text",
+    format: Format | Literal["auto"] = "auto",
 ) -> Evaluation:
     """Each document starts from an empty state, and so does each `window` of its tokens if that is given.
 
@@ -68,15 +70,20 @@ def evaluate(
     check_count("piece_tokens", piece_tokens, 1)
     if window is not None:
         check_count("window", window, 1)
+    if format not in (formats := ("auto", *get_args(Format))):
+        raise UserError(f"format must be one of {', '.join(formats)}, not {format!r}")
+    names = [data] if isinstance(data, str | Path) else data
+    if len(names) and all(isinstance(name, str | Path) for name in names):
+        sources = [(str(name), _of_name(str(name), model, text_key, format)) for name in names]
+    else:
+        sources = [("the data", _of_tokens(names, model.vocab_size))]
     counter, size = _Counter(model.tokenizer, model.vocab_size), piece_tokens * model.context_group.size()
-    documents = map(counter.count, _documents(data, model, text_key))
+    documents = (document for name, own in sources for document in counter.count_source(name, own))
     sums, counts, longest = np.zeros(64), np.zeros(64, np.int64), 0
     for losses, seen in _score(model, (piece for own in documents for piece in _pieces(own, size, window)), size):
         stretch = np.frexp(seen)[1] - 1
         sums, counts = sums + np.bincount(stretch, losses, 64), counts + np.bincount(stretch, minlength=64)
         longest = max(longest, int(seen.max()))
-    if not counts.any():
-        raise UserError(f"{data if isinstance(data, str | Path) else 'the data'} has no document of two tokens or more")
 
     total, tokens = float(sums.sum()), int(counts.sum())
     if not math.isfinite(total):
@@ -90,24 +97,29 @@ def evaluate(
     return Evaluation(total / tokens, math.exp(min(total / tokens, 700)), bits, tokens, counter.documents, stretches)
 
 
-def _documents(data: str | Path | Sequence[Any], model: "ModelRunner", text_key: str) -> Iterator[Document]:
-    if not isinstance(data, str | Path):
-        several = len(data) > 0 and not is_scalar(data[0])
-        what = "data that is not the name of one file"
-        yield from ([checked_tokens(tokens, model.vocab_size, what)] for tokens in (data if several else [data]))
-    elif os.path.isfile(index := os.path.expanduser(f"{str(data).removesuffix('.bin').removesuffix('.idx')}.idx")):
-        yield from _prepared(index.removesuffix(".idx"))
-    elif (tokenizer := model.tokenizer) is None:
+def _of_tokens(data: Sequence[Any], vocab_size: int) -> Iterator[Document]:
+    several = len(data) > 0 and not is_scalar(data[0])
+    what = "data that is not the names of files"
+    return ([checked_tokens(tokens, vocab_size, what)] for tokens in (data if several else [data]))
+
+
+def _of_name(name: str, model: "ModelRunner", text_key: str, asked: Format | Literal["auto"]) -> Iterator[Document]:
+    """What can be checked is checked at once, and not after the files before this one have been scored."""
+    if prefix := as_prefix(name):
+        read_index(prefix)  # which explains damage
+        if model.tokenizer is not None:
+            check_prefix(prefix, model.tokenizer)
+        return _prepared(prefix)
+    files = [(path, file_format(path, text_key, asked)) for path in raw_files(name)]
+    if (reader := model.reader) is None:
         raise UserError(f"{model.stored.folder} has no tokenizer, so give tokens as a .bin/.idx prefix")
-    else:
-        for text in (text for path in raw_files(str(data)) for text in read_documents(path, text_key)):
-            yield tokenizer.encode_long([text] if isinstance(text, str) else text)
+    texts = (text for path, kind in files for text in read_documents(path, text_key, kind=kind))
+    return (reader.document([text] if isinstance(text, str) else text) for text in texts)
 
 
 def _prepared(prefix: str) -> Iterator[Document]:
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-    read_index(prefix)  # which explains damage
     dataset = IndexedDataset(prefix)
     for first, last in zip(dataset.document_indices[:-1], dataset.document_indices[1:], strict=True):
         yield (dataset[int(index)] for index in range(first, last))
@@ -118,14 +130,23 @@ class _Counter:
 
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self.tokenizer, self.vocab_size, self.documents, self.bytes = tokenizer, vocab_size, 0, 0
+        self._scored = 0
 
-    def count(self, document: Document) -> Iterator[np.ndarray]:
+    def count_source(self, name: str, documents: Iterable[Document]) -> Iterator[Document]:
+        """Each document must be read before the next is asked for."""
+        before = self._scored
+        yield from map(self._count, documents)
+        if self._scored == before:
+            raise UserError(f"{name} has no document of two tokens or more")
+
+    def _count(self, document: Document) -> Iterator[np.ndarray]:
         self.documents += 1
         tokenizer, text = self.tokenizer, None
         blocks = (whole[at : at + 2**14] for whole in document for at in range(0, len(whole), 2**14))
         for index, block in enumerate(blocks):
             yield checked_tokens(block, self.vocab_size, "a document")
             first, rest = np.split(block, [0 if index else 1])
+            self._scored += len(rest)
             if isinstance(tokenizer, ByteTokenizer):
                 self.bytes += int((rest != tokenizer.eod).sum())
             elif tokenizer is not None:

@@ -25,7 +25,7 @@ class LanguageModel(ModelRunner):
         return stream(self, several, **options)
 
     def evaluate(self, data: str | Path | Sequence[Any], **options: Any) -> Evaluation:
-        """`data` is a raw file, a .bin/.idx prefix, or lists of tokens. Options are `evaluation.evaluate`'s."""
+        """`data` is raw files or .bin/.idx prefixes, or lists of tokens. Options are `evaluation.evaluate`'s."""
         return evaluate(self, data, **options)
 
 

@@ -36,8 +36,8 @@ def test_a_file_of_prompts_on_ranks_that_the_command_starts(hybrid, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     with load_model(hybrid) as model:
         expected = model.generate(["def main():", "import", "x"], max_new_tokens=5, top_p=0.9, seed=3, stop_tokens=[])
-    for line, own in zip(result.stdout.splitlines(), expected, strict=True):
-        assert json.loads(line) == vars(own) | {"logprobs": pytest.approx(own.logprobs, abs=1e-4)}
+    for line, own, number in zip(result.stdout.splitlines(), expected, "134", strict=True):
+        assert json.loads(line) == vars(own) | {"id": number, "logprobs": pytest.approx(own.logprobs, abs=1e-4)}
     assert printed("generate", hybrid, *options, "--batch-size", 2) == "".join(f"{own.text}\n" for own in expected)
 
 
