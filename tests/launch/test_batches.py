@@ -50,6 +50,12 @@ def _equal_shares():
             assert edges == (found.cu_seqlens.tolist() if pack else found.cu_seqlens)
             expected = ContextParallel(dist.group.WORLD, layout).shard(whole, edges)
             assert torch.stack(found[:3], -1).tolist() == expected.tolist()
+            if pack and layout == "zigzag_per_document":  # no real label is 0, and the last row needs no padding
+                before_last_row = torch.arange(edges[-1])[None] < edges[-2]
+                padding = ContextParallel(dist.group.WORLD, layout).shard((whole[..., 1] == 0) & before_last_row, edges)
+                assert padding.any() and found.is_padding.tolist() == padding.tolist()
+            else:
+                assert found.is_padding is None
 
 
 def test_a_rank_gets_its_share_of_the_padded_row():

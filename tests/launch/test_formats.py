@@ -147,6 +147,12 @@ def test_other_file_is_refused_with_its_cause(tmp_path, name, content, message):
         corpus_of(written(tmp_path, name, content))
 
 
+def test_empty_file_among_others_is_named(tmp_path, caplog):
+    paths = [str(written(tmp_path, name, content)) for name, content in (("a.fa", FASTA), ("b.fa", ""))]
+    (corpus,) = find_corpora(Data(path=paths, sequence_length=1, validation_fraction=0))
+    assert texts(corpus) == ["ACGT"] and f"warning: there is no text in {paths[1]}" in caplog.messages
+
+
 def test_format_key_overrules_name_and_content(tmp_path):
     assert texts(corpus_of(written(tmp_path, "a.jsonl", JSONL), format="text")) == [JSONL]
     assert texts(corpus_of(written(tmp_path, "a.txt", ">a\nmkw\n"), format="fasta")) == ["MKW"]

@@ -1,6 +1,7 @@
 """Tokenizes raw files into a .bin file, streaming."""
 
 import itertools
+import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from ssm_megatron_launch.recipes.tokenizers import NoTokenError, Tokenizer
 
 _BATCH_CHARACTERS = 1 << 20
 _SAMPLE_CHARACTERS = 2000
+_logger = logging.getLogger(__name__)
 
 RawFile = tuple[Path, Format]
 
@@ -58,11 +60,16 @@ def _token_runs(
 ) -> Iterator[np.ndarray | None]:
     """None ends a document."""
     for path, kind in files:
+        has_text = False
         try:
-            yield from _encoded(read_documents(path, text_key, track, kind), tokenizer)
+            for tokens in _encoded(read_documents(path, text_key, track, kind), tokenizer):
+                has_text = has_text or (tokens is not None and tokens.size > 0)
+                yield tokens
         except NoTokenError as error:
             line = _line_without_token(path, kind, tokenizer, text_key)
             raise UserError(f"{path}, line {line}: {error}" if line else f"{path}: {error}") from None
+        if not has_text and len(files) > 1:  # as a failed download leaves it
+            _logger.warning("warning: there is no text in %s", path)
 
 
 def _encoded(documents: Iterator[Document], tokenizer: Tokenizer) -> Iterator[np.ndarray | None]:
