@@ -4,14 +4,15 @@ Megatron's own writes all logits out in float32 and passes over them several tim
 bfloat16 whatever their type. Here one compiled kernel reduces them, and another writes their gradient over them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ssm_megatron import platforms
+from ssm_megatron.ops.backends.derivatives import FirstOrder
 
 
 def fused_cross_entropy(labels: Tensor, logits: Tensor, *, group: dist.ProcessGroup) -> Tensor:
@@ -23,7 +24,7 @@ def fused_cross_entropy(labels: Tensor, logits: Tensor, *, group: dist.ProcessGr
     return _CrossEntropy.apply(logits.flatten(0, 1), columns, group).view(logits.shape[:2]).T.contiguous()
 
 
-class _CrossEntropy(torch.autograd.Function):
+class _CrossEntropy(FirstOrder):
     """`columns` has each label's index in `logits` [tokens,V]. It is out of range where another rank has the label."""
 
     @staticmethod
@@ -42,9 +43,8 @@ class _CrossEntropy(torch.autograd.Function):
         return total.log() - (chosen - largest)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor, None, None]:
-        logits, columns, largest, total = ctx.saved_tensors
+    def gradients(ctx: Any, saved: Sequence[Any], d_loss: Tensor) -> tuple[Tensor, None, None]:
+        logits, columns, largest, total = saved
         gradient = logits.detach()
         if platforms.of(logits.device).has_values:
             _overwrite_with_gradient(gradient, columns, largest, total, d_loss.contiguous())

@@ -100,8 +100,11 @@ class MegatronMixer(Mixer):
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
     ) -> ShardedStateDict:
         splits = {key: spec.split for key, spec in self.specs.items() if spec.split is not None}
+        state = self.state_dict(keep_vars=True)
+        if lost := sorted(splits.keys() - state.keys()):  # it would be saved as if every rank held the same
+            raise ValueError(f"{prefix}{lost[0]} is wrapped or parametrized; merge that into the weight before saving")
         sharded = make_sharded_tensors_for_checkpoint(
-            self.state_dict(keep_vars=True),
+            state,
             prefix,
             {key: split.dim for key, split in splits.items()},
             sharded_offsets,

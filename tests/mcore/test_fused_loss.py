@@ -37,3 +37,16 @@ def _compare():
 def test_loss_and_gradient_keep_the_accuracy_of_their_type():
     run_ranks(1, _compare)
     run_ranks(2, _compare)
+
+
+def _differentiate_twice():
+    torch.compiler.set_stance("force_eager")
+    logits = torch.randn(3, 1, 4, requires_grad=True)
+    loss = fused_cross_entropy(torch.tensor([[0, 1, 2]]), logits.square(), group=dist.group.WORLD)
+    (gradient,) = torch.autograd.grad(loss.sum(), logits, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        torch.autograd.grad(gradient.sum(), logits)
+
+
+def test_a_second_derivative_raises():
+    run_ranks(1, _differentiate_twice)

@@ -247,3 +247,14 @@ def test_full_size_recipes_have_the_published_parameter_counts():
     expected["mamba2-370m-1m-context"] = expected["mamba2-370m"] - (50288 - 256) * 1024
     assert {name: counts[name] for name in expected} == expected
     assert counts["shakespeare"] <= 800_000
+
+
+def _save_parametrized(trainer):
+    mixer = mixer_of(trainer, Mamba2Config(state_size=2, head_dim=4))
+    torch.nn.utils.parametrize.register_parametrization(mixer.out_proj, "weight", torch.nn.Identity())
+    with pytest.raises(ValueError, match=r"out_proj\.weight is wrapped or parametrized"):
+        mixer.sharded_state_dict()
+
+
+def test_a_parametrized_projection_is_not_saved_as_if_it_were_whole():
+    on_ranks(1, _save_parametrized)

@@ -46,7 +46,8 @@ class GraftedMixer(MegatronMixer):
         super().mark_parameters()
         for key, spec in self.specs.items():
             if spec.split is not None and len(spec.split.parts) > 1:  # for Muon and for live resharding
-                vars(self.get_parameter(key)).update(partition_sizes=spec.split.shares(self.tp_size), use_muon=False)
+                for parameter in self.stored(key):
+                    vars(parameter).update(partition_sizes=spec.split.shares(self.tp_size), use_muon=False)
 
     def initialize(self, seed: int, name: str) -> None:
         if self.initializes:
