@@ -84,7 +84,8 @@ def update_router_biases(model: nn.Module, skipped: bool = False) -> None:
 
 
 def _among_largest(values: Tensor, count: int) -> Tensor:
-    return torch.zeros_like(values, dtype=torch.int32).scatter(-1, values.topk(count).indices, 1).bool()
+    blank = torch.zeros_like(values).int()  # by a cast, which is where `plan` gives a map its values
+    return blank.scatter(-1, values.topk(count).indices, 1).bool()
 
 
 class SharedExpert(MLP):
