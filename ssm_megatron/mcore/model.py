@@ -39,8 +39,6 @@ def build_model(
     """
     if config.num_moe_experts is None and any(isinstance(layer, MoeConfig) for layer in layers):
         raise ValueError("set config.num_moe_experts: Megatron's schedules scale the routers' loss only if it is set")
-    if config.fp32_residual_connection:  # older versions would receive the stream in the weights' type
-        config.pipeline_dtype = torch.float32
     rows = padded_size(vocab_size, config.tensor_model_parallel_size)
     model = StockModel(
         config,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
@@ -97,6 +98,8 @@ def _plan(
         raise ValueError(f"the spec has {len(specs)} layers, and the configuration {config.num_layers}")
     if versions.names_layers(arguments):
         raise ValueError("this stack takes its layers from its spec, and so no hybrid pattern or ratio")
+    if config.fp32_residual_connection:  # older versions' schedules would receive the stream in the weights' type
+        config.pipeline_dtype = torch.float32
 
     def layer(layer_number: int, **rest: Any) -> Any:
         return build_module(specs[layer_number - 1], layer_number=layer_number, **rest)
