@@ -92,7 +92,7 @@ def count_parameters(recipe: Recipe) -> int:
 
 
 def load_weights(module: Any, checkpoint: Path) -> None:
-    """The vocabulary may have more rows than were stored."""
+    """Rows of the vocabulary that were not stored start as the mean of those that were."""
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
     state = load_state({"model": module.sharded_state_dict(metadata=metadata)}, checkpoint)
     module.load_state_dict(state["model"])

@@ -130,8 +130,8 @@ def test_a_recipe_starts_from_a_run_in_another_layout(recurrent, tmp_path):
     (first,) = run(output := tmp_path / "run", *settings, "model.vocab_size=258", *layout(tensor=2, pipeline=2))
     after = stored_tensors(output / "checkpoints/step-00000001")
     for key in (key for key in before if not key.startswith("optimizer")):
-        torch.testing.assert_close(after[key][: len(before[key])].float(), before[key], rtol=2**-8, atol=1e-7)
-    assert first["step"] == 1 and after["embedding.word_embeddings.weight"][256:].abs().max() < 1e-7
+        torch.testing.assert_close(after[key].float(), before[key], rtol=2**-8, atol=1e-7)
+    assert first["step"] == 1 and len(after["embedding.word_embeddings.weight"]) == 256
 
     shutil.rmtree(start)
     assert plan_job(load_recipe(output / "recipe.yaml", ["training.steps=2"])).start == 1
