@@ -8,6 +8,7 @@ nav:
   - Guides:
       - data.md
       - training.md
+      - models.md
       - long-context.md
       - devices.md
       - clusters.md
