@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ssm_megatron.ops.backends import Backend
-from ssm_megatron.ops.backends.derivatives import refuse_tangents
+from ssm_megatron.ops.backends.derivatives import is_transformed, refuse_tangents
 from ssm_megatron.ops.tape import Tape, as_in_eager
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
@@ -209,6 +209,8 @@ def state_dtype(*arguments: Any) -> torch.dtype:
 
 def _obstacle(arguments: dict[str, Any], taken: Sequence[str]) -> str | None:
     """The compiler could drop or reorder an exchange that it cannot see, and differently on each rank."""
+    if is_transformed():  # a custom op would drop the tangents
+        return "forward-mode derivatives or torch.func's transforms"
     if (cp := arguments.get("cp")) is not None and cp.group.size() > 1:
         return "context parallelism"
     if (group := arguments.get("tp_group")) is not None and group.size() > 1:

@@ -1,6 +1,7 @@
 """Hyena's inner filters. Each is a module from x [B,L,C] to `filter(x) + D x`, for one rank's channels."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
@@ -68,6 +69,7 @@ class Modal(InnerFilter):
     """A pole's real logarithm is `-exp(log_rates)`, so no training step can make it unstable."""
 
     settings: ModalFilter
+    angles: Tensor
 
     def build(self) -> None:
         modes, (slow, fast) = self.settings.modes, map(math.log, self.settings.rate_init_range)
@@ -79,6 +81,8 @@ class Modal(InnerFilter):
     def forward(self, x: Tensor, **sequence: Any) -> Tensor:
         settings, log_poles, residues = self.settings, -self.own("log_rates").exp(), self.own("residues")
         if settings.complex:
+            if self.angles.itemsize < 4 and not torch.compiler.is_dynamo_compiling():
+                warnings.warn("the poles' angles were rounded to 16 bits, so long inputs drift in phase", stacklevel=1)
             log_poles = torch.stack([log_poles, self.own("angles")], -1)
         if settings.truncate is None:
             options: dict[str, Any] = {"D": self.D, "method": settings.method, "convolve": self.convolve}

@@ -22,15 +22,12 @@ class FirstOrder(torch.autograd.Function):
 
     @classmethod
     def apply(cls, *arguments: Any) -> Any:
-        if torch._C._are_functorch_transforms_active():
-            raise NotImplementedError(
-                "ssm_megatron's operators do not run under torch.func's transforms, such as vmap, grad and jvp. "
-                "Use the batch dimension, and torch.autograd.grad"
-            )
+        _refuse_transforms()
         return super().apply(*arguments)
 
     @classmethod
     def backward(cls, ctx: Any, *d_outputs: Any) -> tuple[Tensor | None, ...]:
+        _refuse_transforms(*d_outputs)
         saved = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return cls.gradients(ctx, saved, *d_outputs)
@@ -66,10 +63,23 @@ def link(tensor: Tensor | None) -> Tensor | None:
         return tensor[:0].clone()
 
 
+def is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def refuse_tangents(values: Iterable[Any]) -> None:
     """For a kernel that autograd does not see, which would drop them."""
     if any(isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values):
         raise _no_forward_mode()
+
+
+def _refuse_transforms(*gradients: Tensor | None) -> None:
+    is_batch = any(each is not None and torch._C._functorch.is_legacy_batchedtensor(each) for each in gradients)
+    if is_batch or torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            "ssm_megatron's operators do not run under torch.func's transforms, such as vmap, grad and jvp, "
+            "nor with is_grads_batched or vectorize. Use the batch dimension, and plain torch.autograd.grad"
+        )
 
 
 def _no_forward_mode() -> NotImplementedError:
