@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from ssm_megatron.mixers.parameters import Fill, ParameterSpec, normal
 from ssm_megatron.mixers.settings import LayerConfig, check_parallel_size
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.parallel.boundaries import Boundaries
-from ssm_megatron.parallel.context import ContextParallel
+from ssm_megatron.parallel.context import ContextParallel, check_sequence_axis
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,9 @@ class Mixer(DeclaredParameters, ABC):
         lie end to end in a single row, or each fills a row. The batch's lengths do not count padding.
         """
         self._check_shape(hidden)
-        if is_swapped := self.batch_first and hidden.dim() == 3:
+        is_swapped = self.batch_first and hidden.dim() == 3
+        check_sequence_axis(hidden, int(is_swapped), self.cp)
+        if is_swapped:
             hidden = hidden.transpose(0, 1)
         if cache is None:
             output = self.run(hidden, cu_seqlens, self.cp, mask)
@@ -183,17 +185,17 @@ class Mixer(DeclaredParameters, ABC):
             output = zero_padding(self.mix(zero_padding(tokens, mask), mask=mask, **sequence), mask)
         return output.squeeze(1) if flat else output
 
-    def _copied_state(self) -> dict[str, Any]:
-        if self.cp is not None or self.tp_group is not None:
-            raise TypeError(
-                f"this {type(self).__name__} holds a process group, which cannot be copied or pickled. "
-                "Build another and load this one's state_dict"
-            )
-        return super().__getstate__()
+    def _refuse_group(self, action: str) -> NoReturn:
+        raise TypeError(
+            f"this {type(self).__name__} holds a process group, and cannot be {action}. "
+            "Build another and load this one's state_dict"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the keys of `specs`, since closures among their fills would not pickle."""
-        return self._copied_state() | {"specs": list(self.specs)}
+        if self.cp is not None or self.tp_group is not None:
+            self._refuse_group("pickled")
+        return super().__getstate__() | {"specs": list(self.specs)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -201,8 +203,12 @@ class Mixer(DeclaredParameters, ABC):
         self._use_specs({key: described[key] for key in state["specs"]})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """It shares the context group."""
+        if self.tp_group is not None:  # parallel projections would lose the marks that they put on their parameters
+            self._refuse_group("copied")
+        memo[id(self.cp)] = self.cp
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(self._copied_state(), memo))
+        vars(twin).update(copy.deepcopy(super().__getstate__(), memo))
         twin._use_specs(twin.specs)  # a parameter's copy has none of its marks
         return twin
 

@@ -48,7 +48,10 @@ class ContextParallel:
             positions = self.positions(whole.shape[dim], cu_seqlens)
         except ValueError as error:
             raise ValueError(f"{error}. The sequence's axis is dim={dim} of {list(whole.shape)}") from None
-        return whole.index_select(dim, device_table(positions, whole.device))
+        own = whole.index_select(dim, device_table(positions, whole.device))
+        if not torch.compiler.is_dynamo_compiling():
+            vars(own)["_sharded_along"] = dim % whole.dim()  # for `check_sequence_axis`
+        return own
 
     def positions(self, length: int, cu_seqlens: Boundaries | None = None) -> np.ndarray:
         """Where this rank's tokens are in a whole row of `length`."""
@@ -59,6 +62,16 @@ class ContextParallel:
             )
         layout = build_layout(self.layout, ranks, 1, length // ranks, read_boundaries(cu_seqlens, 1, length))
         return layout.positions(self.group.rank())
+
+
+def check_sequence_axis(tokens: Tensor, dim: int, cp: ContextParallel | None) -> None:
+    """A shard of the wrong axis has a valid shape, so only `shard`'s own result can tell that it is one."""
+    if cp is None or torch.compiler.is_dynamo_compiling():
+        return
+    if (cut := getattr(tokens, "_sharded_along", dim)) != dim and cp.group.size() > 1:
+        raise ValueError(
+            f"this input has its sequence along dim={dim}, but was sharded along dim={cut}; use cp.shard(x, dim={dim})"
+        )
 
 
 class Placement(NamedTuple):
@@ -87,6 +100,7 @@ def locate_tokens(x: Tensor, cu_seqlens: Boundaries | None, cp: ContextParallel 
         return Placement(build_layout("contiguous", 1, rows, length, read_boundaries(cu_seqlens, rows, length)), None)
     if length == 0:
         raise ValueError("under context parallelism every rank needs at least one token; mask it if it is padding")
+    check_sequence_axis(x, 1, cp)
     ranks = cp.group.size()
     boundaries = read_boundaries(cu_seqlens, rows, length * ranks)
     return Placement(build_layout(cp.layout, ranks, rows, length, boundaries), cp.group)

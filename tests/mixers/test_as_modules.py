@@ -363,15 +363,22 @@ def test_a_wrapped_copy_compiles_whole_with_a_mask():
 
 def _with_groups():
     cp, rows = ContextParallel(dist.group.WORLD), tokens(4, 8)
-    for options in ({"cp": cp}, {"projections": Projections(group=dist.new_subgroups(1)[0])}):
-        for duplicate in (copy.deepcopy, pickled):
-            with pytest.raises(TypeError, match=r"holds a process group.*state_dict"):
-                duplicate(build(KINDS["mamba2"], **options))
+    split = {"projections": Projections(group=dist.new_subgroups(1)[0])}
+    for duplicate, options in [(pickled, {"cp": cp}), (pickled, split), (copy.deepcopy, split)]:
+        with pytest.raises(TypeError, match=r"holds a process group.*state_dict"):
+            duplicate(build(KINDS["mamba2"], **options))
 
     mask, along_time = torch.cat([MASK, MASK[:, -1:], MASK[:, -1:]], 1), partial(cp.shard, dim=0)
     whole, own = (randomized(build(KINDS["mamba2"], cp=group)) for group in (None, cp))
-    hidden = rows.transpose(0, 1)
+    hidden, own = rows.transpose(0, 1), copy.deepcopy(own)
     assert_agree({"y": own(along_time(hidden), mask=cp.shard(mask))}, {"y": along_time(whole(hidden, mask=mask))}, 1e-5)
+    with pytest.raises(ValueError, match=r"was sharded along dim=1; use cp.shard\(x, dim=0\)"):
+        own(cp.shard(hidden))
+    own.batch_first = True
+    assert_agree({"y": own(cp.shard(rows))}, {"y": along_time(whole(hidden)).transpose(0, 1)}, 1e-5)
+    for batch_first in (own, partial(cached_ops.causal_conv, weight=torch.ones(16, 2), cp=cp)):
+        with pytest.raises(ValueError, match=r"was sharded along dim=0; use cp.shard\(x, dim=1\)"):
+            batch_first(along_time(rows))
     assert torch.equal(cp.shard(rows), cp.shard(rows, dim=-2))
     with pytest.raises(ValueError, match=r"divisible by 4, not 2. The sequence's axis is dim=1 of \[8, 2, 16\]"):
         cp.shard(tokens(8, 2))
