@@ -99,8 +99,7 @@ class _Checker:
         if section and (isinstance(value, dict) or (value is None and annotation is section)):
             return self.section(value or {}, section, key)
         if isinstance(value, list | dict) and annotation in _TEXT:
-            kind, marks = ("list", "[...]") if isinstance(value, list) else ("mapping", "{...}")
-            raise self._refusal(key, f"{key} takes one text, and YAML reads this as a {kind}; write it as '{marks}'")
+            raise self._refusal(key, f"{key} takes one text; put quotes around one that starts with a bracket")
         if isinstance(value, list) and (is_list(annotation) or not section):
             return [self._value(item, annotation, f"{key}[{index}]") for index, item in enumerate(value)]
         try:

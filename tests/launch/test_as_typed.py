@@ -84,7 +84,7 @@ def test_a_text_on_the_command_line_is_taken_as_typed(tmp_path, text):
 
 def test_what_cannot_be_meant_says_how_to_write_it(tmp_path):
     (path := tmp_path / "a.yaml").write_text("base: tiny-mamba2\ndata:\n  eod_token: [SEP]")
-    with pytest.raises(UserError, match=r"line 3: data.eod_token takes one text.* write it as '\[...\]'"):
+    with pytest.raises(UserError, match=r"line 3: data.eod_token takes one text; put quotes around"):
         load_recipe(path)
     with pytest.raises(UserError, match=r"init_from: .* at least 1 character"):  # as from an unset shell variable
         load_recipe("tiny-mamba2", ["init_from="])

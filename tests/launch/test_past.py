@@ -99,8 +99,8 @@ def test_a_stretched_decay_is_told_and_unseen_samples_come_first(tmp_path):
     run_job(folder := tmp_path / "run", settings)
     output = run_job(folder, [*settings, "training.steps=24"])
     assert "step 5 has a learning rate of 9.07e-31, not 1e-31" in output and "training.steps=24, which was 4" in output
-    losses = [line["loss"] for line in metrics(folder)]
-    assert len(set(losses[:6])) == 6
+    run_job(one_epoch := tmp_path / "one-epoch", [*settings, "training.steps=6"])
+    assert [line["loss"] for line in metrics(folder)[:6]] == [line["loss"] for line in metrics(one_epoch)]
 
 
 def _first_tokens(recipe, folder, plans):

@@ -47,7 +47,7 @@ def fill_up(root, settings, thorough):
 
         files = [refused(free) for free in ([0, 1, 3, 8] if thorough else [3])]
         run_job(folder, [*settings, "training.time_limit_minutes=1e-9"], status=75)  # saves step 1
-        rooms = [0, 1, 2, 3, pages // 4, pages // 2, *range(pages - 8, pages)] if thorough else [1, pages // 2]
+        rooms = [0, 1, 2, 3, pages // 4, pages // 2, *range(pages - 8, pages)] if thorough else [2, pages // 2]
         files += [refused(free) for free in rooms]
         run_job(folder, settings)
         assert_identical(folder, reference)

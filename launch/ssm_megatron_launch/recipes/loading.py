@@ -79,6 +79,8 @@ def _read_with_bases(path: Path) -> list[Settings]:
             raise SettingsError(
                 f"{paths[-1]}, line 1: a recipe is a mapping of keys such as model, data and training; {found}"
             )
+        if isinstance(raw.get("base"), list | dict):
+            raise SettingsError(locations.at("base", "base names one recipe, which may have a base of its own"))
         own = checked_keys(raw, locations, RecipeFile)
         base = own.pop("base", None)
         files.insert(0, Settings(own, locations))
@@ -91,8 +93,6 @@ def _read_with_bases(path: Path) -> list[Settings]:
 
 
 def _next_base(base: object, derived: list[Path]) -> Path:
-    if isinstance(base, list | dict):
-        raise UserError("base names one recipe, which may have a base of its own")
     path = _locate(str(base), derived[-1].parent)
     if any(path.resolve() == other.resolve() for other in derived):
         raise UserError(f"{path} is its own base: {' -> '.join(other.name for other in (*derived, path))}")

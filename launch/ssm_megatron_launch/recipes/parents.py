@@ -11,7 +11,7 @@ from ssm_megatron.settings.locations import Location, Locations
 from ssm_megatron.settings.reading import Settings, read_yaml
 from ssm_megatron.storage.files import DamagedError
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.stored import open_stored, saved_steps
+from ssm_megatron_launch.recipes.stored import StoredModel, open_stored, saved_steps
 
 _NAMED_TOKENS = ("eod_token", "bos_token")  # they belong to a tokenizer, and mean nothing to another
 
@@ -24,8 +24,23 @@ class _Inheritance(NamedTuple):
 def merge_sources(sources: Sequence[Settings]) -> Settings:
     """`init_from` brings its model and tokenizer: in place of those below, and under the keys given beside it."""
     needs_files = any(_asks_for_parent(own) or _has_lost_tokenizer(own) for own in sources)
-    if needs_files and (held := _held_by_run(_last(sources, "output"), _last(sources, "init_from"))):
-        return _merge_held(sources, held)
+    if needs_files and (last := _last_checkpoint(_last(sources, "output"))):
+        carried = Settings({"data": {"tokenizer": last.description.tokenizer}}, Locations())
+        sources = [own.under(carried) if _has_lost_tokenizer(own) else own for own in sources]
+        recipe = read_yaml(last.folder / "recipe.yaml")
+        if is_same_parent(recipe["init_from"], _last(sources, "init_from")):
+            return _merge_over_run(sources, _Inheritance(recipe["model"], last.description.data_keys()))
+    return _merge_over_parents(sources)
+
+
+def is_same_parent(one: str | None, other: str | None) -> bool:
+    """However the path is spelled. It need not exist."""
+    if one is None or other is None:
+        return one == other
+    return os.path.realpath(os.path.expanduser(one)) == os.path.realpath(os.path.expanduser(other))
+
+
+def _merge_over_parents(sources: Sequence[Settings]) -> Settings:
     merged, tokenizers = Settings({}, Locations()), dict[str, Any]()  # the one that each token came with
     for own in sources:
         if _asks_for_parent(own):
@@ -38,24 +53,16 @@ def merge_sources(sources: Sequence[Settings]) -> Settings:
     return merged.under(Settings({"data": foreign}, Locations())) if foreign else merged
 
 
-def is_same_parent(one: str | None, other: str | None) -> bool:
-    """However the path is spelled. It need not exist."""
-    if one is None or other is None:
-        return one == other
-    return os.path.realpath(os.path.expanduser(one)) == os.path.realpath(os.path.expanduser(other))
-
-
-def _merge_held(sources: Sequence[Settings], held: _Inheritance) -> Settings:
+def _merge_over_run(sources: Sequence[Settings], inheritance: _Inheritance) -> Settings:
     merged = Settings({}, Locations())
     for own in sources:
-        merged = (_inherit(merged, held, own) if _asks_for_parent(own) else merged).under(own)
-        if _has_lost_tokenizer(own):
-            merged = merged.under(Settings({"data": {"tokenizer": held.data["tokenizer"]}}, Locations()))
+        merged = (_inherit(merged, inheritance, own) if _asks_for_parent(own) else merged).under(own)
     return merged
 
 
-def _last(sources: Sequence[Settings], key: str) -> Any:
-    return next((own.values[key] for own in reversed(sources) if key in own.values), None)
+def _last(sources: Sequence[Settings], key: str) -> str | None:
+    value = next((own.values[key] for own in reversed(sources) if key in own.values), None)
+    return None if value is None else str(value)
 
 
 def _is_resolved(own: Settings) -> bool:
@@ -87,13 +94,8 @@ def _of_parent(own: Settings) -> _Inheritance:
     return _Inheritance(description.model.model_dump(), description.data_keys())
 
 
-def _held_by_run(output: Any, parent: Any) -> _Inheritance | None:
-    """None unless `output` has a checkpoint of a run that began from `parent`."""
-    if output is None or not saved_steps(Path(os.path.expanduser(str(output)))):
-        return None
-    with contextlib.suppress(DamagedError):  # training says what to do about that
-        stored = open_stored(str(output))
-        recipe = read_yaml(stored.folder / "recipe.yaml")
-        if is_same_parent(recipe["init_from"], None if parent is None else str(parent)):
-            return _Inheritance(recipe["model"], stored.description.data_keys())
+def _last_checkpoint(output: str | None) -> StoredModel | None:
+    if output and saved_steps(Path(os.path.expanduser(output))):
+        with contextlib.suppress(DamagedError):  # training says what to do about that
+            return open_stored(output)
     return None
