@@ -10,7 +10,9 @@ from ssm_megatron_launch import load_model
 from ssm_megatron_launch.cli import app
 from ssm_megatron_launch.cluster.environment import job_rank
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import dump_recipe, load_recipe
+from support.ranks import run_ranks
 
 ADDRESS = "MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
 HALVES = ["WORLD_SIZE=2", "RANK=0", "RANK=0 WORLD_SIZE=1", "RANK=-1 LOCAL_RANK=-1", "RANK= LOCAL_WORLD_SIZE=", ADDRESS]
@@ -51,6 +53,7 @@ def test_half_an_environment_runs_alone(trained, set_environment, words):
         (f"RANK=2 WORLD_SIZE=2 {ADDRESS}", "RANK the smaller"),
         (f"RANK=first WORLD_SIZE=2 {ADDRESS}", "must be numbers"),
         (f"RANK=0 WORLD_SIZE=2 {ADDRESS} MASTER_PORT=http", "MASTER_PORT=http is not a port"),
+        (f"RANK=0 WORLD_SIZE=2 {ADDRESS} LOCAL_RANK=", "LOCAL_RANK= is not a number"),
     ],
 )
 def test_a_broken_job_stops_only_the_commands_that_would_join_it(set_environment, tmp_path, words, message):
@@ -64,6 +67,20 @@ def test_a_broken_job_stops_only_the_commands_that_would_join_it(set_environment
 def test_a_whole_job_is_joined(set_environment):
     set_environment(f"RANK=1 WORLD_SIZE=2 {ADDRESS}")
     assert job_rank() == (1, 2)
+
+
+def _plan_on_eight_devices(output):
+    recipe = load_recipe("tiny-mamba2", [f"output={output}", "kernels.backend=torch"])
+    os.environ["LOCAL_RANK"] = "8"
+    with pytest.raises(UserError, match="LOCAL_RANK=8 chooses the GPU, and this process sees only 8"):
+        plan_job(recipe)
+    os.environ.update(word.split("=") for word in f"RANK=8 LOCAL_RANK=0 WORLD_SIZE=16 {ADDRESS}".split())
+    return plan_job(recipe.replaced(parallel={"data": 16})).start
+
+
+@pytest.mark.slow
+def test_a_rank_needs_only_its_own_device(tmp_path):
+    assert run_ranks(1, _plan_on_eight_devices, tmp_path, device="cuda") == [0]
 
 
 @pytest.mark.parametrize("word", ["null", "None", "NULL"])

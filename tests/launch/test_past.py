@@ -6,9 +6,11 @@ import shutil
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from typer.testing import CliRunner
 
 from soak._jobs import RECIPE, SMALL, run_job
 from ssm_megatron_launch.checkpointing.history import History
+from ssm_megatron_launch.cli import app
 from ssm_megatron_launch.data.corpus import find_corpora
 from ssm_megatron_launch.data.datasets import build_datasets
 from ssm_megatron_launch.errors import UserError
@@ -18,6 +20,7 @@ from ssm_megatron_launch.monitoring.traces import traced
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.recipes.schema import Training
 from ssm_megatron_launch.recipes.stored import checkpoint_of, saved_steps
+from ssm_megatron_launch.train.notices import notices
 from support.ranks import run_ranks
 from support.runs import metrics
 
@@ -43,7 +46,7 @@ def contents(folder):
 def as_first_released(folder):
     for step in saved_steps(folder):
         description = json.loads((path := checkpoint_of(folder, step) / "checkpoint.json").read_text())
-        del description["history"]
+        del description["history"], description["origin"]["trained_on"]
         path.write_text(json.dumps(description))
         path.with_name("manifest.json").unlink()
 
@@ -62,6 +65,10 @@ def test_a_new_keep_touches_only_what_was_saved_under_it(folder, tmp_path):
     checkpoint_of(folder, 6).symlink_to(checkpoint_of(folder, 6).rename(tmp_path / "archived"))
     run_job(folder, [*FOUR_STEPS, "training.steps=9"])
     assert saved_steps(folder) == [1, 2, 3, 4, 6, 8, 9]
+
+    run_job(folder, [*FOUR_STEPS, "training.steps=10", "checkpoint.keep=null"])
+    run_job(folder, [*FOUR_STEPS, "training.steps=13"])
+    assert saved_steps(folder) == [1, 2, 3, 4, 6, 8, 9, 10, 12, 13]
 
 
 @pytest.mark.slow
@@ -99,6 +106,7 @@ def test_a_stretched_decay_is_told_and_unseen_samples_come_first(tmp_path):
     run_job(folder := tmp_path / "run", settings)
     output = run_job(folder, [*settings, "training.steps=24"])
     assert "step 5 has a learning rate of 9.07e-31, not 1e-31" in output and "training.steps=24, which was 4" in output
+    assert "longer than the corpus, whose samples come again after about 6 steps" in output
     run_job(one_epoch := tmp_path / "one-epoch", [*settings, "training.steps=6"])
     assert [line["loss"] for line in metrics(folder)[:6]] == [line["loss"] for line in metrics(one_epoch)]
 
@@ -128,11 +136,22 @@ def test_a_longer_run_keeps_its_order_over_epochs_of_a_blend(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_parents_samples_do_not_come_again_in_silence(finished, tmp_path):
-    settings = [f"init_from={finished}", "training.steps=1"]
-    output = run_job(tmp_path / "same", settings)
-    assert "has taken 4 steps on the same corpus" in output and "both have training.seed=0" in output
-    assert "warning" not in run_job(tmp_path / "other", [*settings, f"data.path={__file__}"])
+def test_a_parents_samples_do_not_come_again_in_silence(finished, folder, tmp_path):
+    def warnings(*settings):
+        return " ".join(notices(plan_job(load_recipe(RECIPE, [*SMALL, f"output={tmp_path / 'new'}", *settings]))))
+
+    warning = "was trained on the same corpus. Its samples will come again"
+    assert warning in run_job(tmp_path / "same", [f"init_from={finished}", "training.steps=1"])
+    as_first_released(folder)
+    assert warning in warnings(f"init_from={folder}", "data.validation_fraction=0.2")
+
+    other = [f"init_from={finished}", "training.steps=1", f"data.path={__file__}"]
+    output = run_job(child := tmp_path / "other", other)
+    assert "warning" not in output
+    result = CliRunner().invoke(app, ["convert", str(child), str(copy := tmp_path / "copy"), "--to=megatron"])
+    assert result.exit_code == 0, result.exception
+    assert warning in warnings(f"init_from={copy}")  # as its grandparent was
+    assert not warnings(f"init_from={copy}", f"data.path={json.__file__}")
 
 
 @pytest.mark.slow
@@ -161,6 +180,10 @@ def test_a_run_with_checkpoints_needs_no_parent(tmp_path):
         load_recipe(RECIPE, [*SMALL, *settings, f"output={tmp_path / 'new'}"])
     with pytest.raises(UserError, match="holds another run: init_from was"):
         plan_job(load_recipe(child / "recipe.yaml", ["init_from=null"]))
+
+    moved = child.rename(tmp_path / "moved")
+    assert plan_job(load_recipe(RECIPE, [*SMALL, *settings, f"output={moved}"])).start == 4
+    assert plan_job(load_recipe(moved / "recipe.yaml", [f"output={moved}"])).start == 4
 
 
 @pytest.mark.slow

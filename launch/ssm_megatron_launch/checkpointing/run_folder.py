@@ -58,7 +58,7 @@ class RunFolder:
             {key: getattr(corpus, key) for key in ("fingerprint", "digest", "weight")} for corpus in corpora
         ]
         self._upper_case = all(corpus.upper_case for corpus in corpora)
-        self.origin: dict[str, Any] = {}  # of the converted model that the run started from
+        self.origin: dict[str, Any] = {}  # passes from model to model, through `init_from` and `convert`
         self.resumed: Saved | None = None  # of the checkpoint that it continues from
         self._tokenizer_files: dict[str, bytes] = {}  # each checkpoint has them, so that the model can move
         self._removable: set[int] = set()  # the steps that were saved under this recipe's `checkpoint.keep`
@@ -187,7 +187,8 @@ class RunFolder:
     def publish(self, partial: Path, step: int, skipped_steps: int, sealed: Mapping[str, Entry]) -> None:
         """Completes and renames a checkpoint that all ranks have written, and only then drops old ones."""
         progress = {"version": CHECKPOINT_VERSION, "step": step, "skipped_steps": skipped_steps}
-        description = {**progress, "corpora": self.corpora, "origin": self.origin}
+        trained_on = {*self.origin.get("trained_on", ()), *(corpus["fingerprint"] for corpus in self.corpora)}
+        description = {**progress, "corpora": self.corpora, "origin": self.origin | {"trained_on": sorted(trained_on)}}
         description |= {"upper_case": self._upper_case, "history": dataclasses.asdict(self.history)}
         write_file(partial / "recipe.yaml", dump_recipe(self.recipe).encode())
         write_file(partial / "checkpoint.json", json.dumps(description, indent=2).encode())
@@ -207,8 +208,9 @@ class RunFolder:
         return list(self.path.glob("checkpoints/step-*.partial"))
 
     def _find_removable(self) -> None:
-        keep = self.recipe.checkpoint.keep
-        self._removable = {step for step in self.saved_steps() if keep and _keep_of(self.checkpoint(step)) == keep}
+        """Those since `keep` last changed. Whoever raised it for a while meant to keep what was there, too."""
+        keep, steps = self.recipe.checkpoint.keep, reversed(self.saved_steps())
+        self._removable = set(itertools.takewhile(lambda step: keep and _keep_of(self.checkpoint(step)) == keep, steps))
 
     def _surplus(self) -> list[int]:
         """None while steps are being skipped: the run may have diverged, and then needs its older checkpoints."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ssm_megatron_launch.errors import UserError
 
 _RANKS = ("RANK", "WORLD_SIZE")
+_LOCAL = ("LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _ADDRESS = ("MASTER_ADDR", "MASTER_PORT")
 
 
@@ -27,6 +28,8 @@ def job_rank() -> JobRank | None:
         problem = "both must be numbers, and RANK the smaller"
     elif not (given["MASTER_PORT"].isdecimal() and int(given["MASTER_PORT"]) < 1 << 16):
         problem = f"MASTER_PORT={given['MASTER_PORT']} is not a port"
+    elif odd := [name for name in _LOCAL if not os.environ.get(name, "0").strip().isdecimal()]:
+        problem = f"{odd[0]}={os.environ[odd[0]]} is not a number from 0 up"
     else:
         return JobRank(int(rank), int(size))
     found = " and ".join(f"{name}={given[name]}" for name in _RANKS if name in given)

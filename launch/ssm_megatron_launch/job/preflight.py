@@ -11,6 +11,7 @@ from ssm_megatron.mixers.registry import BUILT_IN
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends import Backend, BackendError, Request, choices
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder
+from ssm_megatron_launch.cluster.environment import job_rank
 from ssm_megatron_launch.data.corpus import Corpus, find_corpora
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.switches import check_switches
@@ -44,9 +45,20 @@ def check_devices(local_ranks: int) -> None:
         )
 
 
+def _check_own_devices(ranks: int) -> None:
+    """A launcher may not say how many of a job's ranks are on this machine, and may show each only its own device."""
+    platform, in_job = platforms.current(), job_rank() is not None
+    check_devices(int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if in_job else ranks)
+    if platform.is_accelerator and (in_job or ranks == 1) and platform.local_device().index >= platform.device_count():
+        raise UserError(
+            f"LOCAL_RANK={os.environ['LOCAL_RANK']} chooses the {platform.noun}, and this process sees only "
+            f"{platform.device_count()}; unset it to use the first"
+        )
+
+
 def plan_job(recipe: Recipe) -> Job:
     with recipe.citing():
-        check_devices(int(os.environ.get("LOCAL_WORLD_SIZE", recipe.parallel.ranks)))
+        _check_own_devices(recipe.parallel.ranks)
         backend = check_kernels(recipe, platforms.current())
         check_switches(recipe)
         check_monitoring(recipe)

@@ -294,7 +294,7 @@ class Checkpoint(Section):
     every: PositiveInt | None = 1000
     """Steps between checkpoints, or `null`. The last step always has one."""
     keep: PositiveInt | None = 2
-    """How many to keep, of those that were saved under this value. `null` keeps all."""
+    """How many to keep, of those saved since this value last changed. `null` keeps all."""
     background: bool = False
     """Write each checkpoint while training goes on."""
 

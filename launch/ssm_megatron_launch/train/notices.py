@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 from ssm_megatron.convert.settings import flattened
 from ssm_megatron.settings.reading import read_yaml
@@ -10,7 +9,7 @@ from ssm_megatron_launch.checkpointing.run_folder import RunFolder, Saved
 from ssm_megatron_launch.job.preflight import Job
 from ssm_megatron_launch.monitoring.metrics import METRICS_FILE, read_metrics
 from ssm_megatron_launch.recipes.layout import vocab_size
-from ssm_megatron_launch.recipes.stored import read_checkpoint_description
+from ssm_megatron_launch.recipes.stored import StoredModel, read_checkpoint_description
 from ssm_megatron_launch.train.schedule import rate_at
 
 # Keys that a resumed run may change, and that change what it learns, scores or saves. An override is easily forgotten.
@@ -24,11 +23,16 @@ def notices(job: Job) -> Iterator[str]:
         yield f"the vocabulary has {rows} rows, not {asked}: neither init_from nor the tokenizer has more"
     if folder.resumed is not None:
         yield from _changes(folder, folder.resumed, job.start + 1)
+        yield from _second_epoch(job, folder.resumed.recipe.training.steps)
         return
     if (metrics := folder.path / METRICS_FILE).exists() and (steps := sum(1 for _ in read_metrics(metrics))):
         yield f"{folder.path} has no checkpoint, so the run starts anew. The metrics of {steps} steps go to superseded/"
-    if job.initial is not None and not job.initial.is_converted:
-        yield from _repeats(folder, job.initial.folder)
+    if job.initial is not None and _has_seen_corpus(job, job.initial):
+        yield (
+            f"init_from={job.recipe.init_from} was trained on the same corpus. Its samples will come again, in the "
+            "same order unless training.seed differs, and with a new warm-up. To go on with those that it has not "
+            "seen, raise training.steps in its own run instead"
+        )
 
 
 def _changes(folder: RunFolder, saved: Saved, step: int) -> Iterator[str]:
@@ -47,22 +51,31 @@ def _changes(folder: RunFolder, saved: Saved, step: int) -> Iterator[str]:
     if spared := folder.spared_steps():
         names = " to ".join(dict.fromkeys(folder.checkpoint(step).name for step in (spared[0], spared[-1])))
         yield (
-            f"checkpoint.keep={folder.recipe.checkpoint.keep} removes only what was saved under it, so {len(spared)} "
-            f"earlier checkpoints stay until you remove them ({names})"
+            f"checkpoint.keep={folder.recipe.checkpoint.keep} removes only what was saved since it was set, so earlier "
+            f"checkpoints stay until you remove them ({names})"
         )
 
 
-def _repeats(folder: RunFolder, parent: Path) -> Iterator[str]:
+def _second_epoch(job: Job, earlier_steps: int) -> Iterator[str]:
+    """A run that has been made longer than a corpus. One that was planned so from its start needs no word."""
+    training = job.recipe.training
+    weights = [corpus.weight or corpus.train.tokens for corpus in job.corpora]
+    tokens_by_weight = training.global_batch_size * job.recipe.data.sequence_length / sum(weights)
+    epochs = [c.train.tokens / (weight * tokens_by_weight) for c, weight in zip(job.corpora, weights, strict=True)]
+    if outgrown := [steps for steps in epochs if earlier_steps <= steps < training.steps]:
+        corpus = "the corpus" if len(epochs) == 1 else "a corpus of the blend"
+        yield (
+            f"training.steps={training.steps} is longer than {corpus}, "
+            f"whose samples come again after about {int(min(outgrown))} steps"
+        )
+
+
+def _has_seen_corpus(job: Job, parent: StoredModel) -> bool:
     """A corpus is known by its content, or else by its name: another split of a raw file has another fingerprint."""
-    description, theirs = read_checkpoint_description(parent), read_yaml(parent / "recipe.yaml")
-    recipe = folder.recipe
-    contents = [{corpus["fingerprint"] for corpus in corpora} for corpora in (description["corpora"], folder.corpora)]
-    names = {source["path"] for source in theirs["data"]["path"]} & {source.path for source in recipe.data.path}
-    if not (names or contents[0] & contents[1]):
-        return
-    seed = recipe.training.seed
-    order = f", perhaps in the same order, as both have training.seed={seed}" * (theirs["training"]["seed"] == seed)
-    yield (
-        f"init_from={recipe.init_from} has taken {description['step']} steps on the same corpus, and its samples will "
-        f"come again{order}. To go on with those that it has not seen, raise training.steps in that run instead"
-    )
+    seen = set(parent.description.origin.get("trained_on", ()))
+    if not parent.is_converted:  # the first release's checkpoints have only these
+        seen |= {corpus["fingerprint"] for corpus in read_checkpoint_description(parent.folder)["corpora"]}
+        names = {source["path"] for source in read_yaml(parent.folder / "recipe.yaml")["data"]["path"]}
+        if any(source.path in names for source in job.recipe.data.path):
+            return True
+    return any(corpus.fingerprint in seen for corpus in job.corpora)
