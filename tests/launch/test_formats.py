@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import os
 import tarfile
 import tracemalloc
 import zipfile
@@ -58,6 +59,7 @@ def by_name(value):
         ("g.fa.bgz", gzip.compress(FASTA.encode()) + gzip.compress(b""), ["ACGT"]),
         *[(name, FASTA, ["ACGT"]) for name in ("g.fsa", "g.fasta.txt", "g.fa.1", "g.txt", "genome")],
         ("p.txt", f">sp|P1\n{PROTEIN}*\n", [f"{PROTEIN}*"]),
+        ("p.txt", f">a\n1 {'MKTAYIAKQR ' * 5}\n51 MK\n", ["MKTAYIAKQR" * 5 + "MK"]),
         ("p.pep.all", ">a\nMKW\n", ["MKW"]),
         *[(name, JSONL, ["one", "two"]) for name in ("c.jsonl.00", "c.json-00001-of-00002", "c.jl", "xaa", "c.txt")],
         ("c.jsonl.bak", '{"text": "one"}', ["one"]),
@@ -88,6 +90,8 @@ def test_ordinary_file_gives_its_documents(tmp_path, name, content, expected):
     [
         ("mail.txt", "> Are you coming?\nYes, at ten.\n"),
         ("mail", ">who\nme\n>what\ncat\n"),
+        ("signed.txt", f"> Thanks\n{'-' * 72}\nSent from home\n"),
+        ("links.md", '[{"a": 1}] is a list\n'),
         ("quote.md", "> only a quotation\n"),
         ("a.txt", "{braces} begin this\nand prose follows\n"),
         ("a.txt", '{"text": "an example"}\nThat is what a line looks like.\n'),
@@ -126,6 +130,11 @@ def test_text_that_begins_like_a_format_stays_text(tmp_path, name, content):
         ("c.jsonl.01", 'ne"}\n' + JSONL, "line 1: not one JSON object"),
         ("xab", 'ne"}\n' + JSONL, "line 1: not one JSON object.*data.format=text"),
         ("log.txt", '{"a": 1}\n{"a": 2}\n', "its keys are a.*data.format=text"),
+        ("c.00", json.dumps([{"text": "one"}], indent=2), "line 1: not one JSON object, but an array"),
+        ("c.txt", '[{"text": "one"}]', "line 1: no text under the key 'text'; it is not an object"),
+        ("c.txt", '{\n  "text": "one"\n}\n' * 2, "line 1: not one JSON object"),
+        ("p.txt", f"My proteins\n>a\n{PROTEIN}\n", "line 1: a FASTA file starts with"),
+        ("xab", f"+\nIIII\n{FASTQ}", "line 1: a FASTQ read starts with"),
         ("g.fa.01", "ACGT\nACGT\n", "line 1: a FASTA file starts with"),
         ("g.fa", ">a\nAC\nG1T\n", "line 3: '1' is no part of a sequence"),
         ("g.fa", ">a\nAC\u200bGT\n", r"line 2: '\\u200b' is no part"),
@@ -151,6 +160,20 @@ def test_empty_file_among_others_is_named(tmp_path, caplog):
     paths = [str(written(tmp_path, name, content)) for name, content in (("a.fa", FASTA), ("b.fa", ""))]
     (corpus,) = find_corpora(Data(path=paths, sequence_length=1, validation_fraction=0))
     assert texts(corpus) == ["ACGT"] and f"warning: there is no text in {paths[1]}" in caplog.messages
+
+
+def test_files_that_a_pattern_brings_along_are_named(tmp_path, caplog):
+    genome, index = written(tmp_path, "g.fa", FASTA), written(tmp_path, "g.fa.fai", "chr1\t4\t6\t4\t5\n")
+    (link := tmp_path / "latest.fa").symlink_to(genome)
+    (corpus,) = find_corpora(Data(path=list(map(str, [genome, index, link])), sequence_length=1))
+    assert not corpus.upper_case
+    assert f"takes the text of {index}\n" in caplog.text and f"has {genome} more than once" in caplog.text
+
+
+def test_pipe_is_refused_as_one(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="is a pipe"):
+        corpus_of(tmp_path / "pipe")
 
 
 def test_format_key_overrules_name_and_content(tmp_path):

@@ -94,6 +94,23 @@ def test_each_thing_that_made_the_tokens_is_checked(tmp_path, made, keys, messag
         corpus_of(prefix, **{"tokenizer": bpe(tmp_path / "b.json", **made)} | keys)
 
 
+def test_rules_that_the_sample_does_not_reach_give_a_warning(tmp_path, caplog):
+    prefix = prepared(tmp_path, "--tokenizer", bpe(tmp_path / "a.json"))
+    corpus_of(prefix, tokenizer=bpe(tmp_path / "b.json", change=lambda tokenizer: tokenizer.add_tokens(["then"])))
+    assert "b.json, agrees with that on the start of the corpus, but has other" in caplog.text
+
+
+def test_bpe_dropout_is_not_applied(tmp_path):
+    path = bpe(tmp_path / "t.json", change=lambda tokenizer: setattr(tokenizer.model, "dropout", 0.5))
+    assert load_tokenizer(path).encode_prompt("th" * 50) == [9] * 50
+
+
+def test_prefix_given_by_both_its_files_is_reported(tmp_path, caplog):
+    prefix = prepared(tmp_path)
+    find_corpora(Data(path=[f"{prefix}.bin", f"{prefix}.idx"], sequence_length=4))
+    assert caplog.messages == [f"warning: data.path has {prefix} more than once"]
+
+
 def test_scoring_only_warns_of_other_special_tokens(tmp_path, caplog):
     prefix = prepared(tmp_path, "--tokenizer", path := bpe(tmp_path / "a.json"))
     check_prefix(prefix, load_tokenizer(path, None, False, "<end>"))

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssm_megatron_launch.data.indexed import Index, Survey, last_tokens, read_index, spot_check
-from ssm_megatron_launch.data.record import RECORD_SUFFIX, Encoding, read_record, tokens_digest, vocabulary_digest
+from ssm_megatron_launch.data.record import (
+    RECORD_SUFFIX,
+    Encoding,
+    read_record,
+    rules_digest,
+    tokens_digest,
+    vocabulary_digest,
+)
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Data
 from ssm_megatron_launch.recipes.tokenizers import Tokenizer, load_tokenizer
@@ -19,7 +26,7 @@ class CheckedPrefix(NamedTuple):
     index: Index
     survey: Survey
     upper_case: bool
-    doubt: str | None  # a sign of another tokenizer, where there is no record to settle it
+    doubt: str | None  # a sign of another tokenizer, which no record settles
     other_keys: str | None = None  # how the special tokens in the record differ
 
 
@@ -47,7 +54,9 @@ def examine_prefix(prefix: str, tokenizer: Tokenizer) -> CheckedPrefix:
         )
     if difference := _other_tokenizer(record.tokenizer, tokenizer):
         raise UserError(f"{prefix} was prepared with {difference}. Use what it was prepared with, or prepare it again")
-    return CheckedPrefix(index, survey, record.upper_case, None, _other_keys(prefix, record.tokenizer, tokenizer))
+    made = record.tokenizer
+    doubt, other_keys = _other_rules(prefix, made, tokenizer), _other_keys(prefix, made, tokenizer)
+    return CheckedPrefix(index, survey, record.upper_case, doubt, other_keys)
 
 
 def _other_tokenizer(recorded: Encoding, tokenizer: Tokenizer) -> str | None:
@@ -59,6 +68,16 @@ def _other_tokenizer(recorded: Encoding, tokenizer: Tokenizer) -> str | None:
     if _splits_alike(recorded, tokenizer) and recorded.sample_tokens != tokens_digest(tokenizer, recorded.sample):
         return f"{both}, which cuts its text into other tokens"
     return None
+
+
+def _other_rules(prefix: str, recorded: Encoding, tokenizer: Tokenizer) -> str | None:
+    """The sample is short, and may hold nothing on which two tokenizers disagree."""
+    if "bytes" in (recorded.name, tokenizer.name) or recorded.rules == rules_digest(tokenizer):
+        return None
+    return (
+        f"{prefix} was prepared with {recorded.name}. data.tokenizer, which is {tokenizer.name}, agrees with that on "
+        "the start of the corpus, but has other merges, added tokens or rules for normalizing and splitting text"
+    )
 
 
 def _splits_alike(recorded: Encoding, tokenizer: Tokenizer) -> bool:

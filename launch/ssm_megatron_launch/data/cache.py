@@ -14,8 +14,9 @@ import numpy as np
 
 from ssm_megatron.storage.files import sync
 from ssm_megatron_launch.data.decoding import content_digest
+from ssm_megatron_launch.data.documents import RawFile
 from ssm_megatron_launch.data.indexed import read_index, write_index
-from ssm_megatron_launch.data.preparation import RawFile, token_type, write_tokens
+from ssm_megatron_launch.data.preparation import token_type, write_tokens
 from ssm_megatron_launch.data.publishing import clear_workspaces, workspace, write_lock
 from ssm_megatron_launch.data.sequences import has_annotations
 from ssm_megatron_launch.errors import UserError

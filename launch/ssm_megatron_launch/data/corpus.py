@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sysconfig
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,8 @@ import numpy as np
 
 from ssm_megatron_launch.data.agreement import CheckedPrefix, examine_prefix, warn_of_first
 from ssm_megatron_launch.data.cache import Part, cached_parts
-from ssm_megatron_launch.data.documents import name_files
-from ssm_megatron_launch.data.formats import SEQUENCE_FORMATS, file_format
+from ssm_megatron_launch.data.documents import name_files, with_formats
+from ssm_megatron_launch.data.formats import SEQUENCE_FORMATS
 from ssm_megatron_launch.data.indexed import check_range
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Data
@@ -50,6 +51,8 @@ def find_corpora(data: Data, vocab_size: int | None = None) -> list[Corpus]:
             corpora.append(_prepared(source, data, weight))
     if unweighted:
         corpora.append(_prepared(unweighted, data, None))
+    prefixes = Counter(os.path.realpath(source) for source, _ in found if isinstance(source, str))
+    warn_of_first([f"data.path has {prefix} more than once" for prefix, count in prefixes.items() if count > 1])
     warn_of_first(doubts)
     warn_of_first(splits)
     return corpora
@@ -79,8 +82,10 @@ def raw_files(name: str) -> list[Path]:
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         raise UserError(f"{path} is a folder; list the files in it")
-    if not os.path.isfile(path):
+    if not os.path.exists(path):
         raise UserError(f"there is no file {path}")
+    if not os.path.isfile(path):
+        raise UserError(f"{path} is a pipe or a device, which cannot be read twice; save its content to a file")
     return [path]
 
 
@@ -138,7 +143,7 @@ def _uneven_split(train: Part, tokens: int, fraction: float) -> str | None:
 
 
 def _prepared(files: Sequence[Path], data: Data, weight: float | None) -> Corpus:
-    raw = [(path, file_format(path, data.text_key, data.format)) for path in files]
+    raw = with_formats(files, data.text_key, data.format)
     key, parts = cached_parts(raw, data)
     _check_length(name_files(files), parts["train"], data)
     return Corpus(

@@ -2,17 +2,35 @@
 
 import itertools
 import json
+import logging
+import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from ssm_megatron_launch.data.decoding import BYTE_ORDER_MARK, Lines, Tracker, read_lines, read_text, untracked
-from ssm_megatron_launch.data.formats import AS_TEXT, Format, file_format
+from ssm_megatron_launch.data.formats import AS_TEXT, SEQUENCE_FORMATS, Format, file_format
 from ssm_megatron_launch.data.sequences import fasta_lines, fasta_records, fastq_reads
 from ssm_megatron_launch.errors import UserError
 
 _BLOCK = 1 << 20  # characters
+_logger = logging.getLogger(__name__)
 
 Document = str | Iterator[str]  # whole, or in blocks that must be read before the next document is asked for
+RawFile = tuple[Path, Format]
+
+
+def with_formats(files: Sequence[Path], text_key: str, asked: Format | Literal["auto"]) -> list[RawFile]:
+    """The files of one corpus. Warns of what a wide pattern such as `genome/*` brings along."""
+    raw = [(path, file_format(path, text_key, asked)) for path in files]
+    if os.environ.get("RANK", "0") == "0":
+        others = [path for path, kind in raw if kind not in SEQUENCE_FORMATS]
+        if 0 < len(others) < len(raw):
+            _logger.warning("warning: beside sequences, the corpus takes the text of %s", name_files(others))
+        if repeated := [path for path, count in Counter(path.resolve() for path in files).items() if count > 1]:
+            _logger.warning("warning: the corpus has %s more than once", name_files(repeated))
+    return raw
 
 
 def name_files(files: Sequence[Path]) -> str:
@@ -75,6 +93,8 @@ def _jsonl_records(path: Path, text_key: str, track: Tracker) -> Iterator[tuple[
 
 def _record_of(line: str, text_key: str) -> tuple[str | None, str]:
     """Its id and its text."""
+    if line.strip() == "[":
+        raise ValueError("not one JSON object, but an array; JSONL has one on each line, as `jq -c '.[]'` writes them")
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:

@@ -23,6 +23,8 @@ _FASTQ_NAME = re.compile(r"\.(fq|fastq)$")
 _FASTQ_HINT = re.compile(r"\.(fq|fastq)(?![a-z])")
 _JSONL_HINT = re.compile(r"\.(jsonl|ndjson|ldjson)")
 _FASTA_HINT = re.compile(r"\.(m?fa|fasta|fna|faa|ffn|fas|fsa|frn|mpfa|afa|pep)(?![a-z])")
+# A full line of a sequence: unbroken, or in numbered blocks of ten.
+_SEQUENCE_LINE = re.compile(r"(?=.*[A-Za-z])[A-Za-z*.-]{40,}|(\d+\s+)?([A-Za-z]{10} ){3,}[A-Za-z]{1,10}(\s+\d+)?")
 
 _TO_FASTA = "convert it to FASTA"
 # Text that wraps what the user means to train on: its signature, and what to do.
@@ -46,20 +48,22 @@ def file_format(path: Path, text_key: str = "text", asked: Format | Literal["aut
         head = next(blocks, "")
     if asked != "auto":
         return asked
-    name = _COMPRESSION.sub("", path.name.lower())
+    name, is_cut = _COMPRESSION.sub("", path.name.lower()), len(head) == _HEAD
     lines = [text for line in head.split("\n") if (text := line.removeprefix(BYTE_ORDER_MARK).strip())]
     _refuse_other_formats(path, name, head, text_key)
     if _JSONL_NAME.search(name):
         return "jsonl"
-    if _is_fastq(lines, is_cut=len(head) == _HEAD):
+    if _is_fastq(lines, is_cut):
         return "fastq"
     if _FASTA_NAME.search(name) or _is_fasta(lines, is_hinted=bool(_FASTA_HINT.search(name))):
         return "fasta"
     if _FASTQ_NAME.search(name) or (_FASTQ_HINT.search(name) and head.lstrip().startswith("@")):
         return "fastq"
+    if any(_is_fastq(lines[start:], is_cut) for start in range(1, 4)):  # after a title, or a read cut by `split`
+        return "fastq"
     if _JSONL_HINT.search(name) and any(line.startswith("{") for line in lines[:2]):
         return "jsonl"
-    return "jsonl" if _is_jsonl(lines, text_key, is_cut=len(head) == _HEAD) else "text"
+    return "jsonl" if _is_jsonl(lines, text_key, is_cut) or _is_other_json(head, text_key) else "text"
 
 
 def _refuse_other_formats(path: Path, name: str, head: str, text_key: str) -> None:
@@ -96,6 +100,8 @@ def _is_fasta(lines: list[str], is_hinted: bool) -> bool:
         return False
     if are_nucleotides(letters):
         return len(letters) >= (4 if letters.isupper() else 12)
+    if 2 * sum(len(line) for line in body if _SEQUENCE_LINE.fullmatch(line)) > sum(map(len, body)):
+        return True  # reading it will name any line that is no sequence
     are_words = bool(body) and all(re.fullmatch(r"[A-Za-z][A-Za-z*.-]*|-[A-Za-z-]*", line) for line in body)
     return are_words and (max(map(len, body)) >= 40 or (letters.isupper() and len(letters) >= 40))
 
@@ -107,6 +113,12 @@ def _is_jsonl(lines: list[str], text_key: str, is_cut: bool) -> bool:
     with_text = sum(record is not None and text_key in record for record in records)
     # A title, or a line cut by `split`, does not make the rest prose. Reading it will name that line.
     return 2 * with_text > len(records) or (len(records) > 1 and None not in records)
+
+
+def _is_other_json(head: str, text_key: str) -> bool:
+    """Records in an array, or each on several lines. Reading them as JSONL says what is wrong."""
+    has_records = re.match(r'\s*\[\s*\{\s*"', head) or (head.startswith("{\n") and "\n}\n{\n" in head)
+    return bool(has_records) and f"{json.dumps(text_key, ensure_ascii=False)}:" in head
 
 
 def _json_object(line: str) -> dict[str, object] | None:

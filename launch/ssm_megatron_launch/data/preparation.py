@@ -14,8 +14,15 @@ from rich.progress import DownloadColumn, Progress
 
 from ssm_megatron.storage.files import sync
 from ssm_megatron_launch.data.decoding import Tracker, content_digest
-from ssm_megatron_launch.data.documents import Document, name_files, read_documents, read_texts_by_line
-from ssm_megatron_launch.data.formats import Format, file_format
+from ssm_megatron_launch.data.documents import (
+    Document,
+    RawFile,
+    name_files,
+    read_documents,
+    read_texts_by_line,
+    with_formats,
+)
+from ssm_megatron_launch.data.formats import Format
 from ssm_megatron_launch.data.indexed import read_index, spot_check, write_index
 from ssm_megatron_launch.data.publishing import clear_workspaces, workspace, write_lock
 from ssm_megatron_launch.data.record import RECORD_SUFFIX, Record, SourceFile, encoding_of, write_record
@@ -25,8 +32,6 @@ from ssm_megatron_launch.recipes.tokenizers import NoTokenError, Tokenizer
 _BATCH_CHARACTERS = 1 << 20
 _SAMPLE_CHARACTERS = 2000
 _logger = logging.getLogger(__name__)
-
-RawFile = tuple[Path, Format]
 
 
 def token_type(tokenizer: Tokenizer) -> np.dtype:
@@ -119,7 +124,7 @@ def prepare(
     asked: Format | Literal["auto"] = "auto",
 ) -> np.ndarray:
     """Writes `prefix`.bin and .idx and their record, whole or not at all. Returns where each document ends."""
-    raw = [(path, file_format(path, text_key, asked)) for path in files]
+    raw = with_formats(files, text_key, asked)
     tokens, index, record = (Path(os.path.expanduser(prefix) + suffix) for suffix in (".bin", ".idx", RECORD_SUFFIX))
     hidden = tokens.with_name(f".{tokens.name}")  # names the lock and the workspace
     try:

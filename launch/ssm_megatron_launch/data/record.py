@@ -21,6 +21,7 @@ class Encoding(BaseModel):
     name: str
     vocab_size: int
     vocabulary: str  # a digest
+    rules: str  # a digest. Other rules may yet give the same tokens, so only the sample can refute a tokenizer
     eod: int
     bos: int | None
     split_special_tokens: bool
@@ -51,6 +52,7 @@ def encoding_of(tokenizer: Tokenizer, sample: str) -> Encoding:
         name=tokenizer.name,
         vocab_size=tokenizer.vocab_size,
         vocabulary=vocabulary_digest(tokenizer, tokenizer.vocab_size),
+        rules=rules_digest(tokenizer),
         eod=tokenizer.eod,
         bos=tokenizer.bos,
         split_special_tokens=tokenizer.split_special_tokens,
@@ -63,6 +65,12 @@ def encoding_of(tokenizer: Tokenizer, sample: str) -> Encoding:
 def vocabulary_digest(tokenizer: Tokenizer, size: int) -> str:
     """Of the first `size` tokens, since any that were added later leave a corpus as it is."""
     return _digest(tokenizer.spellings()[:size])
+
+
+@functools.lru_cache(8)
+def rules_digest(tokenizer: Tokenizer) -> str:
+    """Without special tokens, since a model is often given more of them."""
+    return _digest(tokenizer.rules(special_tokens=False))
 
 
 def tokens_digest(tokenizer: Tokenizer, text: str) -> str | None:

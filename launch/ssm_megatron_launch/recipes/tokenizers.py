@@ -47,7 +47,7 @@ class Tokenizer(Protocol):
     def spellings(self) -> list[str | None]:
         """The token of each id."""
 
-    def rules(self) -> str:
+    def rules(self, special_tokens: bool = True) -> str:
         """All that cuts a text into tokens, however its file is laid out."""
 
     def encode_many(self, texts: Sequence[str]) -> list[np.ndarray]: ...
@@ -77,7 +77,7 @@ class ByteTokenizer:
         """As in a tokenizer.json that falls back to bytes."""
         return [f"<0x{value:02X}>" for value in range(self.vocab_size)]
 
-    def rules(self) -> str:
+    def rules(self, special_tokens: bool = True) -> str:
         return "bytes"
 
     def encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -109,6 +109,8 @@ class JsonTokenizer:
         self.drops = isinstance(self.inner.model, tokenizers.models.BPE) and self.inner.model.unk_token is None
         if self.drops:
             self.inner.model.unk_token = "<unknown character>"  # in no vocabulary, so BPE raises where it would drop
+        if isinstance(self.inner.model, tokenizers.models.BPE):
+            self.inner.model.dropout = None  # it has no seed, so a corpus or a prompt would differ each time
         self.inner.no_truncation()
         self.inner.no_padding()
         self.inner.encode_special_tokens = split_special_tokens
@@ -130,8 +132,10 @@ class JsonTokenizer:
     def spellings(self) -> list[str | None]:
         return [self.inner.id_to_token(number) for number in range(self.vocab_size)]
 
-    def rules(self) -> str:
+    def rules(self, special_tokens: bool = True) -> str:
         sections = json.loads(self.inner.to_str())
+        if not special_tokens:
+            sections["added_tokens"] = [token for token in sections["added_tokens"] if not token["special"]]
         return json.dumps([sections[name] for name in _RULES], sort_keys=True)
 
     def _encode(self, function: Callable[..., Any], text: str | Sequence[str]) -> Any:
