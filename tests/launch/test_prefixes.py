@@ -163,7 +163,8 @@ def test_record_does_not_vouch_for_files_that_another_tool_replaced(tmp_path):
 )
 def test_prefix_without_a_record_is_taken_with_what_can_be_seen(tmp_path, caplog, document, warning):
     prefixes = [from_megatron(tmp_path / name, [document] * 10) for name in "abc"]
-    assert len(find_corpora(Data(path=prefixes, tokenizer=bpe(tmp_path / "t.json"), sequence_length=4), 128)) == 3
+    corpora = find_corpora(Data(path=prefixes, tokenizer=bpe(tmp_path / "t.json"), sequence_length=4), 128)
+    assert [corpus.largest_token for corpus in corpora] == [max(document)] * 3
     assert [warning in line and "likewise 2 more" in line for line in caplog.messages] == [True] * bool(warning)
 
 

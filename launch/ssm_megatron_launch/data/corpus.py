@@ -29,6 +29,7 @@ class Corpus(NamedTuple):
     fingerprint: str  # of the content, wherever the files are; for a prefix, only of its start
     digest: str  # of all that is read at the start of a job. Older checkpoints hold only the fingerprint
     upper_case: bool  # it is known to be nothing but sequences, which were put in upper case
+    largest_token: int  # of those that are read at the start of a job; for raw files, the tokenizer's last
 
 
 def find_corpora(data: Data, vocab_size: int | None = None) -> list[Corpus]:
@@ -129,7 +130,8 @@ def _split_by_document(prefix: str, checked: CheckedPrefix, data: Data, weight: 
     train = Part(prefix, range(cut), int(lengths[:cut].sum(dtype=np.int64)))
     _check_length(prefix, train, data)
     scored = validation if validation.tokens > 1 else None
-    return Corpus(train, scored, weight, start.hexdigest()[:32], checked.survey.digest, checked.upper_case)
+    survey = checked.survey
+    return Corpus(train, scored, weight, start.hexdigest()[:32], survey.digest, checked.upper_case, survey.largest)
 
 
 def _uneven_split(train: Part, tokens: int, fraction: float) -> str | None:
@@ -146,9 +148,8 @@ def _prepared(files: Sequence[Path], data: Data, weight: float | None) -> Corpus
     raw = with_formats(files, data.text_key, data.format)
     key, parts = cached_parts(raw, data)
     _check_length(name_files(files), parts["train"], data)
-    return Corpus(
-        parts["train"], parts.get("validation"), weight, key, key, all(kind in SEQUENCE_FORMATS for _, kind in raw)
-    )
+    upper_case, largest = all(kind in SEQUENCE_FORMATS for _, kind in raw), data.load_tokenizer().vocab_size - 1
+    return Corpus(parts["train"], parts.get("validation"), weight, key, key, upper_case, largest)
 
 
 def _check_length(name: str, train: Part, data: Data) -> None:
