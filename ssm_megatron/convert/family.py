@@ -30,7 +30,7 @@ class Family:
 
     defaults: Config  # theirs, for the keys that we read
     implied: Config = field(default_factory=dict)  # their defaults for the keys that an export repeats
-    # More keys of their config, as the tensors show them.
+    # More keys of their config, as the tensors show them. The config's own win.
     shown_by_tensors: Callable[[WeightFiles], Config] = lambda files: {}
     aliases: Mapping[str, str] = field(default_factory=dict)  # other names of their keys, which win
     sections: Collection[str] = ()  # their nested keys that are read as `section.key`

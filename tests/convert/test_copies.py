@@ -8,10 +8,13 @@ import tokenizers
 import torch
 import transformers
 
+from ssm_megatron.convert.families import FAMILIES as FAMILY_TABLES
 from ssm_megatron.settings.reading import read_yaml, write_yaml
 from ssm_megatron_launch import convert, load_model
-from ssm_megatron_launch.conversion.families import family_for_export, family_of, model_from
+from ssm_megatron_launch.conversion.families import family_for_export
+from ssm_megatron_launch.conversion.sources import open_source
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.inference.reading import TextReader
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.recipes.stored import open_stored
 from support import original_formats
@@ -40,6 +43,11 @@ def save_tokenizer(folder, **settings):
     named = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(named | settings))
     return vocabulary
+
+
+def ids_of(folder, text):
+    stored = open_stored(folder)
+    return TextReader(stored.load_tokenizer(), stored.description).prompt(text)
 
 
 def by_us(folder, text, scratch):
@@ -89,6 +97,10 @@ def test_an_import_and_its_export_read_end_and_score_as_the_source(family, tmp_p
     [
         {"split_special_tokens": True},
         {"pad_token": "t"},
+        {"additional_special_tokens": ["t"]},
+        {"extra_special_tokens": {"image_token": "t"}},
+        ("special_tokens_map.json", {"pad_token": {"content": "t"}}),
+        ("added_tokens.json", {"cat": 22}),
         {"added_tokens_decoder": {"22": {"content": "cat", "special": False, "normalized": False}}},
     ],
 )
@@ -96,10 +108,34 @@ def test_an_import_follows_the_tokenizers_other_files(settings, tmp_path):
     tiny_model("mamba").save_pretrained(source := tmp_path / "theirs")
     save_tokenizer(source)
     plain = transformers.AutoTokenizer.from_pretrained(source).encode(TEXT)
-    save_tokenizer(source, **settings)
+    if isinstance(settings, dict):
+        save_tokenizer(source, **settings)
+    else:
+        (source / settings[0]).write_text(json.dumps(settings[1]))
     convert(source, tmp_path / "ours", "megatron")
-    with load_model(tmp_path / "ours") as model:
-        assert model.reader.prompt(TEXT) == transformers.AutoTokenizer.from_pretrained(source).encode(TEXT) != plain
+    assert ids_of(tmp_path / "ours", TEXT) == transformers.AutoTokenizer.from_pretrained(source).encode(TEXT) != plain
+
+
+def test_the_configs_end_token_comes_before_one_known_by_name(tmp_path):
+    tiny_model("mamba").save_pretrained(source := tmp_path / "theirs")
+    vocabulary = save_tokenizer(source, eos_token=None)
+    (source / "generation_config.json").unlink()
+    for configured, expected in {"<end>": "<end>", "a": "</s>"}.items():
+        edit_config(source, eos_token_id=vocabulary[configured], suppress_tokens=[3])
+        convert(source, ours := tmp_path / str(vocabulary[configured]), "megatron")
+        assert open_stored(ours).description.eod_token == expected
+    assert open_stored(ours).suppressed_tokens(None) == reloaded(source).generation_config.suppress_tokens == [3]
+
+
+@pytest.mark.parametrize("name", ["LlamaTokenizerFast", "GPTNeoXTokenizer", "PreTrainedTokenizerFast"])
+def test_an_import_says_where_transformers_would_read_or_decode_otherwise(name, tmp_path, caplog):
+    tiny_model("mamba").save_pretrained(source := tmp_path / "theirs")
+    save_tokenizer(source, tokenizer_class=name)
+    (source / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.2, "num_beams": 1}))
+    convert(source, tmp_path / "ours", "megatron")
+    differs = ids_of(tmp_path / "ours", "the") != transformers.AutoTokenizer.from_pretrained(source).encode("the")
+    assert differs == (f"{name} has other rules" in caplog.text) == (name != "PreTrainedTokenizerFast")
+    assert "does not apply the source's repetition_penalty=1.2;" in caplog.text
 
 
 def test_naming_the_end_token_does_not_change_how_text_is_cut(tmp_path):
@@ -128,11 +164,13 @@ def runs(tmp_path_factory):
     short = ["training={steps: 1, global_batch_size: 1, micro_batch_size: 1}", "data.validation_fraction=0"]
     short += ["data.sequence_length=16", f"data.path={folder / 'a.txt'}"]
     words = [*small, f"data.tokenizer={folder / 'words'}"]
+    genome = ["model.layers=M", f"data.path={folder / 'a.fa'}"]
     recipes = {
         "plain": [*words, "model.layers=M*", "model.attention.heads=1", "data.sequence_length=8192"],
         "whole": [*words, "model.layers=M", "data={split_special_tokens: false, bos_token: <s>, eod_token: <end>}"],
         "bytes": [*small, "model.layers=M"],
-        "genome": [*small, "model.layers=M", f"data.path={folder / 'a.fa'}"],
+        "genome": [*small, *genome, "model.vocab_size=300"],
+        "marked": [*words, *genome, "data.split_special_tokens=false"],
         "shorter": [f"init_from={folder / 'plain'}"],
     }
     run_ranks(1, train_each, [[*short, *own, f"output={folder / name}"] for name, own in recipes.items()])
@@ -151,6 +189,7 @@ def test_every_copy_of_a_run_reads_text_as_its_training_did(runs, tmp_path):
         ),
         "bytes": ("a <0xFF>", list(b"a <0xFF>"), 255),
         "genome": ("acgt\nACgt", list(b"ACGTACGT"), 255),
+        "marked": ("<s>ac gT", [vocabulary[token] for token in ["<s>", *"ACGT"]], vocabulary["</s>"]),
     }
     for name, (text, ids, end) in cases.items():
         ours, theirs, back = (tmp_path / f"{name} {copy}" for copy in ("ours", "theirs", "back"))
@@ -159,18 +198,25 @@ def test_every_copy_of_a_run_reads_text_as_its_training_did(runs, tmp_path):
         convert(theirs, back, "megatron")
         found, exported = by_us(runs / name, text, tmp_path), by_transformers(theirs, text)
         assert found[0] == ids, name
-        assert found == by_us(ours, text, tmp_path) and found == exported and by_us(back, text, tmp_path) == exported
+        assert found == by_us(ours, text, tmp_path) and found == exported and ids_of(back, text) == ids
         tokenizer = transformers.AutoTokenizer.from_pretrained(theirs)
         assert tokenizer.eos_token_id == reloaded(theirs).generation_config.eos_token_id == end, name
-        assert tokenizer.chat_template == ("{{ 1 }}" if text == TEXT else None)
+        assert tokenizer.chat_template == (None if end == 255 else "{{ 1 }}")
 
     with load_model(runs / "plain") as model:  # 22 tokens in 128 rows
         assert max(model.generate("a", max_new_tokens=30, temperature=100, stop_tokens=[]).tokens) < len(vocabulary)
     assert reloaded(tmp_path / "plain theirs").generation_config.suppress_tokens == list(range(22, 128))
+    assert reloaded(tmp_path / "genome theirs").generation_config.suppress_tokens == list(range(256, 300))
 
     convert(runs / "shorter", tmp_path / "shorter", "hf")
     for name in ("plain theirs", "shorter"):
         assert transformers.AutoConfig.from_pretrained(tmp_path / name).max_position_embeddings == 8192
+
+    # A run's copy in the first format.
+    written = read_yaml(description := tmp_path / "plain ours/model.yaml")
+    first = {key: written[key] for key in ("model", "precision", "tokenizer", "eod_token")}
+    description.write_text(write_yaml(first | {"version": 1, "origin": {}}))
+    assert ids_of(description.parent, TEXT) == cases["plain"][1]
 
     # A checkpoint from before these were recorded.
     checkpoint = shutil.copytree(open_stored(runs / "genome").folder, tmp_path / "early")
@@ -223,10 +269,23 @@ def test_one_layer_of_experts_has_the_sources_gradient(family, changes, tmp_path
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_keys_that_a_config_leaves_out_have_transformers_defaults(family):
+    theirs, table = transformers.AutoConfig.for_model(family), FAMILY_TABLES[family]
+    keys = table.defaults.keys() & {"residual_in_fp32", "router_aux_loss_coef", "num_experts_per_tok"}
+    ours = {**table.implied, **{key: table.defaults[key] for key in keys}}
+    assert ours == {key: getattr(theirs, key) for key in ours}
+
+
 def test_training_options_travel_or_are_named(tmp_path, caplog):
     tiny_model("nemotron_h").save_pretrained(source := tmp_path / "theirs")
-    config = json.loads((source / "config.json").read_text())
-    assert model_from(family_of(config, None), config).moe.bias_update_rate == 0  # as in transformers
+    assert open_source(source, None, None).model.moe.bias_update_rate == 0.001
+    assert "as if it had moe_router_bias_update_rate=0.001" in caplog.text
+    edit_config(source, moe_router_bias_update_rate=0.0)
+    assert open_source(source, None, None).model.moe.bias_update_rate == 0
+    transformers.NemotronHForCausalLM(tiny_model("nemotron_h").config).save_pretrained(tmp_path / "never updated")
+    assert open_source(tmp_path / "never updated", None, None).model.moe.bias_update_rate == 0
+
     edit_config(source, residual_in_fp32=True, moe_router_bias_update_rate=0.002)
     convert(source, tmp_path / "ours", "megatron")
     model = open_stored(tmp_path / "ours").description.model
@@ -265,11 +324,7 @@ def test_the_first_format_keeps_its_numbers(family, tmp_path):
         assert start == vocabulary["<s>"] and model.evaluate(data) == model.evaluate(rest)
         assert model.stored.end_tokens(model.tokenizer) == [7, vocabulary["</s>"]]
     recipe = load_recipe("tiny-mamba2", [f"init_from={ours}"])
-    assert (recipe.data.bos_token, recipe.data.split_special_tokens, recipe.model.residual_in_fp32) == (
-        None,
-        True,
-        False,
-    )
+    assert recipe.data.bos_token is None and recipe.data.split_special_tokens and not recipe.model.residual_in_fp32
     convert(ours, tmp_path / "again", "hf")
     again = json.loads((tmp_path / "again/config.json").read_text())
     assert (again["router_aux_loss_coef"], again.get("residual_in_fp32")) == (0.25, family == "mamba" or None)

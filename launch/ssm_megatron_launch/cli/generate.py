@@ -24,7 +24,7 @@ def generate(
     top_p: Annotated[float | None, typer.Option(help="Sample among the likeliest that sum to this.")] = None,
     seed: Annotated[int, typer.Option(help="The seed for sampling.")] = 0,
     stop_tokens: Annotated[
-        str | None, typer.Option(metavar="1,2", help="By default the end of a document; '' for none.")
+        list[str] | None, typer.Option(metavar="1,2", help="By default the end of a document; '' for none. Repeatable.")
     ] = None,
     batch_size: Annotated[int, typer.Option(help="Prompts under way at once.")] = 16,
     prefill_tokens: Annotated[int, typer.Option(help="Prompt tokens in one call, on each context rank.")] = 4096,
@@ -42,7 +42,7 @@ def generate(
     given = read_prompts(prompt or [], tokens or [], prompts or [], text_key, input_format)
     settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     settings |= {"max_new_tokens": max_new_tokens, "batch_size": batch_size, "prefill_tokens": prefill_tokens}
-    settings["stop_tokens"] = None if stop_tokens is None else token_ids(stop_tokens, "--stop-tokens")
+    settings["stop_tokens"] = token_ids(",".join(stop_tokens), "--stop-tokens") if stop_tokens else None
     sampling.Settings(**settings)  # a mistake should not wait for the model
     with commands.model_on_ranks(run, tensor_parallel, context_parallel, backend, precision, npu or []) as model:
         commands.print_completions(model, given, settings, as_json)

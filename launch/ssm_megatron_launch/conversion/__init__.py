@@ -16,7 +16,7 @@ from ssm_megatron.convert.weight_files import write_safetensors
 from ssm_megatron.settings.reading import write_yaml
 from ssm_megatron_launch.conversion.configs import write_configs
 from ssm_megatron_launch.conversion.families import family_for_export
-from ssm_megatron_launch.conversion.sources import Source, open_source
+from ssm_megatron_launch.conversion.sources import Source, open_source, warn_of_decoding_options
 from ssm_megatron_launch.conversion.tokenizers import imported_reading, write_tokenizer
 from ssm_megatron_launch.conversion.trained_tokenizers import rewrite_as_trained
 from ssm_megatron_launch.errors import UserError
@@ -66,6 +66,7 @@ def _write_ours(source: Source, folder: Path) -> None:
     if source.stored is not None:
         described = dict(source.stored.description)
     else:
+        warn_of_decoding_options(source)
         described = {"version": DESCRIPTION_VERSION, **(imported_reading(folder) if tokenizer else {})}
     described |= {"precision": precision, "tokenizer": tokenizer, "eod_token": eod_token, "origin": source.origin}
     description = Description.model_validate(described | {"model": source.model})

@@ -38,10 +38,11 @@ def write_configs(source: Source, folder: Path, family: Family, config: dict[str
 
 
 def _as_first_imported(config: dict[str, Any], source: Source) -> dict[str, Any]:
-    """Imports into format 1 did not read one key and misread another, so their way back undoes just that."""
+    """Imports into format 1 did not read two keys and misread another, so their way back undoes just that."""
     config, given = config.copy(), source.origin.get("config", {})
-    if config.pop("residual_in_fp32", None) is not None and "residual_in_fp32" in given:
-        config["residual_in_fp32"] = given["residual_in_fp32"]
+    for key in ("residual_in_fp32", "moe_router_bias_update_rate"):
+        if config.pop(key, None) is not None and key in given:
+            config[key] = given[key]
     if "router_aux_loss_coef" in config and "moe" in source.model.layers:
         config["router_aux_loss_coef"] = source.model.settings_of("moe").aux_loss_weight
     return config
@@ -54,5 +55,6 @@ def _as_trained(
     tokenizer = stored.load_tokenizer()
     start = {} if tokenizer is None or tokenizer.bos is None else {"bos_token_id": tokenizer.bos}
     ids = {key: config[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    named = {key: value for key, value in generation.items() if value is not None}
     suppressed = {"suppress_tokens": stored.suppressed_tokens(tokenizer) or None}
-    return config | start, ids | generation | start | suppressed
+    return config | start, ids | named | start | suppressed

@@ -7,18 +7,30 @@ from typing import Any
 
 from ssm_megatron.convert.blocks import Stream, blocks_of
 from ssm_megatron.convert.config_files import read_config
+from ssm_megatron.convert.family import Config
 from ssm_megatron.convert.megatron_files import read_megatron
 from ssm_megatron.convert.translation import read_family
 from ssm_megatron.convert.weight_files import WeightFiles
 from ssm_megatron_launch.conversion.families import family_of, model_from
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Model, Precision
-from ssm_megatron_launch.recipes.stored import DESCRIPTION, StoredModel, open_stored
+from ssm_megatron_launch.recipes.stored import DESCRIPTION, StoredModel, generation_options, open_stored
 
 _log = logging.getLogger(__name__)
 _OURS = (DESCRIPTION, "checkpoint.json", "recipe.yaml", "checkpoints")
 # They describe the source's files, and would be untrue of an export.
 _NOT_REPEATED = ("auto_map", "transformers_version", "_name_or_path", "dtype", "torch_dtype")
+# What changes the tokens that transformers generates, and the value with which it does not.
+_DECODING = {
+    "do_sample": False,
+    "num_beams": 1,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+}
 
 
 @dataclass(frozen=True)
@@ -62,8 +74,9 @@ def _foreign(path: Path, family_name: str | None, config_path: Path | None) -> S
     except UserError as error:
         raise UserError(f"{config_path}: {error}") from None
     files = WeightFiles(path, family.renames)
-    if shown := family.shown_by_tensors(files):
+    if shown := {key: value for key, value in family.shown_by_tensors(files).items() if key not in config}:
         model = model_from(family, {**config, **shown})
+        _log.warning("note: going by the weights, %s is read as if it had %s", config_path, _spelled(shown))
     if config.get("use_fp8_input_projections"):
         _log.warning("%s asks for FP8 input projections; the converted model runs them unrounded", config_path)
 
@@ -74,3 +87,13 @@ def _foreign(path: Path, family_name: str | None, config_path: Path | None) -> S
     stream = read_family(family, config, files, blocks_of(model))
     tokenizer = str(folder / "tokenizer.json") if (folder / "tokenizer.json").is_file() else None
     return Source(model, stream, origin, folder, tokenizer, bytes_end=family.tokenizer_end(config))
+
+
+def warn_of_decoding_options(source: Source) -> None:
+    options = generation_options(source.origin)
+    if unused := {key: options[key] for key, idle in _DECODING.items() if options.get(key) not in (None, idle)}:
+        _log.warning("warning: generate does not apply the source's %s; an export keeps that", _spelled(unused))
+
+
+def _spelled(options: Config) -> str:
+    return ", ".join(f"{key}={value}" for key, value in options.items())

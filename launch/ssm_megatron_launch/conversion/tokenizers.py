@@ -10,6 +10,7 @@ import tokenizers
 from ssm_megatron.convert.config_files import read_config, write_config
 from ssm_megatron_launch.conversion.sources import Source
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.recipes.stored import configured_end_tokens
 from ssm_megatron_launch.recipes.templates import template_tokens
 from ssm_megatron_launch.recipes.tokenizers import COMPANIONS, JsonTokenizer, load_tokenizer
 
@@ -22,6 +23,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")  # of an a
 def write_tokenizer(source: Source, folder: Path) -> dict[str, Any]:
     """Returns `eos_token` and `eos_token_id`, where they are known."""
     path, settings = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    configured = next(iter(configured_end_tokens(source.origin)), None)
     if source.bytes_end is not None:
         _write_bytes_tokenizer(path)
         end: str | None = _byte_token(source.bytes_end)
@@ -37,11 +39,12 @@ def write_tokenizer(source: Source, folder: Path) -> dict[str, Any]:
             )
             return {}
         shutil.copyfile(original, path)
+        end = source.eod_token
         if source.stored is None:
             _add_named_tokens(folder)
-        end = source.eod_token or (named_tokens(folder).get("eos_token") if source.stored is None else None)
+            end = named_tokens(folder).get("eos_token") or _special_end(open_tokenizer(path), configured)
     tokenizer, given = open_tokenizer(path), _optional(settings)
-    token = _end_token(tokenizer, path, end, source.origin.get("config", {}).get("eos_token_id"))
+    token = _end_token(tokenizer, path, end, configured)
     wanted = PLAIN_CLASS | given
     if token and not given.get("eos_token"):
         wanted |= end_settings(tokenizer, token["eos_token"], bool(given.get("split_special_tokens")))
@@ -56,8 +59,22 @@ def imported_reading(folder: Path) -> dict[str, Any]:
     before = [tokenizer.id_to_token(token) for token in template_tokens(tokenizer)[0]]
     if len(before) > 1:
         _log.warning("warning: the tokenizer starts every text with %s, and training can add only one token", before)
-    splits = bool(_optional(folder / "tokenizer_config.json").get("split_special_tokens"))
+    settings = _optional(folder / "tokenizer_config.json")
+    if _is_overruled(tokenizer, name := str(settings.get("tokenizer_class"))):
+        _log.warning(
+            "warning: text is read as tokenizer.json says. In transformers 5, %s has other rules, so ids may differ",
+            name,
+        )
+    splits = bool(settings.get("split_special_tokens"))
     return {"bos_token": before[0] if before else None, "split_special_tokens": splits}
+
+
+def _is_overruled(tokenizer: tokenizers.Tokenizer, class_name: str) -> bool:
+    """The two classes that our families' models name keep little of the file but its vocabulary."""
+    cuts = str(tokenizer.pre_tokenizer)
+    if class_name.startswith("GPTNeoXTokenizer"):
+        return not cuts.startswith("ByteLevel") or any(template_tokens(tokenizer))
+    return class_name.startswith("LlamaTokenizer") and not cuts.startswith("Metaspace") and "ByteLevel" not in cuts
 
 
 def end_settings(tokenizer: tokenizers.Tokenizer, end: str, splits: bool) -> dict[str, Any]:
@@ -70,11 +87,27 @@ def end_settings(tokenizer: tokenizers.Tokenizer, end: str, splits: bool) -> dic
 
 def named_tokens(folder: Path) -> dict[str, str]:
     """`eos_token` and its like, from the files where transformers finds them."""
+    named = {key: _content(value) for key, value in _settings(folder).items() if key.endswith("_token")}
+    return {key: token for key, token in named.items() if isinstance(token, str)}
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    """The two older files count only where the newer list of added tokens is absent."""
     settings = _optional(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:
-        settings |= _optional(folder / "special_tokens_map.json")
-    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    return {key: token for key, token in named.items() if key.endswith("_token") and isinstance(token, str)}
+    if "added_tokens_decoder" in settings:
+        return settings
+    added = {number: {"content": token} for token, number in _optional(folder / "added_tokens.json").items()}
+    return settings | _optional(folder / "special_tokens_map.json") | {"added_tokens_decoder": added}
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _special_tokens(folder: Path) -> list[str]:
+    settings = _settings(folder)
+    more = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or ()
+    return [*named_tokens(folder).values(), *map(_content, more.values() if isinstance(more, dict) else more)]
 
 
 def open_tokenizer(path: Path) -> tokenizers.Tokenizer:
@@ -91,18 +124,19 @@ def _optional(path: Path) -> dict[str, Any]:
 def _add_named_tokens(folder: Path) -> None:
     """Puts into tokenizer.json the tokens that transformers would add to it from the other files."""
     tokenizer = open_tokenizer(folder / "tokenizer.json")
-    listed = _optional(folder / "tokenizer_config.json").get("added_tokens_decoder") or {}
     try:
-        tokens = [
-            tokenizers.AddedToken(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})
-            for _, entry in sorted(listed.items(), key=lambda item: int(item[0]))
-        ]
+        special = _special_tokens(folder)
+        listed = sorted((_settings(folder)["added_tokens_decoder"] or {}).items(), key=lambda item: int(item[0]))
+        entries = [entry for _, entry in listed]
+        entries += [{"content": name} for name in special if tokenizer.token_to_id(name) is not None]
+        tokens: dict[str, tokenizers.AddedToken] = {}
+        for entry in entries:
+            flags = {"special": entry["content"] in special} | {flag: entry[flag] for flag in _FLAGS if flag in entry}
+            tokens.setdefault(entry["content"], tokenizers.AddedToken(entry["content"], **flags))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"the source's tokenizer_config.json has a damaged added_tokens_decoder: {error!r}") from None
-    known = (name for name in named_tokens(folder).values() if tokenizer.token_to_id(name) is not None)
-    tokens += [tokenizers.AddedToken(name, special=True) for name in known]
+        raise UserError(f"the files beside the source's tokenizer.json list a damaged token: {error!r}") from None
     present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    if missing := [token for token in tokens if token.content not in present]:
+    if missing := [token for name, token in tokens.items() if name not in present]:
         tokenizer.add_tokens(missing)
         tokenizer.save(str(folder / "tokenizer.json"))
 
@@ -117,12 +151,18 @@ def _file_of(source: Source) -> Path | None:
     return tokenizer.path
 
 
-def _end_token(inner: tokenizers.Tokenizer, path: Path, name: str | None, configured: Any) -> dict[str, Any]:
+def _special_end(tokenizer: tokenizers.Tokenizer, configured: int | None) -> str | None:
+    """A config often keeps its family's default id, which in another vocabulary is an ordinary token."""
+    token = tokenizer.get_added_tokens_decoder().get(configured)
+    return token.content if token is not None and token.special else None
+
+
+def _end_token(inner: tokenizers.Tokenizer, path: Path, name: str | None, configured: int | None) -> dict[str, Any]:
     """The one that training would use, or else the config's."""
     try:
-        number = JsonTokenizer(path, name).eod
+        number: int | None = JsonTokenizer(path, name).eod
     except UserError:
-        number = configured[0] if isinstance(configured, list) and configured else configured
+        number = configured
     token = inner.id_to_token(number) if isinstance(number, int) and number >= 0 else None
     return {} if token is None else {"eos_token": token, "eos_token_id": number}
 

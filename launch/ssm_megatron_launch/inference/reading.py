@@ -1,5 +1,6 @@
 """From text to tokens, as the model's training or its source did it."""
 
+import re
 import string
 from collections.abc import Iterable, Iterator
 
@@ -18,6 +19,7 @@ class TextReader:
         self._before, self._after = [] if tokenizer.bos is None else [tokenizer.bos], list[int]()
         if not about.is_trained and isinstance(tokenizer, JsonTokenizer):
             self._before, self._after = template_tokens(tokenizer.inner)
+        self._whole_tokens = _whole_tokens(tokenizer) if about.upper_case else None
 
     def prompt(self, text: str) -> list[int]:
         """Without a start token, what comes before an empty text is the last document's end."""
@@ -25,12 +27,22 @@ class TextReader:
         return [*self._before, *tokens, *self._after] or [self._tokenizer.eod]
 
     def document(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-        before, after = (
-            (self._before, self._after) if self._about.version > 1 else ([], [])
-        )  # the first keeps its losses
-        yield np.array(before, np.int64)
+        adds_tokens = self._about.version > 1  # a model in the first format keeps its losses
+        yield np.array(self._before if adds_tokens else [], np.int64)
         yield from self._tokenizer.encode_long(map(self._as_trained, blocks))
-        yield np.array(after, np.int64)
+        yield np.array(self._after if adds_tokens else [], np.int64)
 
     def _as_trained(self, text: str) -> str:
-        return "".join(text.split()).translate(_UPPER) if self._about.upper_case else text
+        if not self._about.upper_case:
+            return text
+        parts = [text] if self._whole_tokens is None else self._whole_tokens.split(text)
+        parts[::2] = ["".join(part.split()).translate(_UPPER) for part in parts[::2]]
+        return "".join(parts)
+
+
+def _whole_tokens(tokenizer: Tokenizer) -> re.Pattern[str] | None:
+    """Finds the special tokens that a text may spell out, and that would be lost in upper case."""
+    if tokenizer.split_special_tokens or not isinstance(tokenizer, JsonTokenizer):
+        return None
+    names = [token.content for token in tokenizer.inner.get_added_tokens_decoder().values() if token.special]
+    return re.compile(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})") if names else None

@@ -38,6 +38,7 @@ class Description(Section):
     bos_token: str | None = None
     split_special_tokens: bool = False
     upper_case: bool = False  # it has seen only sequences of letters, in upper case and without white space
+    largest_token: int | None = None  # in its run's corpora, if that was recorded
     is_trained: bool = False  # by us, so these keys say how it reads text; otherwise the tokenizer's own files do
     origin: dict[str, Any] = {}  # noqa: RUF012  # what an export should repeat, such as the family
 
@@ -73,26 +74,36 @@ class StoredModel:
         origin = self.description.origin
         if self.is_converted or "config" not in origin or (tokenizer := self.load_tokenizer()) is None:
             return origin
-        if tokenizer.eod in _end_tokens(origin):
+        if tokenizer.eod in configured_end_tokens(origin):
             return origin
         ids = {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eod, "pad_token_id": None}
         return origin | {name: origin[name] | ids for name in _CONFIGS if name in origin}
 
     def end_tokens(self, tokenizer: Tokenizer | None) -> list[int]:
         """A published model may name several, such as the end of a turn."""
-        named, own = _end_tokens(self.origin()), [] if tokenizer is None else [tokenizer.eod]
+        named, own = configured_end_tokens(self.origin()), [] if tokenizer is None else [tokenizer.eod]
         return named + own if self.description.version == 1 else named or own
 
     def suppressed_tokens(self, tokenizer: Tokenizer | None) -> list[int]:
         """Rows that are scored but never chosen, since they only pad the vocabulary."""
         about = self.description
-        if about.is_trained:  # bytes are the default, and may have stood in for the tokenizer of a prepared corpus
-            return list(range(tokenizer.vocab_size, self.vocab_size)) if isinstance(tokenizer, JsonTokenizer) else []
-        named = about.origin.get("generation_config", {}).get("suppress_tokens") if about.version > 1 else None
-        return [token for token in named or () if token in range(self.vocab_size)]
+        if not about.is_trained or tokenizer is None:
+            named = generation_options(about.origin).get("suppress_tokens") if about.version > 1 else None
+            return [token for token in named or () if token in range(self.vocab_size)]
+        # Bytes are the default, and may have stood in for the tokenizer of a prepared corpus.
+        if about.largest_token is None:
+            has_every_token = about.tokenizer != "bytes" or about.upper_case
+        else:
+            has_every_token = about.largest_token < tokenizer.vocab_size
+        return list(range(tokenizer.vocab_size, self.vocab_size)) if has_every_token else []
 
 
-def _end_tokens(origin: dict[str, Any]) -> list[int]:
+def generation_options(origin: dict[str, Any]) -> dict[str, Any]:
+    """transformers takes them from the model's config only if there is no generation config."""
+    return next((origin[name] for name in _CONFIGS if name in origin), {})
+
+
+def configured_end_tokens(origin: dict[str, Any]) -> list[int]:
     """Those at which transformers stops."""
     named: Any = next((ids for name in _CONFIGS if (ids := origin.get(name, {}).get("eos_token_id")) is not None), [])
     return named if isinstance(named, list) else [named]
@@ -140,6 +151,9 @@ def _open(folder: Path, name: str | Path, checksums: bool, is_checkpoint: bool) 
         description = _validated(read_yaml(folder / DESCRIPTION), folder / DESCRIPTION)
         if description.tokenizer not in (None, "bytes"):
             description = description.model_copy(update={"tokenizer": str(folder.resolve() / description.tokenizer)})
+        if description.version == 1 and not description.origin:  # an import always has one, so this is a run's copy
+            trained = {"version": DESCRIPTION_VERSION, "is_trained": True, "split_special_tokens": True}
+            description = description.model_copy(update=trained)
         verify(folder, tensors=checksums)
         checked_reader(folder, blocks_of(description.model))  # Megatron would skip a tensor that is not asked for
         return StoredModel(folder, description, is_converted=True)
@@ -178,10 +192,11 @@ def _of_checkpoint(folder: Path, progress: dict[str, Any]) -> Description:
         "precision": recipe["training"]["precision"],
         "tokenizer": tokenizer,
         "eod_token": data["eod_token"],
-        # Early checkpoints have none of these three, and their runs told FASTA by its suffix.
+        # Early checkpoints have none of these four, and their runs told FASTA by its suffix.
         "bos_token": data.get("bos_token"),
         "split_special_tokens": data.get("split_special_tokens", True),
         "upper_case": progress.get("upper_case", all(_FASTA.search(source["path"]) for source in data["path"])),
+        "largest_token": progress.get("largest_token"),
         "is_trained": True,
         "origin": origin | {"trained_length": max(origin.get("trained_length", 0), data["sequence_length"])},
     }

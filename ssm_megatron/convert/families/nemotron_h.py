@@ -1,5 +1,7 @@
 """transformers' Nemotron-H: any order of Mamba-2, attention without RoPE, and ungated MLPs and MoEs."""
 
+from torch import Tensor
+
 from ssm_megatron.convert.families.shared import (
     HEADS,
     PLAIN_ATTENTION,
@@ -16,6 +18,7 @@ from ssm_megatron.convert.families.shared import (
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.rules import PerExpert
 from ssm_megatron.convert.settings import Settings
+from ssm_megatron.convert.weight_files import WeightFiles
 
 _LETTERS = {"mamba2": "M", "attention": "*", "mlp": "-", "moe": "E"}
 _KINDS = {letter: kind for kind, letter in _LETTERS.items()} | {
@@ -37,6 +40,13 @@ def _layers(c: Config) -> list[str]:
 def _activation(s: Settings) -> str:
     ours = s.get("mlp.activation") or s["moe.activation"]
     return ours if ours in _ACTIVATIONS else "relu2"
+
+
+def _bias_updates(files: WeightFiles) -> Config:
+    """No gradient reaches a router's bias, so one that is not zero was updated. The rate is Megatron's default."""
+    biases = (files[name] for name in files.locations if name.endswith(".e_score_correction_bias"))
+    has_moved = any(isinstance(bias, Tensor) and bias.float().any() for bias in biases)
+    return {"moe_router_bias_update_rate": 0.001} if has_moved else {}
 
 
 FAMILY = Family(
@@ -74,6 +84,7 @@ FAMILY = Family(
         "moe_router_bias_update_rate": 0.0,  # Megatron's name; transformers keeps the key, and never moves the bias
     },
     implied=token_ids(1, 2, 0) | {"max_position_embeddings": 4096},
+    shown_by_tensors=_bias_updates,
     aliases={
         "layer_types": "layers_block_type",
         "num_local_experts": "n_routed_experts",

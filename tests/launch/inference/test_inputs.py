@@ -42,6 +42,9 @@ def test_every_prompt_has_a_result(recurrent, tmp_path):
     assert [result.pop("id") for result in from_file] == ["one", "two", "three"]
     given = ["--prompt", "ACGT", "--prompt", "", "--prompt", "GG"]
     assert from_file == results("generate", recurrent, *given, "--max-new-tokens", 2)
+    first = from_file[0]["tokens"][0]
+    stops = ["--stop-tokens", first, "--stop-tokens", (first + 1) % 256]
+    assert results("generate", recurrent, "--prompt", "ACGT", *stops)[0]["tokens"] == [first]
 
 
 def test_prompts_are_named_by_their_records_or_their_places(tmp_path):
