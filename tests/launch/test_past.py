@@ -46,7 +46,7 @@ def contents(folder):
 def as_first_released(folder):
     for step in saved_steps(folder):
         description = json.loads((path := checkpoint_of(folder, step) / "checkpoint.json").read_text())
-        del description["history"], description["origin"]["trained_on"]
+        del description["history"], description["largest_token"], description["origin"]["trained_on"]
         path.write_text(json.dumps(description))
         path.with_name("manifest.json").unlink()
 

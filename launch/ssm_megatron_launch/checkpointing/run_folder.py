@@ -57,7 +57,10 @@ class RunFolder:
         self.corpora = [
             {key: getattr(corpus, key) for key in ("fingerprint", "digest", "weight")} for corpus in corpora
         ]
-        self._upper_case = all(corpus.upper_case for corpus in corpora)
+        self._text = {  # what the model has seen, for those who prompt it
+            "upper_case": all(corpus.upper_case for corpus in corpora),
+            "largest_token": max((corpus.largest_token for corpus in corpora), default=None),
+        }
         self.origin: dict[str, Any] = {}  # passes from model to model, through `init_from` and `convert`
         self.resumed: Saved | None = None  # of the checkpoint that it continues from
         self._tokenizer_files: dict[str, bytes] = {}  # each checkpoint has them, so that the model can move
@@ -189,7 +192,7 @@ class RunFolder:
         progress = {"version": CHECKPOINT_VERSION, "step": step, "skipped_steps": skipped_steps}
         trained_on = {*self.origin.get("trained_on", ()), *(corpus["fingerprint"] for corpus in self.corpora)}
         description = {**progress, "corpora": self.corpora, "origin": self.origin | {"trained_on": sorted(trained_on)}}
-        description |= {"upper_case": self._upper_case, "history": dataclasses.asdict(self.history)}
+        description |= self._text | {"history": dataclasses.asdict(self.history)}
         write_file(partial / "recipe.yaml", dump_recipe(self.recipe).encode())
         write_file(partial / "checkpoint.json", json.dumps(description, indent=2).encode())
         for name, content in self._tokenizer_files.items():
