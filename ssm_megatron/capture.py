@@ -13,6 +13,17 @@ Tables = TypeVar("Tables")
 _captured: dict[int, object] = {}
 
 
+def is_traced() -> bool:
+    """By `torch.compile`, or by `torch.export`, which by default runs the Python itself on fake tensors."""
+    return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+
+
+def _makes_fake_tensors() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def is_capturing() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
@@ -38,6 +49,8 @@ def table_cache(size: int) -> Callable[[Callable[Arguments, Tables]], Callable[A
 
         @functools.wraps(build)
         def cached(*arguments: Arguments.args, **named: Arguments.kwargs) -> Tables:
+            if _makes_fake_tensors():  # a later real call would read a fake table as arbitrary memory
+                return build(*arguments, **named)
             return kept_if_captured(recent(*arguments, **named))
 
         return cached

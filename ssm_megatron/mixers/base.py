@@ -122,6 +122,11 @@ class Mixer(DeclaredParameters, ABC):
         check_sequence_axis(hidden, int(is_swapped), self.cp)
         if is_swapped:
             hidden = hidden.transpose(0, 1)
+        if cu_seqlens is not None and hidden.dim() == 3 and len(hidden) == 1 < hidden.shape[1] and not self.batch_first:
+            raise ValueError(
+                f"cu_seqlens needs a batch of 1, but {list(hidden.shape)} is read as [length, batch, hidden]. "
+                "If the input has its batch first, build the mixer with batch_first=True"
+            )
         if cache is None:
             output = self.run(hidden, cu_seqlens, self.cp, mask)
         elif cu_seqlens is not None:
@@ -147,6 +152,8 @@ class Mixer(DeclaredParameters, ABC):
     @torch.no_grad()
     def run_cached(self, hidden: Tensor, batch: CacheBatch, cp: ContextParallel | None) -> Tensor:
         self._check_shape(hidden)
+        if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+            raise NotImplementedError("torch.export cannot trace a call with a cache, whose states lie outside it")
         rows, cp = hidden.shape[1] if hidden.dim() == 3 else 1, cp if cp is not None and cp.group.size() > 1 else None
         tokens = len(hidden) * (1 if cp is None else cp.group.size())
         if batch.tokens != rows * tokens or (rows > 1 and (cp is not None or batch.common_length != tokens)):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssm_megatron.capture import table_cache
+from ssm_megatron.capture import is_traced, table_cache
 from ssm_megatron.parallel.segments import device_table
 
 
@@ -26,7 +26,7 @@ def checked_mask(mask: Tensor, hidden: Tensor) -> Tensor:
 
 def zero_padding(tokens: Tensor, mask: Tensor) -> Tensor:
     """`tokens` [L,B,hidden] with zeros for padding, even where that held NaN."""
-    if mask.is_cpu and not tokens.is_cpu and not torch.compiler.is_dynamo_compiling():
+    if mask.is_cpu and not tokens.is_cpu and not is_traced():
         mask = _uploaded(mask.numpy().tobytes(), mask.shape, tokens.device)
     return torch.where(mask.to(tokens.device).T[..., None], tokens, 0)
 

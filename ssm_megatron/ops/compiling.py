@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
+from ssm_megatron.capture import is_traced
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.ops.backends.derivatives import is_transformed, refuse_tangents
 from ssm_megatron.ops.tape import Tape, as_in_eager
@@ -72,7 +72,7 @@ def _diverted(operator: Operator, traced: Callable[[dict[str, Any]], Any], taken
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
 
     def call(*values: Any, **named: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_traced():
             given = dict(zip(positional, values, strict=False)) | named
             if len(given) == len(values) + len(named) and set(defaults | given) == set(names):  # or else a TypeError
                 if obstacle := _obstacle(given, taken):

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.parametrizations import weight_norm
 
@@ -359,6 +360,43 @@ def test_a_wrapped_copy_compiles_whole_with_a_mask():
     for mask in (MASK, MASK.flip(0)):
         assert_agree({"y": whole(tokens(4, 6), mask=mask)}, {"y": mixer(tokens(4, 6), mask=mask)}, 1e-5)
     assert whole.compiled == [True, False]
+
+
+def test_packed_rows_in_the_wrong_order_are_named():
+    with pytest.raises(ValueError, match=r"\[1, 6, 16\] is read as \[length, batch, hidden\].*batch_first=True"):
+        build(KINDS["mamba2"])(tokens(1, 6), [0, 2, 6])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "length"), [("mamba2", 41), ("mamba1-jamba", 43), ("hyena-complex", 47)])
+def test_fake_tensors_leave_no_table_behind(name, length):
+    """As in an estimate of memory. No other call has these boundaries, so this one is the first to need its tables."""
+    mixer, hidden = randomized(build(KINDS[name])), tokens(length)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        mixer(hidden, [0, 17, length])
+    alone = torch.cat([mixer(hidden[:17]), mixer(hidden[17:])])
+    assert_agree({"y": mixer(hidden, [0, 17, length])}, {"y": alone}, 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_an_exported_mixer_serves_other_lengths_and_masks():
+    mixer, length = randomized(build(KINDS["mamba2"], batch_first=True)), torch.export.Dim("length", min=2)
+    shapes = {"hidden": {1: length}, "mask": {1: length}}
+    example = {"mask": torch.ones(4, 9).bool()}
+    exported = torch.export.export(mixer, (tokens(4, 9),), example, dynamic_shapes=shapes).module()
+    rows = tokens(4, 6).requires_grad_()
+    found, expected = (
+        {"y": (y := run(rows, mask=MASK)), "d": torch.autograd.grad(y.square().sum(), rows)[0]}
+        for run in (exported, mixer)
+    )
+    assert_agree(found, expected, 1e-5)
+
+    with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace; use torch\.export"):
+        torch.jit.trace(mixer, rows)
+    mixer.forward = partial(mixer.forward, cache=StateCache(4).batch(range(4), [6] * 4))
+    with pytest.raises(NotImplementedError, match="a call with a cache"):
+        torch.export.export(mixer, (rows,))
 
 
 def _with_groups():

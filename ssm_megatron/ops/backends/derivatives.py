@@ -22,6 +22,8 @@ class FirstOrder(torch.autograd.Function):
 
     @classmethod
     def apply(cls, *arguments: Any) -> Any:
+        if torch.jit.is_tracing():
+            raise NotImplementedError("ssm_megatron's operators do not run under torch.jit.trace; use torch.export")
         _refuse_transforms()
         return super().apply(*arguments)
 

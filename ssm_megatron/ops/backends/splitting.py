@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssm_megatron.capture import is_traced
 from ssm_megatron.ops.backends.derivatives import FirstOrder
 
 # From a view of the part to an unwritten tensor for its gradient, or None if the part cannot serve it.
@@ -26,7 +27,7 @@ Parts = tuple[Sequence[Tensor], Sequence[Destination | None]]
 
 def split(whole: Tensor, sizes: Sequence[int]) -> Parts:
     """`whole.split(sizes, -1)`, and the destination of each part's gradient."""
-    is_wanted = torch.is_grad_enabled() and whole.requires_grad and not torch.compiler.is_dynamo_compiling()
+    is_wanted = torch.is_grad_enabled() and whole.requires_grad and not is_traced()
     if not (is_wanted and whole.stride(-1) == 1 and _extent(whole) == [(1, whole.numel())]):
         return whole.split(list(sizes), -1), [None] * len(sizes)
     gradient = _Gradient(whole)
