@@ -30,7 +30,8 @@ class HoldsDynamics(nn.Module):
 def hold_dynamics(module: nn.Module) -> None:
     """A mixer may keep such parameters in any kind of module."""
     if not isinstance(module, HoldsDynamics):
-        module.__class__ = _holding(type(module))
+        plain: type = type(module)
+        module.__class__ = _holding(plain)
 
 
 @functools.cache
