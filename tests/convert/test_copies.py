@@ -1,5 +1,6 @@
 """After an import or an export, text is read, ended and scored as the source did it, and training has its objective."""
 
+import dataclasses
 import json
 import shutil
 
@@ -168,7 +169,7 @@ def runs(tmp_path_factory):
     recipes = {
         "plain": [*words, "model.layers=M*", "model.attention.heads=1", "data.sequence_length=8192"],
         "whole": [*words, "model.layers=M", "data={split_special_tokens: false, bos_token: <s>, eod_token: <end>}"],
-        "bytes": [*small, "model.layers=M"],
+        "bytes": [*small, "model.layers=M", "model.vocab_size=300"],
         "genome": [*small, *genome, "model.vocab_size=300"],
         "marked": [*words, *genome, "data.split_special_tokens=false"],
         "shorter": [f"init_from={folder / 'plain'}"],
@@ -206,7 +207,10 @@ def test_every_copy_of_a_run_reads_text_as_its_training_did(runs, tmp_path):
     with load_model(runs / "plain") as model:  # 22 tokens in 128 rows
         assert max(model.generate("a", max_new_tokens=30, temperature=100, stop_tokens=[]).tokens) < len(vocabulary)
     assert reloaded(tmp_path / "plain theirs").generation_config.suppress_tokens == list(range(22, 128))
-    assert reloaded(tmp_path / "genome theirs").generation_config.suppress_tokens == list(range(256, 300))
+    assert reloaded(tmp_path / "bytes theirs").generation_config.suppress_tokens == list(range(256, 300))
+    stored = open_stored(runs / "bytes")  # as if bytes had only stood in for the tokenizer of a prefix
+    stand_in = dataclasses.replace(stored, description=stored.description.model_copy(update={"largest_token": 256}))
+    assert stand_in.suppressed_tokens(stored.load_tokenizer()) == []
 
     convert(runs / "shorter", tmp_path / "shorter", "hf")
     for name in ("plain theirs", "shorter"):
@@ -222,9 +226,11 @@ def test_every_copy_of_a_run_reads_text_as_its_training_did(runs, tmp_path):
     checkpoint = shutil.copytree(open_stored(runs / "genome").folder, tmp_path / "early")
     (checkpoint / "manifest.json").unlink()
     progress = json.loads((checkpoint / "checkpoint.json").read_text())
-    assert progress.pop("upper_case")
+    assert progress.pop("upper_case") and progress.pop("largest_token")
     (checkpoint / "checkpoint.json").write_text(json.dumps(progress))
-    assert open_stored(checkpoint).description == open_stored(runs / "genome").description
+    early = open_stored(checkpoint)
+    assert ids_of(checkpoint, "acgt") == list(b"ACGT")
+    assert early.suppressed_tokens(early.load_tokenizer()) == list(range(256, 300))
 
 
 def _balancing_loss(output):

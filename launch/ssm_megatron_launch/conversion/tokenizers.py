@@ -153,7 +153,7 @@ def _file_of(source: Source) -> Path | None:
 
 def _special_end(tokenizer: tokenizers.Tokenizer, configured: int | None) -> str | None:
     """A config often keeps its family's default id, which in another vocabulary is an ordinary token."""
-    token = tokenizer.get_added_tokens_decoder().get(configured)
+    token = None if configured is None else tokenizer.get_added_tokens_decoder().get(configured)
     return token.content if token is not None and token.special else None
 
 

@@ -19,7 +19,7 @@ def rewrite_as_trained(folder: Path, about: Description, end: str) -> None:
     tokenizer = open_tokenizer(path)
     rules = json.loads(tokenizer.to_str()) | {"padding": None, "truncation": None, "post_processor": None}
     if about.bos_token is not None:
-        rules["post_processor"] = _starting_with(about.bos_token, tokenizer.token_to_id(about.bos_token))
+        rules["post_processor"] = _starting_with(about.bos_token, tokenizer.get_vocab()[about.bos_token])
     if about.upper_case:
         rules["normalizer"] = _to_letters(rules["normalizer"])
     path.write_text(json.dumps(rules, ensure_ascii=False), encoding="utf-8")
