@@ -3,8 +3,8 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from ssm_megatron_launch.data.indexed import Index, Survey, last_tokens, read_index, spot_check
 from ssm_megatron_launch.data.record import (
@@ -22,7 +22,8 @@ from ssm_megatron_launch.recipes.tokenizers import Tokenizer, load_tokenizer
 _logger = logging.getLogger(__name__)
 
 
-class CheckedPrefix(NamedTuple):
+@dataclass(frozen=True)
+class CheckedPrefix:
     index: Index
     survey: Survey
     upper_case: bool

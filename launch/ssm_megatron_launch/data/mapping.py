@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from typing import Literal
 
 import numpy as np
 
@@ -32,5 +33,5 @@ def without_descriptor(array: np.ndarray) -> np.ndarray:
     """The same values, if `np.load` mapped them."""
     if not isinstance(array, np.memmap):
         return array
-    order = "C" if array.flags.c_contiguous else "F"
+    order: Literal["C", "F"] = "C" if array.flags.c_contiguous else "F"
     return np.ndarray(array.shape, array.dtype, mapped_bytes(str(array.filename)), array.offset, order=order)

@@ -22,6 +22,7 @@ def are_nucleotides(letters: str) -> bool:
 def fasta_records(path: Path, track: Tracker = untracked) -> Iterator[tuple[str | None, Iterator[str]]]:
     """A record's letters come in blocks, which must be read before the next record is asked for."""
     texts = (text for _, text in fasta_lines(path, track) if text)
+    header = next(texts, None)
 
     def blocks() -> Iterator[str]:
         nonlocal header
@@ -37,7 +38,6 @@ def fasta_records(path: Path, track: Tracker = untracked) -> Iterator[tuple[str 
         if batch:
             yield "".join(batch)
 
-    header = next(texts, None)
     while header is not None:
         yield _name(header), blocks()
 

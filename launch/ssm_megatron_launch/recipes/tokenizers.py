@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -34,7 +34,7 @@ class NoTokenError(UserError):
     """A text holds something that the tokenizer cannot encode."""
 
 
-class Tokenizer(Protocol):
+class Tokenizer(Hashable, Protocol):
     """`eod`, `vocab_size` and `unique_identifiers` are what Megatron's datasets read."""
 
     eod: int
