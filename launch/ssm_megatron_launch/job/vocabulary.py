@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ssm_megatron_launch.data.corpus import Corpus
-from ssm_megatron_launch.data.indexed import read_index, spot_check
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
 from ssm_megatron_launch.recipes.stored import StoredModel
@@ -21,14 +20,10 @@ def without_idle_rows(
     if initial is not None:
         known = max(initial.vocab_size, recipe.data.load_tokenizer().vocab_size)
         # Only a sample of a corpus is read, so one token beyond the tokenizer's means that any row may be in use.
-        if known < asked and all(_largest_token(corpus.train.prefix) < known for corpus in corpora):
+        if known < asked and all(corpus.largest_token < known for corpus in corpora):
             rows = known
     elif resumed is not None and recipe.init_from is not None:
         from ssm_megatron.storage.reading import CheckpointReader  # slow, and other runs do not need it yet
 
         rows = CheckpointReader(resumed).size("embedding.word_embeddings.weight")[0]
     return recipe.replaced(model={"vocab_size": rows}) if rows < asked else recipe
-
-
-def _largest_token(prefix: str) -> int:
-    return spot_check(prefix, read_index(prefix)).largest
