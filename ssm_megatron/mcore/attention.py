@@ -1,7 +1,9 @@
-"""The core of Megatron's self-attention, for packed batches and every context layout."""
+"""Attention layers, and their core for packed batches and every context layout."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,15 @@ from megatron.core.extensions import transformer_engine
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor, nn
 
 from ssm_megatron.capture import table_cache
 from ssm_megatron.mcore.inference import CachedPacking
+from ssm_megatron.mcore.layers import residual_add, standard_layer
+from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers.attention.cached import cached_attention, own_positions
 from ssm_megatron.mixers.attention.rope import rotate
@@ -145,3 +151,40 @@ def _packing(layout: Layout, device: torch.device) -> PackedSeqParams:
     edges = np.unique(layout.edges[layout.first])
     boundaries, longest = device_table(edges, device, torch.int32), int(np.diff(edges).max())
     return PackedSeqParams("thd", boundaries, boundaries, max_seqlen_q=longest, max_seqlen_kv=longest)
+
+
+class Attention(SelfAttention):
+    """Megatron cannot give the output projection a bias without giving one to queries, keys and values."""
+
+    def __init__(self, config: TransformerConfig, submodules: Any, out_bias: bool, **arguments: Any) -> None:
+        row = submodules.linear_proj
+
+        class WithOwnBias(row):  # type: ignore[misc, valid-type]
+            def __init__(self, *sizes: int, **options: Any) -> None:
+                super().__init__(*sizes, **(options | {"bias": out_bias}))
+
+        super().__init__(config, dataclasses.replace(submodules, linear_proj=WithOwnBias), **arguments)
+
+
+def attention_branch(
+    settings: AttentionConfig, hidden_size: int, options: StackOptions
+) -> tuple[ModuleSpec, dict[str, Any]]:
+    """For a layer's `self_attention` slot, with what the layer must change in its configuration."""
+    heads, kv_heads, head_dim = settings.sizes(hidden_size)
+    column, row = options.linears
+    core = partial(CoreAttention, settings=settings, options=options)
+    params = {"attn_mask_type": AttnMaskType.causal, "out_bias": settings.out_bias}
+    sizes = {"num_attention_heads": heads, "num_query_groups": kv_heads, "kv_channels": head_dim}
+    changes = sizes | {"add_qkv_bias": settings.qkv_bias, "attention_dropout": 0.0}
+    return ModuleSpec(Attention, params, SelfAttentionSubmodules(column, core, row)), changes
+
+
+def attention_layer(settings: AttentionConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
+    branch, changes = attention_branch(settings, hidden_size, options)
+    return standard_layer(
+        changes,
+        input_layernorm=ModuleSpec(Norm, {"options": options}),
+        self_attention=branch,
+        self_attn_bda=residual_add(options.residual_multiplier),
+        sharded_state_dict_keys_map={"input_layernorm.": "self_attention.linear_qkv.layer_norm_"},
+    )

@@ -2,15 +2,22 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_utils import get_updated_expert_bias
 from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor, nn
 
+from ssm_megatron.mcore import versions
+from ssm_megatron.mcore.mlp import feed_forward_layer, mlp_parts, own_activation
+from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers import MoeConfig
 
 
@@ -101,3 +108,25 @@ class SharedExpert(MLP):
     def forward(self, hidden: Tensor) -> Tensor:
         output, bias = super().forward(hidden)
         return output if bias is None else output + bias
+
+
+def moe_layer(settings: MoeConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
+    routing = {
+        "num_moe_experts": settings.experts,
+        "moe_router_topk": settings.top_k,
+        "moe_router_pre_softmax": settings.top_k == 1 or not settings.renormalizes,
+        "moe_router_score_function": settings.scores,
+        "moe_router_enable_expert_bias": settings.scores == "sigmoid",
+        "moe_shared_expert_intermediate_size": settings.shared_size,
+        "moe_aux_loss_coeff": settings.aux_loss_weight,
+        "moe_router_dtype": "fp32",
+        "moe_grouped_gemm": options.grouped_gemm,
+    }
+    moe = get_moe_module_spec(options.transformer_engine, settings.experts, moe_grouped_gemm=options.grouped_gemm)
+    slots, parts = versions.submodules_of(moe), mlp_parts(settings, options)
+    slots.shared_experts = ModuleSpec(SharedExpert, {"parts": parts, "bias": settings.shared_bias})
+    if not megatron_can_route(settings):
+        slots.router = partial(Router, settings=settings)
+    if own_activation(settings, options) is not None:
+        slots.experts = ModuleSpec(SequentialMLP, submodules=parts)
+    return feed_forward_layer(settings, hidden_size, options, routing, mlp=moe)

@@ -1,4 +1,4 @@
-"""Megatron's attention and feed-forward layers, each with settings of its own."""
+"""What the layers of every kind share: the residual connection, and Megatron's layer with settings of its own."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,14 +6,11 @@ from typing import Any
 
 import torch
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.transformer import TransformerConfig, TransformerLayer
-from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer import TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from ssm_megatron.mcore import versions
-from ssm_megatron.ops import swiglu
-from ssm_megatron.ops.backends import Backend
 
 
 def residual_add(multiplier: float) -> Callable[..., Any]:
@@ -34,17 +31,6 @@ def residual_add(multiplier: float) -> Callable[..., Any]:
     return slot
 
 
-class SwiGLU(MegatronModule):
-    """For the slot in Megatron's MLP that was made for Transformer Engine's activations."""
-
-    def __init__(self, config: TransformerConfig, *, backend: str | Backend) -> None:
-        super().__init__(config)
-        self.backend = backend
-
-    def forward(self, pair: Tensor) -> Tensor:
-        return swiglu(pair, self.backend)
-
-
 class StandardLayer(TransformerLayer):
     """Attention, an MLP or an MoE. `changes` are its own settings, over those of the model's configuration."""
 
@@ -52,14 +38,7 @@ class StandardLayer(TransformerLayer):
         super().__init__(dataclasses.replace(config, **changes), **versions.transformer_layer_arguments(**arguments))
 
 
-class Attention(SelfAttention):
-    """Megatron cannot give the output projection a bias without giving one to queries, keys and values."""
-
-    def __init__(self, config: TransformerConfig, submodules: Any, out_bias: bool, **arguments: Any) -> None:
-        row = submodules.linear_proj
-
-        class WithOwnBias(row):  # type: ignore[misc, valid-type]
-            def __init__(self, *sizes: int, **options: Any) -> None:
-                super().__init__(*sizes, **(options | {"bias": out_bias}))
-
-        super().__init__(config, dataclasses.replace(submodules, linear_proj=WithOwnBias), **arguments)
+def standard_layer(changes: dict[str, Any], **submodules: Any) -> ModuleSpec:
+    """Stock specs fuse a layer's norm into its first projection, so that is where checkpoints keep its weight."""
+    changes = {"add_bias_linear": False, "num_moe_experts": None, "moe_ffn_hidden_size": None} | changes
+    return ModuleSpec(StandardLayer, {"changes": changes}, TransformerLayerSubmodules(**submodules))

@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict, ShardedTensor, ShardedTensorFactory
 from megatron.core.dist_checkpointing.utils import apply_prefix_mapping
+from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.spec_utils import build_module
+from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group, make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.inference import CachedPacking, static_batch
+from ssm_megatron.mcore.layers import residual_add
+from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers.base import Mixer, Projections, mixer_for
 from ssm_megatron.mixers.parameters import Fill, Split, normal
@@ -143,3 +146,16 @@ def megatron_mixer(settings: type, adapter: type = MegatronMixer) -> type:
     """The class that Megatron builds for settings of this type."""
     mixer = mixer_for(settings)
     return type(f"Megatron{mixer.__name__}", (adapter, mixer), {})
+
+
+def mixer_layer(settings: Any, hidden_size: int, options: StackOptions) -> ModuleSpec:
+    """Checkpoints keep the norm's weight with the first projection, into which stock specs fuse it."""
+    kind: type = type(settings)
+    params = {"settings": settings, "options": options}
+    submodules = MambaLayerSubmodules(
+        norm=ModuleSpec(Norm, {"options": options}),
+        mixer=ModuleSpec(megatron_mixer(kind), params, MambaMixerSubmodules(*options.linears)),
+        mamba_bda=residual_add(options.residual_multiplier),
+        sharded_state_dict_keys_map={"norm.weight": "mixer.in_proj.layer_norm_weight"},
+    )
+    return ModuleSpec(module=MambaLayer, submodules=submodules)
