@@ -17,7 +17,7 @@ from ssm_megatron.ops.backends.interface import compute_dtype
 from ssm_megatron.parallel.context import ContextParallel, locate_tokens
 from ssm_megatron.parallel.whole_sequence import gather_sequence
 
-__all__ = ["causal_conv", "long_conv", "modal_conv", "selective_scan", "ssd"]
+__all__ = ["causal_conv", "delta_rule", "long_conv", "modal_conv", "selective_scan", "ssd"]
 
 Tokens = dict[str, Any]  # tensors [1,L,...], or None
 
@@ -43,6 +43,24 @@ def ssd(
     tokens = {"x": x, "dt": dt, "B": B, "C": C, "z": options.pop("z", None)}
     scan, step = partial(ops.ssd, A=A, chunk_size=options.pop("chunk_size", None)), partial(ops.scan_update, A=A)
     return advance(cache, (*x.shape[2:], B.shape[-1]), compute_dtype(x, A), scan, step, tokens, options)
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    log_decay: Tensor | None = None,
+    *,
+    cache: LayerCache | None = None,
+    **options: Any,
+) -> Tensor:
+    if cache is None:
+        return ops.delta_rule(q, k, v, beta, log_decay, **options)[0]
+    tokens = {"q": q, "k": k, "v": v, "beta": beta, "log_decay": log_decay}
+    scan = partial(ops.delta_rule, chunk_size=options.pop("chunk_size", None))
+    shape = (v.shape[2], k.shape[3], v.shape[3])
+    return advance(cache, shape, compute_dtype(*tokens.values()), scan, ops.delta_rule_update, tokens, options)
 
 
 def selective_scan(
@@ -88,9 +106,10 @@ def advance(
 ) -> Tensor:
     """Runs any operator from the layer's next state, which has this `shape` and `dtype` for each sequence.
 
-    `scan` is the operator, and `step` its decode step. Both get `tokens` and `options` by name, and `tokens` has `x`.
+    `scan` is the operator, and `step` its decode step. Both get `tokens` and `options` by name. Their y is like the
+    `x` of `tokens`, or else its `v`.
     """
-    x, batch, cp = tokens["x"], cache.batch, options.pop("cp", None)
+    x, batch, cp = tokens["x" if "x" in tokens else "v"], cache.batch, options.pop("cp", None)
     options.pop("gradient_out", None)  # the kernels get copies of some of the tokens
     states = batch.cache.state(next(cache.keys), shape, x, dtype)
 

@@ -23,6 +23,7 @@ capture it. It is not differentiable.
 
 from ssm_megatron.ops.backends import Backend, BackendError, NpuOptions
 from ssm_megatron.ops.conv.operator import causal_conv, conv_update
+from ssm_megatron.ops.delta.operator import delta_rule, delta_rule_update
 from ssm_megatron.ops.dispatch import set_npu_options
 from ssm_megatron.ops.long_conv.operator import long_conv
 from ssm_megatron.ops.modal.operator import modal_conv, modal_update
@@ -37,6 +38,8 @@ __all__ = [
     "NpuOptions",
     "causal_conv",
     "conv_update",
+    "delta_rule",
+    "delta_rule_update",
     "gated_rms_norm",
     "long_conv",
     "modal_conv",

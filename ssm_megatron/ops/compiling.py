@@ -86,7 +86,7 @@ def _diverted(operator: Operator, traced: Callable[[dict[str, Any]], Any], taken
 
 
 def compilable_step(operator: Operator) -> Operator:
-    """For a decode step, which changes `state` and has no gradients."""
+    """For a decode step, which changes `state` and has no gradients. Its y is like its `x`, or else its `v`."""
     schema = _schema(operator) | {"state": "Tensor(a!)"}
     names = tuple(schema)
 
@@ -102,7 +102,8 @@ def compilable_step(operator: Operator) -> Operator:
     def step(*values: Any) -> Tensor:
         return eager(**_named(names, values)).contiguous()
 
-    step.register_fake(lambda state, x, *others: x.new_empty(x.shape))
+    like_y = names.index("x" if "x" in names else "v")
+    step.register_fake(lambda *values: values[like_y].new_empty(values[like_y].shape))
 
     def traced(arguments: dict[str, Any]) -> Tensor:
         with torch.no_grad():

@@ -27,6 +27,8 @@ class LocalRelay:
     leaving and of the entering state, and `effect` is the one that the forward relay ended with.
     """
 
+    is_local = True
+
     def __init__(
         self, transition: Transition, given: Tensor | None, wants_result: bool, effect: Tensor | None = None
     ) -> None:
@@ -96,6 +98,8 @@ class StateScan:
 
     Forward, `given` and `result` are the same on all ranks. Backward, each is this rank's share of a sum.
     """
+
+    is_local = False
 
     def __init__(
         self,

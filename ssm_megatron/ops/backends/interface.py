@@ -18,7 +18,13 @@ class Relay(Protocol):
     Forward, that is each segment's entering state; backward, the gradient of its leaving state. A scan
     sends its summaries as early as it can and receives as late as it can, so that an exchange between
     ranks runs beside the work in between.
+
+    On one rank nothing travels, and `is_local` is true. A scan whose effects are costly may then `receive` first, and
+    where a summary is wanted set `result`, in place of `send`. It must do the same in forward and in backward.
     """
+
+    is_local: bool
+    result: Tensor | None  # [S,...,N]: what comes out of each segment when what was received goes in
 
     @property
     def wants_summary(self) -> bool:

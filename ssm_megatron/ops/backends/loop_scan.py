@@ -24,7 +24,7 @@ class LoopScan:
             relay.send(summary, effects)
         entering = relay.receive()
         y, _, _ = self._run(wide, options, segments, entering)
-        return y.to(inputs.x.dtype), (entering,)
+        return y.to(inputs[0].dtype), (entering,)
 
     def backward(
         self, inputs: Any, options: Any, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
@@ -45,7 +45,7 @@ class LoopScan:
     def _run(
         self, inputs: Any, options: Any, segments: Segments, entering: Tensor | None, outputs: bool = True
     ) -> tuple[Tensor, Tensor, Tensor]:
-        y = torch.zeros_like(inputs.x)
+        y = torch.zeros_like(inputs[0])
         leaving, effects = [], []
         for index, span in enumerate(segments.spans):
             read, state, effect = self.loop(
