@@ -7,6 +7,7 @@ from ssm_megatron.mixers import cached_ops
 from ssm_megatron.mixers.attention import AttentionConfig
 from ssm_megatron.mixers.base import Mixer, Projections, project
 from ssm_megatron.mixers.cache import StateCache
+from ssm_megatron.mixers.gated_delta import GatedDelta, GatedDeltaConfig
 from ssm_megatron.mixers.hyena.module import Hyena
 from ssm_megatron.mixers.hyena.settings import HyenaConfig, ImplicitFilter, MediumFilter, ModalFilter, ShortFilter
 from ssm_megatron.mixers.mamba1 import Mamba1, Mamba1Config
@@ -19,6 +20,8 @@ from ssm_megatron.mixers.settings import MultiplyAdds
 
 __all__ = [
     "AttentionConfig",
+    "GatedDelta",
+    "GatedDeltaConfig",
     "Hyena",
     "HyenaConfig",
     "ImplicitFilter",

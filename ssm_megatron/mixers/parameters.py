@@ -95,6 +95,10 @@ def _sampled(method: str, arguments: tuple[float, float], tensor: Tensor, genera
     getattr(tensor, method)(*arguments, generator=generator)
 
 
+def log_of_uniform(low: float, high: float) -> Fill:
+    return lambda tensor, generator: tensor.uniform_(low, high, generator=generator).log_()
+
+
 def log_uniform_steps(low: float, high: float) -> Fill:
     def fill(bias: Tensor, generator: torch.Generator) -> None:
         steps = bias.uniform_(math.log(low), math.log(high), generator=generator).exp()

@@ -19,6 +19,13 @@ def gather_from_neighbours(share: Tensor, group: ProcessGroup, span: int) -> Ten
     return exchange(share.expand(span, *share.shape), counts, counts, group)
 
 
+def join_with_neighbours(share: Tensor, group: ProcessGroup | None, span: int, parts: int = 1) -> Tensor:
+    """[...,C] to [...,span C]. The channels are shares of `parts` equal parts, and each part is made whole."""
+    if group is None or span == 1:
+        return share
+    return gather_from_neighbours(share, group, span).unflatten(-1, (parts, -1)).movedim(0, -2).flatten(-3)
+
+
 def sum_over_neighbours(share: Tensor, group: ProcessGroup, span: int) -> Tensor:
     """The same bits on each rank of the run. Backward sums too, as each rank uses the result for its own channels."""
     return gather_from_neighbours(share, group, span).sum(0)
