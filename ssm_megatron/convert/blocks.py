@@ -55,7 +55,10 @@ def blocks_of(model: Architecture) -> list[Block]:
     blocks = [Block("embedding", "", {"embedding": Weight("embedding.word_embeddings.weight", table)})]
     for index, (kind, settings) in enumerate(zip(model.layers, model.layer_settings(), strict=True)):
         norm, weights, linears = _STANDARD.get(kind, _mixer)(settings, size)
-        weights = {"input_norm": Weight(norm, (size,)), **weights}
+        if getattr(settings, "norm_position", None) == "after":
+            weights = {**weights, "output_norm": Weight("output_norm.weight", (size,))}
+        else:
+            weights = {"input_norm": Weight(norm, (size,)), **weights}
         blocks.append(Block(kind, f"decoder.layers.{index}.", weights, settings, linears))
     head = {"final_norm": Weight("decoder.final_norm.weight", (size,))}
     if not model.tie_embeddings:
@@ -91,11 +94,29 @@ def _linear(name: str, key: str, parts: dict[str, int], inputs: int, bias: bool,
 
 def _attention(settings: AttentionConfig, size: int) -> _Layer:
     heads, kv_heads, head_dim = settings.sizes(size)
-    parts = {"q": heads * head_dim, "k": kv_heads * head_dim, "v": kv_heads * head_dim}
     qkv, out = "self_attention.linear_qkv", "self_attention.linear_proj"
+    last = _linear("out", out, {"": size}, heads * (settings.value_dim or head_dim), settings.out_bias)
+    if settings.kv_rank is not None:
+        weights, linears = _latent_projections(settings, size)
+        return "input_layernorm.weight", weights | last, linears | {out: 1}
+    parts = settings.qkv_parts(size)
     weights = _linear("qkv", qkv, parts, size, settings.qkv_bias, kv_heads)
-    weights |= _linear("out", out, {"": size}, parts["q"], settings.out_bias)
-    return f"{qkv}.layer_norm_weight", weights, {qkv: 1, out: 1}
+    for name in ("q", "k") if settings.qk_norm else ():
+        width = head_dim if settings.qk_norm == "head" else parts[name]
+        weights[f"{name}_norm"] = Weight(f"self_attention.{name}_layernorm.weight", (width,))
+    return f"{qkv}.layer_norm_weight", weights | last, {qkv: 1, out: 1}
+
+
+def _latent_projections(settings: AttentionConfig, size: int) -> tuple[dict[str, Weight], dict[str, int]]:
+    weights, linears = {}, {}
+    for name, (inputs, outputs) in settings.latent_projections(size).items():
+        key, is_down = f"self_attention.linear_{name}_proj", name.endswith("_down")
+        weights |= _linear(name, key, {"": outputs}, inputs, settings.qkv_bias and is_down)
+        linears |= {} if is_down else {key: 1}
+    for name, rank in {"q": settings.q_rank, "kv": settings.kv_rank}.items():
+        if rank:
+            weights[f"{name}_norm"] = Weight(f"self_attention.{name}_layernorm.weight", (rank,))
+    return weights, linears
 
 
 def _up_and_down(name: str, key: str, activation: str, inner: int, size: int, bias: bool) -> dict[str, Weight]:

@@ -170,6 +170,14 @@ def attention_branch(
     settings: AttentionConfig, hidden_size: int, options: StackOptions
 ) -> tuple[ModuleSpec, dict[str, Any]]:
     """For a layer's `self_attention` slot, with what the layer must change in its configuration."""
+    if (
+        settings.window
+        or settings.output_gate
+        or settings.qk_norm
+        or settings.kv_rank
+        or settings.norm_position != "before"
+    ):
+        raise NotImplementedError("window, output_gate, qk_norm, kv_rank and norm_position")
     heads, kv_heads, head_dim = settings.sizes(hidden_size)
     column, row = options.linears
     core = partial(CoreAttention, settings=settings, options=options)

@@ -72,6 +72,8 @@ def mlp_parts(settings: MlpConfig | MoeConfig, options: StackOptions) -> MLPSubm
 
 
 def mlp_layer(settings: MlpConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
+    if settings.norm_position != "before":
+        raise NotImplementedError("norm_position")
     if settings.first_activation is not None:
         raise ValueError("one MLP has one activation, and so no first_activation; pick one with for_layer(index)")
     mlp, changes = versions.mlp_spec(mlp_parts(settings, options)), {"add_bias_linear": settings.bias}

@@ -72,8 +72,8 @@ def _plan(
     specs: list[ModuleSpec], options: StackOptions, config: TransformerConfig, _: None, arguments: dict[str, Any]
 ) -> StackPlan:
     """The stock stack has one spec for each of a few kinds. To it all our layers are Mamba layers."""
-    if config.normalization != "RMSNorm" or config.layernorm_zero_centered_gamma:
-        raise ValueError("this stack has plain RMS norms: set normalization='RMSNorm', without zero-centred gamma")
+    if config.normalization != "RMSNorm":
+        raise ValueError("this stack has RMS norms: set normalization='RMSNorm'")
     recompute = (config.recompute_granularity, config.recompute_method, config.recompute_num_layers)
     if recompute[0] is not None and recompute != ("full", "uniform", 1):
         raise ValueError(f"this stack recomputes each layer whole ('full', 'uniform', 1), not {recompute}")

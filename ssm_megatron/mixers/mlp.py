@@ -4,7 +4,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from ssm_megatron.mixers.kind import LayerKind
-from ssm_megatron.mixers.settings import Checked, MultiplyAdds, PositiveInt, undivided
+from ssm_megatron.mixers.settings import (
+    Checked,
+    MultiplyAdds,
+    NormPosition,
+    PositiveInt,
+    check_in_turn,
+    in_turn,
+    undivided,
+)
 
 Activation = Literal["swiglu", "geglu", "bilinear", "gelu", "relu2"]
 GATED = ("swiglu", "geglu", "bilinear")
@@ -27,11 +35,20 @@ class MlpConfig(Checked):
     """The activation of the model's first MLP; by default `activation`."""
     bias: bool = False
     """Whether the projections have biases."""
+    norm_position: NormPosition | tuple[NormPosition, ...] = "before"
+    """`after` norms the layer's output in place of its input, as OLMo does. A model's MLPs take the entries of a list
+    in turn."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_in_turn("norm_position", self.norm_position, NormPosition)
 
     def for_layer(self, index: int) -> "MlpConfig":
         """The settings of a model's `index`-th MLP."""
         activation = (index == 0 and self.first_activation) or self.activation
-        return replace(self, activation=activation, first_activation=None)
+        return replace(
+            self, activation=activation, first_activation=None, norm_position=in_turn(self.norm_position, index)
+        )
 
     def check(self, hidden_size: int) -> None:
         """Any hidden size fits."""

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, get_args, get_
 from ssm_megatron.errors import SettingsError
 
 Axis = Literal["tensor", "context"]
+NormPosition = Literal["before", "after"]
 LISTED_SIZES = range(1, 129)  # among which an error looks for the legal ones
 
 
@@ -82,6 +83,20 @@ def check_value(name: str, value: Any, annotation: Any) -> None:
         raise ValueError(f"{name} must be {must.be}, not {list(value) if isinstance(value, tuple) else value}")
     if arguments[1:] == (type(None),) and value is not None:
         check_value(name, value, arguments[0])
+
+
+def in_turn(value: Any, index: int) -> Any:
+    """For the `index`-th layer of a kind, from a setting that is one value or a list that repeats."""
+    return value[index % len(value)] if isinstance(value, tuple | list) else value
+
+
+def check_in_turn(name: str, value: Any, annotation: Any) -> None:
+    """Of such a setting. `annotation` is that of one entry."""
+    entries = value if isinstance(value, tuple | list) else [value]
+    if not entries:
+        raise ValueError(f"{name} must not be an empty list")
+    for entry in entries:
+        check_value(name, entry, annotation)
 
 
 def inner_size(expand: float, hidden_size: int) -> int:

@@ -32,6 +32,7 @@ def transformer_config(recipe: Recipe, switches: Collection[str] = ()) -> Transf
         add_bias_linear=False,
         normalization="RMSNorm",
         layernorm_epsilon=model.norm_eps,
+        layernorm_zero_centered_gamma=model.norm_zero_centered,
         init_method_std=model.init_std,
         hidden_dropout=model.dropout,
         fp32_residual_connection=model.residual_in_fp32,

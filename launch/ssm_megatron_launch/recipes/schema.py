@@ -63,6 +63,8 @@ class Model(LayerSections):
     """The epsilon of the RMS norms before each layer and after the last."""
     norm_eps_outside: bool = False
     """Those norms divide by `rms + eps`, as Evo 2's do, and not by `sqrt(rms^2 + eps)`. They then run unfused."""
+    norm_zero_centered: bool = False
+    """Those norms, and attention's own, multiply by `1 + weight`, as Qwen3-Next's do. A mixer's own norms do not."""
     embedding_multiplier: Annotated[PositiveFloat, Finite] = 1.0
     """Scales the embeddings as they enter the model. A tied output layer does not see it."""
     residual_multiplier: Annotated[PositiveFloat, Finite] = 1.0
