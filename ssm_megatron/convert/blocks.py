@@ -134,14 +134,20 @@ def _moe(settings: MoeConfig, size: int) -> _Layer:
     count, activation = settings.experts, settings.activation
     routed, shared = "mlp.experts.experts", "mlp.shared_experts"
     weights = {"router": Weight("mlp.router.weight", (count, size))}
-    if settings.scores == "sigmoid":
+    if settings.has_router_bias:
         weights["router_bias"] = Weight("mlp.router.expert_bias", (count,), float32=True)
-    for name, one in _up_and_down("experts.", routed, activation, settings.size or 4 * size, size, False).items():
+    width = settings.latent_size or size
+    if settings.latent_size:
+        weights |= _linear("latent_down", "mlp.fc1_latent_proj", {"": width}, size, settings.latent_bias)
+        weights |= _linear("latent_up", "mlp.fc2_latent_proj", {"": size}, width, settings.latent_bias)
+    for name, one in _up_and_down("experts.", routed, activation, settings.size or 4 * size, width, False).items():
         weights[name] = Weight(one.key, (count, *one.shape), one.parts, dim=1, stacked=True)
     linears = {f"{routed}.linear_fc1": count, f"{routed}.linear_fc2": count}
     if settings.shared_size:
         weights |= _up_and_down("shared.", shared, activation, settings.shared_size, size, settings.shared_bias)
         linears |= {f"{shared}.linear_fc1": 1, f"{shared}.linear_fc2": 1}
+    if settings.shared_gate:
+        weights["shared_gate"] = Weight(f"{shared}.gate_weight", (1, size))
     return "pre_mlp_layernorm.weight", weights, linears
 
 

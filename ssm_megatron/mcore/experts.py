@@ -1,4 +1,4 @@
-"""The routing, its bias and the shared expert that published MoE layers have, and Megatron's lack."""
+"""MoE layers: Megatron's, with the routing, shared expert and latent projections that published models have."""
 
 import copy
 from collections.abc import Callable
@@ -6,24 +6,29 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_utils import get_updated_expert_bias
 from megatron.core.transformer.moe.router import TopKRouter
-from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.spec_utils import ModuleSpec, build_module
+from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group, make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.mlp import feed_forward_layer, mlp_parts, own_activation
 from ssm_megatron.mcore.options import StackOptions
+from ssm_megatron.mcore.replicated import ReplicatedLinear, replicated_parameter
+from ssm_megatron.mcore.stack import Factory
 from ssm_megatron.mixers import MoeConfig
+from ssm_megatron.mixers.moe import NEGLIGIBLE_EPS
 
 
 def megatron_can_route(settings: MoeConfig) -> bool:
     plain = settings.scores == "softmax" and settings.groups == 1 and settings.routed_multiplier == 1
-    return plain and not (settings.renormalizes and settings.top_k == 1)
+    return plain and not (settings.renormalizes and (settings.top_k == 1 or settings.renormalize_eps > NEGLIGIBLE_EPS))
 
 
 class Router(TopKRouter):
@@ -44,7 +49,7 @@ class Router(TopKRouter):
         chosen = self._choose(scores.detach())
         weights = scores * chosen
         if settings.renormalizes:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+            weights = weights / (weights.sum(-1, keepdim=True) + settings.renormalize_eps)
         weights = weights * settings.routed_multiplier
         if self.training and settings.aux_loss_weight:  # Megatron hangs its balancing loss on the weights it returns
             weights = weights + 0 * super().routing(logits, padding_mask, **options)[0]
@@ -99,15 +104,26 @@ class SharedExpert(MLP):
     """Unlike Megatron's, it may have biases."""
 
     def __init__(
-        self, *, config: TransformerConfig, parts: MLPSubmodules, bias: bool, pg_collection: Any, **unused: Any
+        self, *, config: TransformerConfig, parts: MLPSubmodules, settings: MoeConfig, pg_collection: Any, **unused: Any
     ) -> None:
         config = copy.copy(config)
-        config.add_bias_linear, config.ffn_hidden_size = bias, config.moe_shared_expert_intermediate_size
+        config.add_bias_linear, config.ffn_hidden_size = settings.shared_bias, settings.shared_size
         super().__init__(config, parts, ffn_hidden_size=config.ffn_hidden_size, tp_group=pg_collection.tp)
+        self.tp_group = pg_collection.tp
+        self.gate_weight = replicated_parameter(config, 1, config.hidden_size) if settings.shared_gate else None
 
     def forward(self, hidden: Tensor) -> Tensor:
         output, bias = super().forward(hidden)
-        return output if bias is None else output + bias
+        output = output if bias is None else output + bias
+        return output if self.gate_weight is None else output * F.linear(hidden, self.gate_weight).sigmoid()
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        """An MLP lists only its linears' tensors."""
+        metadata = ensure_metadata_has_dp_cp_group(metadata)
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        own = dict(self.named_parameters(recurse=False))
+        shards = make_sharded_tensors_for_checkpoint(own, prefix, {}, sharded_offsets, **groups)
+        return super().sharded_state_dict(prefix, sharded_offsets, metadata) | shards
 
 
 def moe_layer(settings: MoeConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
@@ -116,7 +132,7 @@ def moe_layer(settings: MoeConfig, hidden_size: int, options: StackOptions) -> M
         "moe_router_topk": settings.top_k,
         "moe_router_pre_softmax": settings.top_k == 1 or not settings.renormalizes,
         "moe_router_score_function": settings.scores,
-        "moe_router_enable_expert_bias": settings.scores == "sigmoid",
+        "moe_router_enable_expert_bias": settings.has_router_bias,
         "moe_shared_expert_intermediate_size": settings.shared_size,
         "moe_aux_loss_coeff": settings.aux_loss_weight,
         "moe_router_dtype": "fp32",
@@ -124,9 +140,31 @@ def moe_layer(settings: MoeConfig, hidden_size: int, options: StackOptions) -> M
     }
     moe = get_moe_module_spec(options.transformer_engine, settings.experts, moe_grouped_gemm=options.grouped_gemm)
     slots, parts = versions.submodules_of(moe), mlp_parts(settings, options)
-    slots.shared_experts = ModuleSpec(SharedExpert, {"parts": parts, "bias": settings.shared_bias})
+    slots.shared_experts = ModuleSpec(SharedExpert, {"parts": parts, "settings": settings})
     if not megatron_can_route(settings):
         slots.router = partial(Router, settings=settings)
     if own_activation(settings, options) is not None:
         slots.experts = ModuleSpec(SequentialMLP, submodules=parts)
-    return feed_forward_layer(settings, hidden_size, options, routing, mlp=moe)
+    if settings.latent_size:
+        slots.experts = ModuleSpec(Factory, {"make": partial(_latent_experts, slots.experts, settings.latent_size)})
+    layer = feed_forward_layer(settings, hidden_size, options, routing, mlp=moe)
+    return ModuleSpec(Factory, {"make": partial(_latent_layer, layer, settings)}) if settings.latent_size else layer
+
+
+# Megatron's layer runs latent experts, but builds their projections only with Transformer Engine. So while it is being
+# built, only its experts are told of the latent size.
+
+
+def _latent_experts(experts: Any, size: int, count: int, config: TransformerConfig, **arguments: Any) -> nn.Module:
+    config = copy.copy(config)
+    config.moe_latent_size = size
+    return experts(count, config, **arguments)
+
+
+def _latent_layer(spec: ModuleSpec, settings: MoeConfig, **arguments: Any) -> nn.Module:
+    layer = build_module(spec, **arguments)
+    moe, config = layer.mlp, layer.mlp.config  # the layer's own copy
+    config.moe_latent_size = settings.latent_size
+    moe.fc1_latent_proj = ReplicatedLinear(config, config.hidden_size, config.moe_latent_size, settings.latent_bias)
+    moe.fc2_latent_proj = ReplicatedLinear(config, config.moe_latent_size, config.hidden_size, settings.latent_bias)
+    return layer

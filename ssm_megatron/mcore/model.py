@@ -74,7 +74,7 @@ def _redraw_matrices(model: StockModel, seed: int) -> None:
     for shard in nested_values(shards):
         if not isinstance(shard, ShardedTensor) or shard.data.dim() < 2 or shard.data.is_meta or ".mixer." in shard.key:
             continue
-        into_residual = shard.key.endswith(("linear_proj.weight", "linear_fc2.weight"))
+        into_residual = shard.key.endswith(("linear_proj.weight", "linear_fc2.weight", "fc2_latent_proj.weight"))
         std = model.config.init_method_std / (model.config.num_layers**0.5 if into_residual else 1)
         stacked = shard.prepend_axis_num  # experts are stacked under one key, and each is drawn alone
         name = ".".join([shard.key, *map(str, shard.global_offset[:stacked])])

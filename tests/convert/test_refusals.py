@@ -45,7 +45,7 @@ def source(tmp_path):
         ("mamba", {"tie_word_embeddings": False}, "lacks tensors that its settings call for: lm_head.weight"),
         ("mamba", {"state_size": 5}, "x_proj.weight has shape [15, 96], but the settings call for [13, 96]"),
         ("mamba2", {"tie_word_embeddings": True}, "lm_head.weight would be dropped"),
-        ("nemotron_h", {"moe_latent_size": 8}, "moe_latent_size=8"),
+        ("nemotron_h", {"n_shared_experts": 2}, "n_shared_experts=2"),
         ("nemotron_h", {"sliding_window": 8}, "sliding_window=8"),
         ("bamba", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_type='yarn'"),
         ("bamba", {"is_causal": False}, "is_causal=False"),
