@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ssm_megatron.mixers import AttentionConfig, MlpConfig, MoeConfig, Projections
+from ssm_megatron.mixers import AttentionConfig, MlpConfig, MoeConfig, Projections, SideBySideConfig
 from ssm_megatron.mixers.base import mixer_for
 from ssm_megatron.mixers.flops import Model
 from ssm_megatron.mixers.mlp import GATED
@@ -119,6 +119,14 @@ def _latent_projections(settings: AttentionConfig, size: int) -> tuple[dict[str,
     return weights, linears
 
 
+def _side_by_side(settings: SideBySideConfig, size: int) -> _Layer:
+    """Each branch has the keys of a layer of its own. Their shared norm has the mixer's."""
+    norm, of_mixer, linears = _mixer(settings.mamba2, size)
+    _, of_attention, more = _attention(settings.attention, size)
+    weights = {f"mamba2.{name}": weight for name, weight in of_mixer.items()}
+    return norm, weights | {f"attention.{name}": weight for name, weight in of_attention.items()}, linears | more
+
+
 def _up_and_down(name: str, key: str, activation: str, inner: int, size: int, bias: bool) -> dict[str, Weight]:
     parts = {"gate": inner, "value": inner} if activation in GATED else {"": inner}
     up = _linear(f"{name}up", f"{key}.linear_fc1", parts, size, bias)
@@ -151,4 +159,4 @@ def _moe(settings: MoeConfig, size: int) -> _Layer:
     return "pre_mlp_layernorm.weight", weights, linears
 
 
-_STANDARD: dict[str, Any] = {"attention": _attention, "mlp": _mlp, "moe": _moe}
+_STANDARD: dict[str, Any] = {"attention": _attention, "mlp": _mlp, "moe": _moe, "side_by_side": _side_by_side}

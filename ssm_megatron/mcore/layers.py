@@ -13,17 +13,18 @@ from torch import Tensor
 from ssm_megatron.mcore import versions
 
 
+def scaled(values: Tensor, multiplier: float) -> Tensor:
+    return values if multiplier == 1 else values * multiplier
+
+
 def residual_add(multiplier: float) -> Callable[..., Any]:
     """For a layer's bias-dropout-add slot. The layer's output is multiplied before it is added."""
-
-    def scaled(part: Tensor) -> Tensor:
-        return part if multiplier == 1 else part * multiplier
 
     def slot(training: bool, fused: bool) -> Callable[..., Tensor]:
         def add(output_and_bias: tuple[Tensor, Tensor | None], residual: Tensor, dropout: float) -> Tensor:
             # Older versions would round a float32 stream to the output's type.
             dtype = torch.promote_types(output_and_bias[0].dtype, residual.dtype)
-            pair = tuple(None if part is None else scaled(part.to(dtype)) for part in output_and_bias)
+            pair = tuple(None if part is None else scaled(part.to(dtype), multiplier) for part in output_and_bias)
             return get_bias_dropout_add(training, fused)(pair, residual, dropout)
 
         return add

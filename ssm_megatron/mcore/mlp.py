@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from megatron.core.activations import squared_relu
 from megatron.core.transformer import TransformerConfig
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ssm_megatron import platforms
 from ssm_megatron.mcore import versions
-from ssm_megatron.mcore.layers import residual_add, standard_layer
+from ssm_megatron.mcore.layers import residual_add, scaled, standard_layer
 from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers import MlpConfig, MoeConfig
@@ -71,11 +72,31 @@ def mlp_parts(settings: MlpConfig | MoeConfig, options: StackOptions) -> MLPSubm
     return MLPSubmodules(linear_fc1=column, linear_fc2=row, activation_func=own_activation(settings, options))
 
 
+def _with_multipliers(linear: Any, *multipliers: float) -> Any:
+    """A subclass that scales equal parts of its output. Every activation, fused or not, can then follow it."""
+    if all(multiplier == 1 for multiplier in multipliers):
+        return linear
+
+    def in_parts(whole: Tensor) -> Tensor:
+        parts = list(map(scaled, whole.chunk(len(multipliers), -1), multipliers))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    class WithMultipliers(linear):
+        def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+            output, bias = super().forward(hidden)
+            return in_parts(output), None if bias is None else in_parts(bias)
+
+    return WithMultipliers
+
+
 def mlp_layer(settings: MlpConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
     if settings.norm_position != "before":
         raise NotImplementedError("norm_position")
     if settings.first_activation is not None:
         raise ValueError("one MLP has one activation, and so no first_activation; pick one with for_layer(index)")
-    mlp, changes = versions.mlp_spec(mlp_parts(settings, options)), {"add_bias_linear": settings.bias}
+    parts = mlp_parts(settings, options)
+    parts.linear_fc1 = _with_multipliers(parts.linear_fc1, settings.gate_multiplier, 1)
+    parts.linear_fc2 = _with_multipliers(parts.linear_fc2, settings.output_multiplier)
+    mlp, changes = versions.mlp_spec(parts), {"add_bias_linear": settings.bias}
     keys = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
     return feed_forward_layer(settings, hidden_size, options, changes, mlp=mlp, sharded_state_dict_keys_map=keys)

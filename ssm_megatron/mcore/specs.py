@@ -16,8 +16,9 @@ from ssm_megatron.mcore.mixer import mixer_layer
 from ssm_megatron.mcore.mlp import mlp_layer
 from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
+from ssm_megatron.mcore.side_by_side import side_by_side_layer
 from ssm_megatron.mcore.stack import Factory, Stack, StackPlan
-from ssm_megatron.mixers import AttentionConfig, MlpConfig, MoeConfig
+from ssm_megatron.mixers import AttentionConfig, MlpConfig, MoeConfig, SideBySideConfig
 from ssm_megatron.mixers.settings import LayerConfig
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.parallel.layouts import LayoutName
@@ -27,6 +28,7 @@ _FROM_MEGATRON: dict[type, Any] = {
     AttentionConfig: attention_layer,
     MlpConfig: mlp_layer,
     MoeConfig: moe_layer,
+    SideBySideConfig: side_by_side_layer,
 }
 
 

@@ -17,6 +17,8 @@ from ssm_megatron.mixers.mlp import MlpConfig
 from ssm_megatron.mixers.moe import MoeConfig
 from ssm_megatron.mixers.parameters import ParameterSpec, Split
 from ssm_megatron.mixers.settings import MultiplyAdds
+from ssm_megatron.mixers.short_conv import ShortConv, ShortConvConfig
+from ssm_megatron.mixers.side_by_side import SideBySideConfig
 
 __all__ = [
     "AttentionConfig",
@@ -37,7 +39,10 @@ __all__ = [
     "MultiplyAdds",
     "ParameterSpec",
     "Projections",
+    "ShortConv",
+    "ShortConvConfig",
     "ShortFilter",
+    "SideBySideConfig",
     "Split",
     "StateCache",
     "cached_ops",

@@ -12,6 +12,7 @@ class LayerKind:
     name: str  # in a recipe's `layers`, and of its section under `model`
     settings: type  # a dataclass with the methods of `LayerConfig`; its fields are the section's keys
     mixer: type[Mixer] | None = None  # None: `ssm_megatron.mcore` builds the layer from Megatron's modules
+    holds_mixer: bool = False  # it is built there, but around a mixer
     letter: str | None = None  # in a pattern of layers
     description: str = ""  # of its section, in the generated reference
     is_feed_forward: bool = False  # it works on each token alone
@@ -21,3 +22,8 @@ class LayerKind:
     speed_keys: tuple[str, ...] = ()  # change no result, so even a resumed run may set them
     training_keys: tuple[str, ...] = ()  # shape training, and no logit of given weights
     adjustable_keys: tuple[str, ...] = ()  # change the logits, but the shape and meaning of no weight
+
+    @property
+    def is_graftable(self) -> bool:
+        """Whether it can take the place of a stock layer's mixer or attention."""
+        return self.mixer is not None or self.holds_mixer

@@ -8,6 +8,7 @@ from ssm_megatron.mixers.settings import (
     Checked,
     MultiplyAdds,
     NormPosition,
+    PositiveFloat,
     PositiveInt,
     check_in_turn,
     in_turn,
@@ -35,6 +36,10 @@ class MlpConfig(Checked):
     """The activation of the model's first MLP; by default `activation`."""
     bias: bool = False
     """Whether the projections have biases."""
+    gate_multiplier: PositiveFloat = 1.0
+    """Scales the gate before its activation, which must be a gated one."""
+    output_multiplier: PositiveFloat = 1.0
+    """Scales the last projection's output, with its bias."""
     norm_position: NormPosition | tuple[NormPosition, ...] = "before"
     """`after` norms the layer's output in place of its input, as OLMo does. A model's MLPs take the entries of a list
     in turn."""
@@ -42,6 +47,8 @@ class MlpConfig(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_in_turn("norm_position", self.norm_position, NormPosition)
+        if self.gate_multiplier != 1 and not {self.activation, self.first_activation} <= {*GATED, None}:
+            raise ValueError(f"gate_multiplier needs an activation with a gate: {', '.join(GATED)}")
 
     def for_layer(self, index: int) -> "MlpConfig":
         """The settings of a model's `index`-th MLP."""

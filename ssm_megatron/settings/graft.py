@@ -20,12 +20,12 @@ _NEED_GRAFT = ("layers", "context_layout", "packed_context_layout", "seed")
 
 
 def _check_mixer(name: str) -> str:
-    if layer_kind(name).mixer is None:
+    if not layer_kind(name).is_graftable:
         raise ValueError(f"{name} is not a mixer, and only a mixer can be grafted")
     return name
 
 
-@with_layer_sections(kind for kind in BUILT_IN.values() if kind.mixer)
+@with_layer_sections(kind for kind in BUILT_IN.values() if kind.is_graftable)
 class GraftSettings(LayerSections):
     version: Literal[1] = 1
     backend: BackendName = "auto"

@@ -37,7 +37,7 @@ class Mamba2(Mixer, settings=Mamba2Config):
         self.A_log = float32_parameter(heads // ranks)
         self.D = float32_parameter((scanned if settings.D_per_channel else heads) // ranks)
         self.norm = None if settings.norm == "off" else Weights(scanned // ranks)
-        self.out_proj = projections.row(self.columns.size, self.hidden_size, settings.projection_bias)
+        self.out_proj = projections.row(self.columns.size, self.hidden_size, settings.has_out_proj_bias)
 
     def parameter_specs(self, projections: Projections) -> dict[str, ParameterSpec]:
         settings = self.settings
@@ -61,9 +61,15 @@ class Mamba2(Mixer, settings=Mamba2Config):
         *mlp_sizes, z_size, x_size, B_size, C_size, heads = self.rows.shares(self.tp_size)
         sizes = [sum(mlp_sizes), z_size, x_size + B_size + C_size, heads]
         (mlp, z, xBC, dt), (_, dz, dxBC, d_dt) = split(project(self.in_proj, hidden), sizes)
+        weight, bias = self.conv_parameters()
+        if any(multiplier != 1 for multiplier in settings.in_proj_multipliers):
+            # Scaling the taps scales the convolution's input, without a pass over x, B and C.
+            of_z, *of_xBC, of_dt = settings.in_proj_multipliers
+            taps = zip(weight.split([x_size, B_size, C_size]), of_xBC, strict=True)
+            weight = torch.cat([part * multiplier for part, multiplier in taps])
+            z, dt, dz, d_dt = z * of_z, dt * of_dt, None, None
 
         # The operators take the batch first. These transposes are views.
-        weight, bias = self.conv_parameters()
         xBC = cached_ops.causal_conv(
             xBC.transpose(0, 1), weight[:, 0], bias, activation="silu", gradient_out={"x": dxBC}, **sequence
         )

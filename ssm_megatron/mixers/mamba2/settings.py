@@ -1,17 +1,20 @@
 import math
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from ssm_megatron.mixers.settings import (
     Checked,
     Limit,
     MultiplyAdds,
+    Must,
     PositiveFloat,
     PositiveInt,
     Range,
     inner_size,
     undivided,
 )
+
+_ALL_POSITIVE = Must("five positive numbers", lambda values: len(values) == 5 and all(0 < v < math.inf for v in values))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,10 @@ class Mamba2Config(Checked):
     """Whether the short convolution has a bias."""
     projection_bias: bool = False
     """Whether the input and output projections have biases."""
+    out_proj_bias: bool | None = None
+    """Whether the output projection has a bias; by default `projection_bias`."""
+    in_proj_multipliers: Annotated[tuple[float, ...], _ALL_POSITIVE] = (1.0, 1.0, 1.0, 1.0, 1.0)
+    """Scale z, x, B, C and dt as they leave the input projection, before the convolution and dt's bias."""
     D_per_channel: bool = False
     """One skip weight for each channel, not for each head."""
     norm: Literal["after_gate", "before_gate", "off"] = "after_gate"
@@ -52,6 +59,10 @@ class Mamba2Config(Checked):
     """[lowest, highest]: clamps the steps at run time. `.inf` is allowed."""
     A_init_range: Range = (1, 16)
     """Decay rates start uniform in this range."""
+
+    @property
+    def has_out_proj_bias(self) -> bool:
+        return self.projection_bias if self.out_proj_bias is None else self.out_proj_bias
 
     def sizes(self, hidden_size: int) -> tuple[int, int, int]:
         """Scanned channels, MLP channels and heads."""
@@ -90,8 +101,12 @@ class Mamba2Config(Checked):
         return "ssd", self.state_size
 
     def resolved(self, hidden_size: int) -> dict[str, Any]:
-        return asdict(self) | {
+        values = asdict(self) | {
             "ssm_size": self.ssm_size if self.sizes(hidden_size)[1] else None,
+            "out_proj_bias": self.has_out_proj_bias,
             "norm_groups": self.norm_groups or self.groups,
             "dt_limit": self.dt_limit or (0.0, math.inf),
         }
+        if self.norm == "off":
+            del values["norm_groups"], values["norm_eps"]
+        return values
