@@ -22,7 +22,7 @@ from ssm_megatron_patches import script
 from ssm_megatron_patches.declaration import Patch, PatchWarning
 
 # The mixers that Megatron lacks. It is shown its own mixer's letter for them.
-_NEW_LETTERS = {letter: name for letter, name in LETTERS.items() if BUILT_IN[name].mixer and name != STOCK_KIND}
+_NEW_LETTERS = {letter: name for letter, name in LETTERS.items() if BUILT_IN[name].is_graftable and name != STOCK_KIND}
 _AS_STOCK = str.maketrans(dict.fromkeys(_NEW_LETTERS, BUILT_IN[STOCK_KIND].letter))
 # From a model's constructor, which sees the whole pattern, to its stack's.
 _lettered: contextvars.ContextVar[dict[int, str] | None] = contextvars.ContextVar("lettered", default=None)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
@@ -20,15 +21,14 @@ from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers import Mamba2Config, SideBySideConfig
 from ssm_megatron.mixers.settings import check_parallel_size
 
-# By the layer's slot that holds the block: the projection under which stock specs store that layer's norm.
-_FIRST_PROJECTION = {"mixer": "in_proj", "self_attention": "linear_qkv"}
-
 
 class SideBySide(MegatronModule):
     """It takes the place of a layer's mixer or of its self-attention.
 
     `owns_norm` is for a layer that leaves its norm to its first projection, since here there are two of those.
     """
+
+    stored_as: Mapping[str, str] = {}  # as a mixer's
 
     def __init__(
         self,
@@ -87,12 +87,14 @@ class SideBySide(MegatronModule):
     ) -> ShardedStateDict:
         """Each branch has the keys that it would have as a layer of its own."""
         sharded = super().sharded_state_dict(prefix, sharded_offsets, metadata)
-        slot = prefix.removesuffix(".").rpartition(".")[2]
-        if slot in _FIRST_PROJECTION:
-            layer = prefix.removesuffix(f"{slot}.")
-            keys = {"mamba2": "mixer.", "attention": "self_attention."}
-            keys["norm"] = f"{slot}.{_FIRST_PROJECTION[slot]}.layer_norm_"
-            apply_prefix_mapping(sharded, {f"{prefix}{name}.": layer + key for name, key in keys.items()})
+        layer = "".join(prefix.removesuffix(".").rpartition(".")[:2])
+        keys = {
+            "mamba2": f"{layer}mixer.",
+            "attention": f"{layer}self_attention.",
+            "norm": f"{prefix}in_proj.layer_norm_",
+        }
+        apply_prefix_mapping(sharded, {f"{prefix}{name}.": key for name, key in keys.items()})
+        apply_prefix_mapping(sharded, {prefix + name: prefix + key for name, key in self.stored_as.items()})
         return sharded
 
 

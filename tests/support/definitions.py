@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config
+from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config, ShortConvConfig
 
 
 def _conv(x, weight, bias=None):
@@ -17,6 +17,8 @@ def mamba2(settings, weights, hidden):
     scanned, mlp, heads = settings.sizes(hidden.shape[-1])
     keys = settings.groups * settings.state_size
     projected = F.linear(hidden, weights["in_proj.weight"], weights.get("in_proj.bias"))
+    multipliers = torch.tensor([1, *settings.in_proj_multipliers], dtype=hidden.dtype)
+    projected = projected * multipliers.repeat_interleave(torch.tensor([2 * mlp, scanned, scanned, keys, keys, heads]))
     mlp_gate, mlp_value, z, xBC, dt = projected.split([mlp, mlp, scanned, scanned + 2 * keys, heads], -1)
     xBC = _conv(xBC, weights["conv1d.weight"], weights.get("conv1d.bias"))
     x, B, C = F.silu(xBC).split([scanned, keys, keys], -1)
@@ -57,6 +59,12 @@ def mamba1(settings, weights, hidden):
     return F.linear(y, weights["out_proj.weight"], weights.get("out_proj.bias"))
 
 
+def short_conv(settings, weights, hidden):
+    B, C, x = F.linear(hidden, weights["in_proj.weight"], weights.get("in_proj.bias")).chunk(3, -1)
+    y = C * _conv(B * x, weights["conv1d.weight"], weights.get("conv1d.bias"))
+    return F.linear(y, weights["out_proj.weight"], weights.get("out_proj.bias"))
+
+
 def _hyena_taps(name, settings, weights, length):
     """[G,W], the current token's first."""
     if name == "modal":
@@ -94,4 +102,4 @@ def hyena(settings, weights, hidden):
     return F.linear(y, weights["out_proj.weight"], weights.get("out_proj.bias"))
 
 
-DEFINITIONS = {Mamba1Config: mamba1, Mamba2Config: mamba2, HyenaConfig: hyena}
+DEFINITIONS = {Mamba1Config: mamba1, Mamba2Config: mamba2, HyenaConfig: hyena, ShortConvConfig: short_conv}

@@ -8,6 +8,7 @@ from ssm_megatron.mixers import (
     MediumFilter,
     Mixer,
     ModalFilter,
+    ShortConvConfig,
     ShortFilter,
 )
 from ssm_megatron.mixers.parameters import draw, normal
@@ -22,9 +23,12 @@ VARIANTS = {
     ),
     "mamba2-no-norm": Mamba2Config(**_SMALL, groups=4, norm="off", conv_bias=False, dt_limit=(0.05, 0.2), chunk_size=8),
     "mamba2-mlp-branch": Mamba2Config(**_SMALL, expand=2.5, ssm_size=16, projection_bias=True),
+    "mamba2-multipliers": Mamba2Config(**_SMALL, in_proj_multipliers=(0.7, 1.3, 0.5, 1.9, 0.3), out_proj_bias=True),
     "mamba1": Mamba1Config(state_size=4, conv_bias=False, dt_limit=(0.05, 0.3)),
     "mamba1-jamba": Mamba1Config(state_size=3, dt_rank=5, inner_norms="learned", projection_bias=True, norm_eps=0.1),
     "mamba1-falcon": Mamba1Config(state_size=4, dt_rank=2, inner_norms="plain", expand=1, conv_width=2),
+    "short_conv": ShortConvConfig(),
+    "short_conv-biases": ShortConvConfig(conv_width=5, conv_bias=True, projection_bias=True),
     "hyena-real": HyenaConfig(modal=ModalFilter(modes=3), in_proj_bias=True, out_proj_bias=True),
     "hyena-complex": HyenaConfig(modal=ModalFilter(modes=2, complex=True, groups=2), interleave=4, conv_bias=False),
     "hyena-fft": HyenaConfig(modal=ModalFilter(modes=2, complex=True, groups=4, method="fft", skip=False)),

@@ -7,10 +7,10 @@ from ssm_megatron.convert.families.shared import (
     chosen,
     mixers,
     paired,
-    rope,
     rope_parameters,
     router_aux_loss_coef,
     token_ids,
+    whole_head_rope,
 )
 from ssm_megatron.convert.family import Config, Family
 
@@ -23,11 +23,8 @@ def _layers(c: Config) -> list[str]:
 
 
 def _rope(c: Config) -> Config:
-    """Empty without RoPE, which here turns the whole of each head."""
-    if c["position_embedding_type"] != "rope":
-        return {}
-    chosen("partial_rotary_factor", rope(c).get("partial_rotary_factor", c.get("partial_rotary_factor", 1)), {1: 1})
-    return rope(c)
+    """Empty without RoPE."""
+    return whole_head_rope(c) if c["position_embedding_type"] == "rope" else {}
 
 
 FAMILY = Family(

@@ -82,6 +82,12 @@ def rope(c: Config) -> dict[str, Any]:
     return {"rope_theta": c["rope_theta"], **given, "factor": factor}
 
 
+def whole_head_rope(c: Config) -> dict[str, Any]:
+    """`rope`, in a family whose code turns the whole of each head."""
+    chosen("partial_rotary_factor", rope(c).get("partial_rotary_factor", c.get("partial_rotary_factor", 1)), {1: 1})
+    return rope(c)
+
+
 def rope_parameters(s: Settings) -> dict[str, Any]:
     factor = s["attention.rope_interpolation"]
     scaling = {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}

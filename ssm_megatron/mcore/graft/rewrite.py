@@ -22,11 +22,13 @@ from torch import nn
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.attention import CoreAttention
 from ssm_megatron.mcore.graft.mixer import GraftedMamba2, GraftedMixer
+from ssm_megatron.mcore.graft.side_by_side import grafted_side_by_side
 from ssm_megatron.mcore.graft.stand_ins import EngineNorm, LocalAttention, NormColumnParallelLinear
 from ssm_megatron.mcore.mixer import megatron_mixer
 from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
 from ssm_megatron.mcore.stack import Factory
+from ssm_megatron.mixers import SideBySideConfig
 from ssm_megatron.mixers.registry import layer_kind, layer_settings
 from ssm_megatron.settings.graft import STOCK_KIND, GraftSettings
 
@@ -111,7 +113,7 @@ class Graft:
             table.append((engine.TEDotProductAttention, ModuleSpec(CoreAttention, options)))
         return next((ours for theirs, ours in table if module is theirs), None)
 
-    def _mixer(self, params: dict[str, Any], config: TransformerConfig, submodules: Any, **rest: Any) -> GraftedMixer:
+    def _mixer(self, params: dict[str, Any], config: TransformerConfig, submodules: Any, **rest: Any) -> Any:
         """That of the layer which `rest` numbers. `params` are what the spec gives the stock mixer."""
         for setting, value in versions.stock_kernel_choices(config, submodules).items():
             raise ValueError(f"{setting}={value} is for the stock mixer's kernels; unset it, or set graft to false")
@@ -120,6 +122,8 @@ class Graft:
             return GraftedMamba2(config, submodules, params=params, overrides=self.settings.stock_overrides, **rest)
         names = [name for other, name in sorted(self.layers.items()) if other <= index]
         settings = layer_settings(names, self.settings.settings_of)[-1]
+        if isinstance(settings, SideBySideConfig):
+            return grafted_side_by_side(config, submodules, settings=settings, **rest)
         mixer = megatron_mixer(layer_kind(self.layers[index]).settings, GraftedMixer)
         return mixer(config, submodules, settings=settings, **rest)
 
