@@ -11,7 +11,7 @@ import torch
 from ssm_megatron import ops
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends import Request
-from support.problems import conv_problem, norm_problem, ssd_problem
+from support.problems import conv_problem, delta_problem, norm_problem, ssd_problem
 
 INSIDE = torch.tensor([[True, False] + [True] * 35] * 2)
 
@@ -32,6 +32,12 @@ INSIDE = torch.tensor([[True, False] + [True] * 35] * 2)
         (ssd_problem, {"mask": INSIDE}, "padding inside sequence 0"),
         (ssd_problem, {"mask": INSIDE.float()}, "mask must be bool"),
         (ssd_problem, {"backend": "cuda"}, "unknown backend 'cuda'; choose from"),
+        (delta_problem, {"k": torch.ones(2, 37, 1, 8)}, r"delta_rule: k must be \[B=2, L=37, G=1, K=6\]"),
+        (delta_problem, {"q": torch.ones(2, 37, 4, 6), "k": torch.ones(2, 37, 4, 6)}, "G=4 must divide H=2"),
+        (delta_problem, {"log_decay": torch.ones(2, 37, 2, 8)}, r"log_decay must be .* or \[B=2, L=37, H=2, K=6\]"),
+        (delta_problem, {"state": torch.ones(2, 2, 8, 6)}, r"state must be \[S=2, H=2, K=6, V=8\]"),
+        (delta_problem, {"scale": float("nan")}, "scale must be a finite number"),
+        (delta_problem, {"chunk_size": 0}, "chunk_size must be a positive integer"),
         (conv_problem, {"activation": "relu"}, "activation must be"),
         (conv_problem, {"weight": torch.ones(4, 4)}, "G=4 must divide C=6"),
         (conv_problem, {"weight": torch.ones(6, 0)}, "weight has W=0"),

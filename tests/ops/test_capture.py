@@ -33,7 +33,7 @@ def operator_training(name, backend, packed, length):
         result = problem.operator(**leaves, **problem.options, backend=backend)
         return _with_gradients(result if isinstance(result, tuple) else [result], leaves.values())
 
-    return leaves["x"], step
+    return leaves[problem.main], step
 
 
 def mixer_training(name, backend, packed, length):

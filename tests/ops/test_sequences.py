@@ -74,7 +74,7 @@ def test_nothing_leaks_between_documents(target):
 def test_a_documents_nan_stays_in_it(target, make):
     problem = make(documents=[70, 9, 70]).rounded(torch.float32)
     clean = call(problem, target)
-    problem.tokens["x"][0, 70:79] = problem.shared["state"][1] = torch.nan
+    problem.tokens[problem.main][0, 70:79] = problem.shared["state"][1] = torch.nan
     dirty = call(problem, target)
     for tokens in (slice(0, 70), slice(79, None)):
         assert torch.equal(dirty["y"][:, tokens], clean["y"][:, tokens])
@@ -186,10 +186,12 @@ def test_training_after_inference_mode(target, make):
 @every_operator
 def test_results_can_be_changed_in_place(target, make):
     problem = make(length=5).rounded(torch.float32)
-    x = STRIDES["length-first"](problem.tokens["x"]).to(target.device).requires_grad_()
-    results = call(problem, target, x=x)
+    x = STRIDES["length-first"](problem.tokens[problem.main]).to(target.device).requires_grad_()
+    results = call(problem, target, **{problem.main: x})
     (expected,) = torch.autograd.grad(sum(t.sum() for t in results.values()), x)
-    (doubled,) = torch.autograd.grad(sum(t.mul_(2).sum() for t in call(problem, target, x=x).values()), x)
+    (doubled,) = torch.autograd.grad(
+        sum(t.mul_(2).sum() for t in call(problem, target, **{problem.main: x}).values()), x
+    )
     assert_agree({"dx": doubled}, {"dx": 2 * expected}, 1e-5)
 
 

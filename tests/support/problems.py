@@ -20,6 +20,11 @@ class Problem:
     shared: dict  # parameters and the entering state
     options: dict = field(default_factory=dict)
 
+    @property
+    def main(self):
+        """The name of the input that y is like."""
+        return "x" if "x" in self.tokens else "v"
+
     def with_options(self, **options):
         return replace(self, options=self.options | options)
 
@@ -31,7 +36,7 @@ class Problem:
 
     def cotangents(self):
         generator = torch.Generator().manual_seed(99)
-        dy = torch.randn(self.tokens["x"].shape, generator=generator).bfloat16()  # exact in every type
+        dy = torch.randn(self.tokens[self.main].shape, generator=generator).bfloat16()  # exact in every type
         return dy, lambda leaving: torch.randn(leaving.shape, generator=generator).bfloat16()
 
     def solve(self, backend, device="cpu", cotangents=None):
@@ -41,7 +46,7 @@ class Problem:
         options = {name: v.to(device) if torch.is_tensor(v) else v for name, v in self.options.items()}
         result = self.operator(**leaves, **options, backend=backend)
         y, leaving = result if isinstance(result, tuple) else (result, None)
-        assert (y.shape, y.dtype) == (leaves["x"].shape, leaves["x"].dtype)
+        assert (y.shape, y.dtype) == (leaves[self.main].shape, leaves[self.main].dtype)
         assert (leaving is not None) == bool(options.get("return_state"))
 
         dy, d_leaving = cotangents or self.cotangents()
@@ -160,6 +165,26 @@ def modal_problem(
     return Problem(ops.modal_conv, {"x": draw(rows, length, C)}, shared, common | options)
 
 
+DECAYS = ("none", "head", "channel")
+
+
+def delta_problem(
+    rows=2, length=37, H=2, V=8, G=1, K=6, *, decay=None, documents=None, states=True, extras=True, seed=0, **options
+):
+    """Unless `decay` says otherwise, odd seeds have one for each channel, and even ones with `extras` for each head."""
+    draw, decay = _draw(seed), decay or ("channel" if seed % 2 else "head" if extras else "none")
+    rows, length, sequences, common = _sequences(rows, length, documents, states)
+    tokens = {"v": draw(rows, length, H, V), "q": draw(rows, length, G, K), "k": draw(rows, length, G, K)}
+    tokens["beta"] = 2 * torch.sigmoid(2 * draw(rows, length, H) - 3)  # mostly small, or few keys would erase all
+    if decay != "none":
+        tokens["log_decay"] = -0.01 * draw(rows, length, H, *[K] * (decay == "channel")).exp()
+    if extras:
+        common |= {"normalize_qk": True, "scale": 0.7}
+    else:
+        tokens["k"] = 0.9 * torch.nn.functional.normalize(tokens["k"], dim=-1)
+    return Problem(ops.delta_rule, tokens, {"state": draw(sequences, H, K, V)} if states else {}, common | options)
+
+
 def _long_conv(x, taps, backend, return_state, **common):
     """Its reference is the short convolution's token loop."""
     if backend == "reference":
@@ -179,6 +204,7 @@ SEQUENCE_PROBLEMS = {
     "selective": selective_problem,
     "modal": modal_problem,
     "modal-fft": partial(modal_problem, method="fft"),
+    "delta": delta_problem,
 }
 
 

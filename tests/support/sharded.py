@@ -26,7 +26,7 @@ def check_sharded(problem, layout, backend, dtype=None, leaving_used_by=None, de
     dtype = dtype or (torch.float32 if backend in ("triton", "npu") else torch.float64)
     whole = problem.rounded(dtype)
     cp = ContextParallel(dist.group.WORLD, layout)
-    x, cu_seqlens = whole.tokens["x"], whole.options.get("cu_seqlens")
+    x, cu_seqlens = whole.tokens[whole.main], whole.options.get("cu_seqlens")
     mine = positions(layout, x.shape[1], cu_seqlens)
     assert torch.equal(cp.shard(x, cu_seqlens), x[:, mine])
     part = replace(whole, tokens={name: t[:, mine] for name, t in whole.tokens.items()}).with_options(cp=cp)

@@ -3,7 +3,15 @@
 import torch
 
 from ssm_megatron import ops
-from support.problems import TOLERANCE, assert_agree, conv_problem, modal_problem, selective_problem, ssd_problem
+from support.problems import (
+    TOLERANCE,
+    assert_agree,
+    conv_problem,
+    delta_problem,
+    modal_problem,
+    selective_problem,
+    ssd_problem,
+)
 
 
 def _selective(state, x, dt, A, B, C, z=None, D=None, dt_bias=None, **options):
@@ -19,6 +27,7 @@ _STEPS = {
     ops.ssd: ops.scan_update,
     ops.selective_scan: _selective,
     ops.modal_conv: ops.modal_update,
+    ops.delta_rule: ops.delta_rule_update,
 }
 STEP_PROBLEMS = {
     "conv": conv_problem(2, 3),
@@ -29,6 +38,9 @@ STEP_PROBLEMS = {
     "selective": selective_problem(2, 3),
     "modal-complex": modal_problem(2, 3),
     "modal-real": modal_problem(2, 2, C=20, G=20, pairs=False, extras=False),
+    "delta": delta_problem(2, 3, H=4, G=2),
+    "delta-channel": delta_problem(2, 2, H=3, V=24, G=3, K=20, decay="channel"),
+    "delta-plain": delta_problem(2, 2, extras=False),
 }
 
 
@@ -51,7 +63,7 @@ def stepper(problem, target, slots, used=None):
 def check_steps(problem, target, dtype=torch.float32):
     problem = problem.rounded(dtype)
     cache, step = stepper(problem, target, [3, -1, 1])
-    y = torch.stack([step(token) for token in range(problem.tokens["x"].shape[1])], 1).cpu()
+    y = torch.stack([step(token) for token in range(problem.tokens[problem.main].shape[1])], 1).cpu()
     truth = problem.truth()
     assert y.dtype == dtype and not y[1].any() and cache[[0, 2, 4]].isnan().all()
     assert_agree(
