@@ -244,6 +244,10 @@ def test_full_size_recipes_have_the_published_parameter_counts():
     expected["mamba-2.8b"] = _transformers_count("mamba", vocab_size=50280, hidden_size=2560, num_hidden_layers=64)
     pattern = "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"
     expected["nemotron-h-8b"] = _transformers_count("nemotron_h", hybrid_override_pattern=pattern)
+    falcon = {"vocab_size": 32784, "hidden_size": 1024, "num_hidden_layers": 36, "intermediate_size": 2048}
+    falcon |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "mamba_n_heads": 24}
+    expected["falcon-h1-0.5b"] = _transformers_count("falcon_h1", mamba_d_ssm=1536, mamba_d_state=128, **falcon)
+    assert expected["falcon-h1-0.5b"] == 521_411_104
     expected["mamba2-370m-1m-context"] = expected["mamba2-370m"] - (50288 - 256) * 1024
     assert {name: counts[name] for name in expected} == expected
     assert counts["shakespeare"] <= 800_000

@@ -38,8 +38,8 @@ def assert_decodes(model):
 
 def _grafted():
     start()
-    with patches.apply():
-        randomize(model := model_of("MS*Y", model_options={"position_embedding_type": "rope"}))
+    with patches.apply(side_by_side={"attention": {"heads": 4, "rope_fraction": 1}}):
+        randomize(model := model_of("MS*YLP", model_options={"position_embedding_type": "rope"}))
         assert_decodes(model)
 
 

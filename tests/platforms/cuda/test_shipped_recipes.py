@@ -26,6 +26,7 @@ def shrunk(recipe):
         "model.attention": f"{{heads: 4, kv_heads: {4 if attention.kv_heads in (None, attention.heads) else 2}}}",
         "model.hyena": "{short: {groups: 4}, medium: {groups: 4}}",
         **({"model.hyena.interleave": min(hyena.interleave, 8)} if hyena.interleave else {}),
+        "model.side_by_side": "{mamba2: {state_size: 16, head_dim: 16}, attention: {heads: 2, head_dim: 16}}",
         "model.mlp.size": 32,
         "parallel.context": min(recipe.parallel.context, 2),
         "data": "{tokenizer: bytes, sequence_length: 16, validation_fraction: 0.1}",
