@@ -1,4 +1,4 @@
-"""Converted models compute what their sources do. Each test takes every family, so that they share its ranks."""
+"""Converted models compute what their sources do. A test takes many families, so that they share its ranks."""
 
 import json
 
@@ -8,14 +8,14 @@ import torch
 from ssm_megatron_launch import convert
 from support import original_formats
 from support.converted import assert_same_logits, logits_of_each, loss_of
-from support.families import VARIANTS, reloaded, their_logits, tiny_model
+from support.families import CLASSICS, VARIANTS, reloaded, their_logits, tiny_model
 from support.ranks import run_ranks
 
 
 @pytest.mark.slow
 def test_imports_give_the_same_logits(tmp_path):
     folders, expected, gradients = {}, {}, {}
-    for name in VARIANTS:
+    for name in CLASSICS:
         model, folders[name] = tiny_model(name), tmp_path / name / "ours"
         model.save_pretrained(tmp_path / name / "theirs", max_shard_size="20KB")
         convert(tmp_path / name / "theirs", folders[name], "megatron")

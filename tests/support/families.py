@@ -36,7 +36,7 @@ _GRANITE = _BAMBA | {
     "router_aux_loss_coef": 0.0,
 }
 # The part of a name before any slash is the family.
-VARIANTS = {
+CLASSICS = {
     "mamba": _MAMBA | {"time_step_rank": 3, "use_bias": True, "expand": 3},
     "falcon_mamba": _MAMBA
     | {"mixer_rms_eps": 0.03, "use_conv_bias": False, "tie_word_embeddings": False, "intermediate_size": 40},
@@ -79,6 +79,9 @@ VARIANTS = {
         "router_aux_loss_coef": 0.0,
     },
 }
+# These also take a training step, at TP2 x CP2 too. Each group shares one job's ranks.
+HYBRIDS = {}
+VARIANTS = CLASSICS | {name: changes for group in HYBRIDS.values() for name, changes in group.items()}
 
 
 def tiny_model(variant):
