@@ -19,7 +19,7 @@ from benchmarks.context.ranks import as_fake_rank
 from benchmarks.figures import Figure, Record, table
 from ssm_megatron.mixers.attention import rope
 from ssm_megatron.ops.attention import varlen as kernels
-from ssm_megatron.ops.attention.operator import _pieces
+from ssm_megatron.ops.attention.operator import own_pieces
 from ssm_megatron.parallel import ContextParallel, halo, state_scan, whole_sequence
 from ssm_megatron.parallel.context import Placement, locate_tokens
 from ssm_megatron.parallel.regroup import regrouping
@@ -49,7 +49,7 @@ def _cheaper(placement: Placement, cp: ContextParallel, bytes_per_cut: int) -> P
 def _attention_tables(placement: Placement) -> None:
     layout, rank = placement.layout, placement.rank
     whole_sequence._pasts(layout, rank, _CPU)
-    kernels._calls(_pieces(layout, rank), 1, kernels.MAX_PIECES, _CPU)
+    kernels._calls(own_pieces(layout, rank, None), 1, kernels.MAX_PIECES, _CPU)
 
 
 def _stages(recipe: Recipe, sample: dict[str, torch.Tensor]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ssm_megatron import platforms
 from ssm_megatron.mcore import versions
-from ssm_megatron.mcore.layers import residual_add, scaled, standard_layer
+from ssm_megatron.mcore.layers import residual_add, scaled, standard_layer, with_norm_position
 from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers import MlpConfig, MoeConfig
@@ -90,8 +90,6 @@ def _with_multipliers(linear: Any, *multipliers: float) -> Any:
 
 
 def mlp_layer(settings: MlpConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
-    if settings.norm_position != "before":
-        raise NotImplementedError("norm_position")
     if settings.first_activation is not None:
         raise ValueError("one MLP has one activation, and so no first_activation; pick one with for_layer(index)")
     parts = mlp_parts(settings, options)
@@ -99,4 +97,5 @@ def mlp_layer(settings: MlpConfig, hidden_size: int, options: StackOptions) -> M
     parts.linear_fc2 = _with_multipliers(parts.linear_fc2, settings.output_multiplier)
     mlp, changes = versions.mlp_spec(parts), {"add_bias_linear": settings.bias}
     keys = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
-    return feed_forward_layer(settings, hidden_size, options, changes, mlp=mlp, sharded_state_dict_keys_map=keys)
+    layer = feed_forward_layer(settings, hidden_size, options, changes, mlp=mlp, sharded_state_dict_keys_map=keys)
+    return with_norm_position(layer, settings.norm_position)

@@ -1,4 +1,4 @@
-"""The norm before each layer and after the last."""
+"""The norm of each layer, and after the last."""
 
 import importlib
 
@@ -50,11 +50,18 @@ def norm_parameters(config: TransformerConfig, size: int) -> tuple[nn.Parameter,
     return weight, filled(0) if config.normalization == "LayerNorm" else None
 
 
+def gain_of(weight: Tensor, config: TransformerConfig) -> Tensor:
+    """In 16 bits, 1 + weight would lose the precision that centring on zero is for."""
+    if not config.layernorm_zero_centered_gamma:
+        return weight
+    return weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1
+
+
 def normalize(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float, config: TransformerConfig, options: StackOptions
 ) -> Tensor:
     """[...,C] to the same, in the weight's type: a float32 residual stream stays outside the layer."""
-    gain = weight.float() + 1 if config.layernorm_zero_centered_gamma else weight
+    gain = gain_of(weight, config)
     if bias is not None:
         dtype = torch.promote_types(hidden.dtype, gain.dtype)
         normed = F.layer_norm(hidden.to(dtype), gain.shape, gain.to(dtype), bias.to(dtype), eps)

@@ -12,7 +12,7 @@ from ssm_megatron.capture import table_cache
 from ssm_megatron.parallel.collectives import exchange
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
-from ssm_megatron.parallel.segments import device_table, ranges
+from ssm_megatron.parallel.segments import device_table, edges_of, ranges
 
 
 class _Order(NamedTuple):
@@ -72,6 +72,49 @@ def gather_pasts(x: Tensor, placement: Placement) -> Tensor:
     if platforms.of(x.device).index_adds_in_float32:  # as for `_Permute`, but a token can be taken twice
         arrived = arrived.float()
     return arrived.index_select(1, _pasts(placement.layout, placement.rank, x.device)).to(x.dtype)
+
+
+class _Recent(NamedTuple):
+    sent: Tensor  # this rank's tokens, in order of destination
+    send_counts: list[int]
+    receive_counts: list[int]
+    order: Tensor  # of those that arrive
+    inverse: Tensor
+
+
+@table_cache(32)
+def _recent(layout: Layout, rank: int, reach: int, device: torch.device) -> _Recent:
+    """A run is what one segment, the reader, takes of another or of itself. Runs are listed in the readers' order."""
+    readers = np.flatnonzero((layout.row(np.arange(len(layout))) == 0) & (layout.size > 0))
+    earliest = layout.edges[readers] - np.minimum(layout.earlier(readers), reach)
+    first = layout.holding(earliest)
+    runs = readers + 1 - first
+    sources, to = ranges(first, runs), np.repeat(layout.rank[readers], runs)
+    skipped = np.maximum(np.repeat(earliest, runs) - layout.edges[sources], 0)
+    owners, starts, sizes = layout.rank[sources], layout.start[sources] + skipped, layout.size[sources] - skipped
+
+    leaving, arriving = np.flatnonzero(owners == rank), np.flatnonzero(to == rank)
+    leaving = leaving[np.argsort(to[leaving], kind="stable")]
+    by_owner = np.argsort(owners[arriving], kind="stable")
+    places = ranges(edges_of(sizes[arriving])[by_owner], sizes[arriving][by_owner])
+    return _Recent(
+        sent=device_table(ranges(starts[leaving], sizes[leaving]), device),
+        send_counts=np.bincount(to[leaving], sizes[leaving], layout.ranks).astype(int).tolist(),
+        receive_counts=np.bincount(owners[arriving], sizes[arriving], layout.ranks).astype(int).tolist(),
+        order=device_table(np.argsort(places), device),
+        inverse=device_table(places, device),
+    )
+
+
+def gather_recent(x: Tensor, placement: Placement, reach: int) -> Tensor:
+    """As `gather_pasts`, with at most `reach` tokens before each segment. No others travel."""
+    if placement.group is None:
+        return x
+    plan = _recent(placement.layout, placement.rank, reach, x.device)
+    own = x.float() if platforms.of(x.device).index_adds_in_float32 else x
+    sent = own.transpose(0, 1).index_select(0, plan.sent).to(x.dtype)
+    arrived = exchange(sent, plan.send_counts, plan.receive_counts, placement.group)
+    return _Permute.apply(arrived.transpose(0, 1), plan.order, plan.inverse)
 
 
 def split_channels(x: Tensor, placement: Placement) -> Tensor:

@@ -18,6 +18,7 @@ from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.train.trainer import Trainer
 from support.attention import LAYOUTS
+from support.problems import assert_agree
 from support.ranks import run_ranks
 from support.runs import QUICK, training_samples
 from support.simulator import device
@@ -70,7 +71,7 @@ def _attention_in_a_step(folder, overrides):
             device.recording(lambda name, _: ran.update([name] * name.endswith("attention_forward"))),
         ):
             trainer.step(1, samples)
-    return dict(ran), [read for read in reads if any("mcore/attention.py" in frame for frame in read.stack)]
+    return dict(ran), [read for read in reads if any("mcore/attention/" in frame for frame in read.stack)]
 
 
 def _in_each_layout(folder, overrides):
@@ -103,11 +104,11 @@ def _with_a_window():
         pg_collection=SimpleNamespace(tp=dist.group.WORLD, cp=dist.group.WORLD),
         layer_number=1,
     )
-    x = torch.randn(8, 1, 1, 16, dtype=torch.bfloat16, device="cuda")
-    assert core(x, x, x, None, AttnMaskType.causal).shape == (8, 1, 16)
-    with pytest.raises(ValueError, match="does not take window_size"):
-        core(x[-1:], x, x, None, AttnMaskType.causal)  # a decode step, which is our operator's
+    x = torch.randn(8, 1, 1, 16, dtype=torch.bfloat16, device="cuda") / 4
+    whole = core(x, x, x, None, AttnMaskType.causal).cpu()
+    step = core(x[-1:], x, x, None, AttnMaskType.causal).cpu()  # a decode step, which is our operator's
+    assert_agree({"y": step}, {"y": whole[-1:]}, 2e-2)
 
 
-def test_a_window_is_left_to_transformer_engine_and_refused_in_the_calls_that_it_does_not_serve():
+def test_megatrons_window_is_the_same_to_transformer_engine_and_to_our_operator():
     run_ranks(1, _with_a_window, device="cuda", transformer_engine=True)

@@ -51,6 +51,14 @@ def whole_rows():
         assert ([heads for _, heads in ran.calls.elements()], ran.reads) == ([key_heads], 0)
 
 
+def windows():
+    """Where flash does not serve, there must be a mask: torch drops the other kernel's window in backward."""
+    for dtype in _dtypes():
+        for rows, lengths in ((1, PACKED), (2, [150])):
+            ran = check("cuda", lengths, rows=rows, dtype=dtype, size=16, window=40)
+            assert ran.reads == 0 and (ran.calls == {(FLASH, 2): 1}) == ((FLASH, 2) in _one_call(dtype))
+
+
 def more_documents_than_a_call_takes():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "MAX_PIECES", 2)
@@ -123,12 +131,14 @@ def context_layouts():
             for dtype in _dtypes():
                 ran = check("cuda", lengths, rows=rows, layout=layout, dtype=dtype, size=64)
                 assert (ran.calls, ran.reads) == (_one_call(dtype), 0)
+            assert check("cuda", lengths, rows=rows, layout=layout, dtype=torch.float16, window=100).reads == 0
 
 
 ON_ONE_RANK = (
     packed_documents,
     documents_of_one_token,
     whole_rows,
+    windows,
     more_documents_than_a_call_takes,
     queries_after_earlier_keys,
     prompts_and_decoding,

@@ -33,7 +33,7 @@ class Kernels(TorchDispatchMode):
         return result
 
 
-def dense(query, key, value, lengths):
+def dense(query, key, value, lengths, window=None):
     document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     positions = torch.cat([torch.arange(length) for length in lengths])
     (heads, size), half = query.shape[2:], query.shape[3] // 4
@@ -45,16 +45,17 @@ def dense(query, key, value, lengths):
         return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
 
     scores = torch.einsum("bihp,bjhp->bhij", rotated(query), rotated(key)[:, :, groups]) / size**0.5
-    visible = (document[:, None] == document).tril()
+    visible = (document[:, None] == document).tril().triu(1 - (window or len(document)))
     return torch.einsum("bhij,bjhp->bihp", scores.masked_fill(~visible, -torch.inf).softmax(-1), value[:, :, groups])
 
 
-def ours(query, key, value, cu_seqlens, cp):
+def ours(query, key, value, cu_seqlens, cp, window=None):
     placement = locate_tokens(query, cu_seqlens, cp)
-    return causal_attention(rotate(query, SETTINGS, placement), rotate(key, SETTINGS, placement), value, placement)
+    query, key = rotate(query, SETTINGS, placement), rotate(key, SETTINGS, placement)
+    return causal_attention(query, key, value, placement, window=window)
 
 
-def check(device, lengths, *, rows=1, layout=None, dtype=torch.float32, groups=2, size=8):
+def check(device, lengths, *, rows=1, layout=None, dtype=torch.float32, groups=2, size=8, window=None):
     """Compares the output and all gradients for 4 heads, and returns the `Kernels` that ran. Only one row is packed."""
     cp = layout and ContextParallel(dist.group.WORLD, layout)
     edges, generator = boundaries(lengths) if rows == 1 else None, torch.Generator().manual_seed(0)
@@ -66,12 +67,12 @@ def check(device, lengths, *, rows=1, layout=None, dtype=torch.float32, groups=2
 
     local, own_dy = [own(t).to(device).requires_grad_() for t in whole], own(dy).to(device)
     with Kernels() as kernels:
-        y = ours(*local, edges, cp)
+        y = ours(*local, edges, cp, window)
         found = [y, *torch.autograd.grad(y, local, own_dy)]
     whole = [t.double().requires_grad_() for t in whole]
-    expected = dense(*whole, lengths)
+    expected = dense(*whole, lengths, window)
     truth = [own(t) for t in (expected, *torch.autograd.grad(expected, whole, dy.double()))]
-    names = [f"{name} {layout} {dtype} {lengths[:5]}" for name in ("y", "dq", "dk", "dv")]
+    names = [f"{name} {layout} {dtype} {lengths[:5]} {window}" for name in ("y", "dq", "dk", "dv")]
     assert_agree(
         dict(zip(names, (t.cpu() for t in found), strict=True)), dict(zip(names, truth, strict=True)), TOLERANCE[dtype]
     )

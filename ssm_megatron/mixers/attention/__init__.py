@@ -8,5 +8,5 @@ KIND = LayerKind(
     settings=AttentionConfig,
     letter="*",
     description="The attention layers.",
-    adjustable_keys=("rope_base", "rope_interpolation", "rope_rounding"),
+    adjustable_keys=("rope_base", "rope_interpolation", "rope_rounding", "window"),
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ssm_megatron.ops.attention import varlen
-from ssm_megatron.ops.attention.pieces import repeat_groups
+from ssm_megatron.ops.attention.pieces import in_bands, repeat_groups
 from ssm_megatron.ops.attention.torch import step
 
 __all__ = ["attend", "step"]
@@ -22,7 +22,7 @@ class _Kernels(varlen.Kernels):
     def takes_efficient(self, query: Tensor) -> bool:
         return True
 
-    def flash(self, query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> Tensor:
+    def flash(self, query: Tensor, key: Tensor, value: Tensor, *unused: Any, window: int | None = None) -> Tensor:
         return _FusedAttention.apply(query, key, value)
 
     def efficient(self, query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> Tensor:
@@ -30,6 +30,10 @@ class _Kernels(varlen.Kernels):
 
     def torchs_choice(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
         return self.flash(query, key, value)
+
+    def with_mask(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, window: int) -> Tensor:
+        key, value = (repeat_groups(t, query.shape[2]) for t in (key, value))
+        return in_bands(self.flash, query, key, value, dropout, window)
 
 
 attend = functools.partial(varlen.attend, kernels=_Kernels())

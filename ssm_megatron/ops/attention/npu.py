@@ -17,6 +17,7 @@ from ssm_megatron.ops.backends.npu import FLOATS, require, torch_npu
 MAX_TOKENS, MAX_SEQUENCES = 2**20, 1024  # of one attention call
 _MASK_SIZE = 2048
 _CAUSAL_FROM_THE_LAST_KEY = 3  # the `sparse_mode` called rightDownCausal
+_BAND_FROM_THE_LAST_KEY = 4
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float) -> Tensor:
@@ -26,10 +27,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: f
     outputs = []
     for (q, k, v), (queries, keys) in zip(runs.split(query, key, value), sizes, strict=True):
         if len(queries) == 1:
-            outputs.append(_fused_attention(q, k, v, dropout))
+            outputs.append(_fused_attention(q, k, v, dropout, pieces.window))
         else:
             ends = queries.cumsum().tolist(), keys.cumsum().tolist()
-            outputs.append(_fused_attention(q[0], k[0], v[0], dropout, ends)[None])
+            outputs.append(_fused_attention(q[0], k[0], v[0], dropout, pieces.window, ends)[None])
     return joined(outputs, 1)
 
 
@@ -46,7 +47,12 @@ def _run_starts(pieces: Pieces, rows: int) -> list[int]:
 
 
 def _fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, dropout: float, ends: tuple[Sequence[int], Sequence[int]] | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    window: int | None,
+    ends: tuple[Sequence[int], Sequence[int]] | None = None,
 ) -> Tensor:
     """[B,L,heads,P], or [L,heads,P] with the ends of each sequence's queries and keys. Queries are the last tokens."""
     (heads, head_dim), keys = query.shape[-2:], key.shape[-3]
@@ -63,6 +69,9 @@ def _fused_attention(
     }
     require("npu_fusion_attention", limits)
     packing = {} if ends is None else {"actual_seq_qlen": list(ends[0]), "actual_seq_kvlen": list(ends[1])}
+    mode = {"sparse_mode": _CAUSAL_FROM_THE_LAST_KEY}
+    if window is not None:
+        mode = {"sparse_mode": _BAND_FROM_THE_LAST_KEY, "pre_tockens": window - 1, "next_tockens": 0}
     return torch_npu().npu_fusion_attention(
         *(tensor.contiguous() for tensor in (query, key, value)),
         heads,
@@ -70,7 +79,7 @@ def _fused_attention(
         atten_mask=_future(query.device),  # without it the mode is ignored, and attention is full
         scale=head_dim**-0.5,
         keep_prob=1 - dropout,
-        sparse_mode=_CAUSAL_FROM_THE_LAST_KEY,
+        **mode,
         **packing,
     )[0]
 

@@ -13,7 +13,7 @@ from ssm_megatron.ops.attention.pieces import Pieces
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
-from ssm_megatron.parallel.whole_sequence import gather_pasts
+from ssm_megatron.parallel.whole_sequence import gather_pasts, gather_recent
 
 ATTENTION = dispatch.Operator("attention", __package__, ("torch", "npu"))
 
@@ -25,18 +25,29 @@ def causal_attention(
     placement: Placement,
     dropout: float = 0.0,
     backend: str | Backend = "auto",
+    window: int | None = None,
 ) -> Tensor:
-    """query [B,L,H,P]; key and value [B,L,G,P]. Keys and values are gathered from all context ranks."""
+    """query [B,L,H,P]; key and value [B,L,G,P]. With a `window` a query sees so many tokens, its own included.
+
+    Context ranks send each other the keys and values that their queries see.
+    """
     if placement.group is not None:
-        key, value = gather_pasts(torch.stack([key, value], 2), placement).unbind(2)
-    pieces = _pieces(placement.layout, placement.rank)
-    return attend_in_pieces(query, key, value, pieces, dropout, backend)
+        key, value = seen_by_own_queries(torch.stack([key, value], 2), placement, window).unbind(2)
+    return attend_in_pieces(query, key, value, own_pieces(placement.layout, placement.rank, window), dropout, backend)
 
 
-def attend_to_earlier_keys(query: Tensor, key: Tensor, value: Tensor, dropout: float, backend: str | Backend) -> Tensor:
+def seen_by_own_queries(x: Tensor, placement: Placement, window: int | None) -> Tensor:
+    """From x [B,L,...] of this rank's tokens to x of the keys of its `own_pieces`."""
+    return gather_pasts(x, placement) if window is None else gather_recent(x, placement, window - 1)
+
+
+def attend_to_earlier_keys(
+    query: Tensor, key: Tensor, value: Tensor, dropout: float, backend: str | Backend, window: int | None = None
+) -> Tensor:
     """Each row is one sequence, and the queries are those of its last keys."""
-    pieces = Pieces(np.array([query.shape[1]]), np.array([key.shape[1]]))
-    return attend_in_pieces(query, key, value, pieces, dropout, backend)
+    pieces = Pieces.of(np.array([query.shape[1]]), np.array([key.shape[1] - query.shape[1]]), window)
+    start = key.shape[1] - int(pieces.keys[0])
+    return attend_in_pieces(query, key[:, start:], value[:, start:], pieces, dropout, backend)
 
 
 def attend_in_pieces(
@@ -59,7 +70,7 @@ def _of_device(query: Tensor) -> ModuleType:
 
 
 @functools.lru_cache(maxsize=32)
-def _pieces(layout: Layout, rank: int) -> Pieces:
+def own_pieces(layout: Layout, rank: int, window: int | None) -> Pieces:
     own = layout.held_in_a_row(rank)
     own = own[layout.size[own] > 0]
-    return Pieces(layout.size[own], layout.earlier(own) + layout.size[own], layout.ranks == len(own) == 1)
+    return Pieces.of(layout.size[own], layout.earlier(own), window, layout.ranks == len(own) == 1)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ssm_megatron.ops.attention.pieces import Pieces
+from ssm_megatron.ops.attention.pieces import Pieces, in_bands
 
 _BLOCK_SCORES = 2**26
 
@@ -18,20 +18,26 @@ def step(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
     return _attend_to_visible(query[:, None], key, value, visible[:, None], 0.0)[:, 0]
 
 
-def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, dropout: float, window: int | None = None) -> Tensor:
     """One piece. Backward computes each block's scores again."""
+    return in_bands(_attend_masked, query, key.float(), value.float(), dropout, window)
+
+
+def _attend_masked(query: Tensor, key: Tensor, value: Tensor, dropout: float, window: int | None) -> Tensor:
     (rows, count, heads, _), keys = query.shape, key.shape[1]
-    key, value, outputs, end = key.float(), value.float(), [], keys - count
+    outputs, end = [], keys - count
     for block in query.split(max(1, _BLOCK_SCORES // (rows * heads * keys)), 1):
         end += block.shape[1]
-        seen = block, key[:, :end], value[:, :end], dropout
+        seen = block, key[:, :end], value[:, :end], dropout, window
         outputs.append(checkpoint(_attend_causally, *seen, use_reentrant=False, preserve_rng_state=dropout > 0))
     return torch.cat(outputs, 1)
 
 
-def _attend_causally(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+def _attend_causally(query: Tensor, key: Tensor, value: Tensor, dropout: float, window: int | None) -> Tensor:
     positions = torch.arange(key.shape[1], device=key.device)
-    return _attend_to_visible(query, key, value, positions[None, -query.shape[1] :, None] >= positions, dropout)
+    own = positions[None, -query.shape[1] :, None]
+    visible = own >= positions if window is None else torch.where(own < positions + window, own >= positions, False)
+    return _attend_to_visible(query, key, value, visible, dropout)
 
 
 def _attend_to_visible(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, dropout: float) -> Tensor:

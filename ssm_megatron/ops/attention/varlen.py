@@ -3,6 +3,7 @@
 torch's `varlen_attn` wraps the first of the two kernels. It has no dropout, and its arguments differ between versions.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -41,10 +42,15 @@ class Kernels:
     def takes_efficient(self, query: Tensor) -> bool:
         return torch.backends.cuda.can_use_efficient_attention(_ask(query, query, 0.0))
 
-    def flash(self, query: Tensor, key: Tensor, value: Tensor, call: _Call, dropout: float, scale: float) -> Tensor:
+    def flash(
+        self, query: Tensor, key: Tensor, value: Tensor, call: _Call, dropout: float, scale: float, window: int | None
+    ) -> Tensor:
         """All are [tokens,heads,P]."""
         call = call._replace(longest_queries=max(2, call.longest_queries))  # 1 would choose a form meant for decoding
-        return torch.ops.aten._flash_attention_forward(query, key, value, *call, dropout, True, False, scale=scale)[0]
+        band = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+        return torch.ops.aten._flash_attention_forward(
+            query, key, value, *call, dropout, True, False, scale=scale, **band
+        )[0]
 
     def efficient(self, query: Tensor, key: Tensor, value: Tensor, call: _Call, dropout: float, scale: float) -> Tensor:
         tensors = [repeat_groups(t[None], query.shape[1]) for t in (query, key, value)]
@@ -61,6 +67,10 @@ class Kernels:
         output = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, enable_gqa=is_grouped)
         return output.transpose(1, 2)
 
+    def with_mask(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, window: int) -> Tensor:
+        """One piece. The memory-efficient kernel takes a window, but torch does not pass it on to the backward."""
+        return plain.attend_to_past(query, key, value, dropout, window)
+
 
 _OF_A_GPU = Kernels()
 
@@ -69,11 +79,17 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, pieces: Pieces, dropout: float, kernels: Kernels = _OF_A_GPU
 ) -> Tensor:
     """Only with a `steady_shape` does torch choose the kernel. It may prefer cuDNN, which plans anew for each shape."""
-    output = None if pieces.steady_shape else _attend_at_once(query, key, value, pieces, dropout, kernels)
+    output = (
+        None
+        if pieces.steady_shape and pieces.window is None
+        else _attend_at_once(query, key, value, pieces, dropout, kernels)
+    )
     if output is not None:
         return output
 
-    def attend_to_past(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+    def attend_to_past(query: Tensor, key: Tensor, value: Tensor, dropout: float, window: int | None) -> Tensor:
+        if window is not None and key.shape[1] > window:
+            return kernels.with_mask(query, key, value, dropout, window)
         if not kernels.takes_flash(query, key, dropout):  # torch would write out the scores of grouped heads
             key, value = (repeat_groups(t, query.shape[2]) for t in (key, value))
         return kernels.torchs_choice(query, key, value, dropout)
@@ -108,7 +124,9 @@ def _attend_at_once(
         query, key, value = (F.pad(t, (0, -size % kernels.alignment)) for t in (query, key, value))
     kernel: Callable[..., Tensor]
     if kernels.takes_flash(query, key, dropout):
-        kernel, most = kernels.flash, MAX_PIECES
+        kernel, most = functools.partial(kernels.flash, window=pieces.window), MAX_PIECES
+    elif pieces.window is not None:
+        return None
     elif not dropout and kernels.takes_efficient(query):  # its backward would draw another dropout mask for pieces
         padded = int(pieces.queries.max()) * heads * size
         kernel, most = kernels.efficient, min(MAX_PIECES, max(1, MAX_PADDED // padded))

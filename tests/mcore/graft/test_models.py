@@ -325,8 +325,10 @@ def test_our_own_models_neither_ignore_megatrons_attention_settings_nor_its_epsi
     found = model(AttentionConfig(heads=4), softmax_scale=9.0)(TOKENS, None, None)
     assert torch.equal(found, model(AttentionConfig(heads=4, scale=9.0))(TOKENS, None, None))
     assert not torch.equal(found, model(AttentionConfig(heads=4))(TOKENS, None, None))
-    with pytest.raises(ValueError, match="does not take window_size"):
-        model(AttentionConfig(heads=4), window_size=(4, 0))
+    plain, windowed = AttentionConfig(heads=4), AttentionConfig(heads=4, window=5)
+    found = model(plain, plain, window_size=(4, 0), window_attn_skip_freq=2)(TOKENS, None, None)
+    assert torch.equal(found, model(windowed, plain)(TOKENS, None, None))
+    assert not torch.equal(found, model(plain, plain)(TOKENS, None, None))
     decoder = model(Mamba2Config(head_dim=8), MlpConfig(), layernorm_epsilon=0.1).decoder
     assert {decoder.layers[0].norm.eps, decoder.layers[1].pre_mlp_layernorm.eps, decoder.final_norm.eps} == {0.1}
 
@@ -339,7 +341,7 @@ def test_what_cannot_be_served_is_refused():
         ({"layers": {0: "hyena"}}, lambda: model_of("S"), "different mixers for layer 0"),
         ({}, lambda: model_of("M", spec_with({"forked": 1})), "gives its Mamba mixer forked"),
         ({"mamba2": {"expand": 1}}, lambda: model_of("M", mamba_num_heads=8), "mamba_num_heads is 8"),
-        ({}, lambda: model_of("*", window_size=(4, 0)), "does not take window_size"),
+        ({}, lambda: model_of("*", window_size=(4, 1)), "does not take a window_size that reaches later"),
         (None, lambda: grafted_spec(layers={0: "hyena"}), "layers cannot be set in a spec"),
         (None, lambda: grafted_spec(dataclasses.replace(spec_with({}), module=dict)), "can be grafted, not one of"),
     ]

@@ -34,6 +34,7 @@ def _switched_off():
         for layout in LAYOUTS:
             for (rows, lengths), dtype in zip(problems_for(layout), (torch.float32, torch.bfloat16), strict=True):
                 check("npu", lengths, rows=rows, layout=layout, dtype=dtype)
+                check("npu", lengths, rows=rows, layout=layout, dtype=dtype, window=4)
     assert not operators.calls
     undocumented = {(name, dtype) for name, dtype in seen if name != device.READ and dtype not in documented(name)}
     assert not undocumented, undocumented
@@ -46,6 +47,16 @@ def _switched_off():
 
 def test_without_the_fused_operator_it_is_documented_products_under_cp():
     run_ranks(2, _switched_off, device="npu")
+
+
+def _fused_windows():
+    for rows, lengths in problems_for("zigzag"):
+        check("npu", lengths, rows=rows, layout="zigzag", dtype=torch.bfloat16, window=4)
+    return operators.calls["npu_fusion_attention"]
+
+
+def test_a_window_is_the_fused_operators_band():
+    assert all(run_ranks(2, _fused_windows, device="npu"))
 
 
 def test_plain_attention_keeps_no_scores_and_repeats_its_dropout(monkeypatch):

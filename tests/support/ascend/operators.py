@@ -36,13 +36,16 @@ def swiglu(self, dim=-1):
 
 def fusion_attention(query, key, value, head_num, input_layout, **options):
     defaults = {"atten_mask": None, "scale": 1.0, "keep_prob": 1.0, "sparse_mode": 0}
-    assert options.keys() <= {*defaults, "actual_seq_qlen", "actual_seq_kvlen"}, "not implemented here"
+    assert options.keys() <= {*defaults, "pre_tockens", "next_tockens", "actual_seq_qlen", "actual_seq_kvlen"}, (
+        "not implemented here"
+    )
     mask, scale, keep, mode = ((defaults | options)[name] for name in defaults)
     assert query.dtype == key.dtype == value.dtype and query.dtype in FLOATS and key.shape == value.shape
     assert 1 <= query.shape[-1] == key.shape[-1] <= 768 and 0 < keep <= 1
     assert 1 <= head_num == query.shape[-2] <= 256 and head_num % key.shape[-2] == 0
+    assert options.get("next_tockens") == (0 if mode == 4 else None), "a band is implemented only up to the diagonal"
     if mask is not None:  # without one the attention is silently full
-        assert mode in (2, 3) and mask.dtype in (torch.bool, torch.uint8)
+        assert mode in (2, 3, 4) and mask.dtype in (torch.bool, torch.uint8)
         assert torch.equal(mask.bool(), torch.ones(2048, 2048, dtype=torch.bool).triu(1))
 
     def attend(q, k, v):
@@ -51,7 +54,9 @@ def fusion_attention(query, key, value, head_num, input_layout, **options):
         if mask is not None:
             rows, columns = scores.shape[-2:]
             assert rows <= columns
-            future = torch.ones(rows, columns, dtype=torch.bool).triu(1 + (columns - rows) * (mode == 3))
+            future = torch.ones(rows, columns, dtype=torch.bool).triu(1 + (columns - rows) * (mode != 2))
+            if mode == 4:
+                future |= torch.ones_like(future).tril(columns - rows - options["pre_tockens"] - 1)
             scores = scores.masked_fill(future, -torch.inf)
         return torch.einsum("...hij,...jhd->...ihd", F.dropout(scores.softmax(-1), 1 - keep), v).to(q.dtype)
 

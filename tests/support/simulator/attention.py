@@ -15,15 +15,17 @@ _libraries = []
 class Sequence:
     """One sequence's attention, in float32. q is [queries, heads, size]; k and v may have fewer heads.
 
-    Query i sees the keys up to i + `shift`, or all if that is None.
+    Query i sees the keys up to i + `shift`, or all if that is None. `left` limits how many before that last one.
     """
 
-    def __init__(self, q, k, v, scale, shift, dropout, generator):
+    def __init__(self, q, k, v, scale, shift, dropout, generator, left=None):
         self.groups, self.scale, self.q = k.shape[1], scale, q.float()
         self.k, self.v = (t.float().repeat_interleave(q.shape[1] // self.groups, 1) for t in (k, v))
         self.scores = torch.einsum("ihd,jhd->hij", self.q, self.k) * scale
         if shift is not None:
             self.scores.masked_fill_(torch.ones(len(q), len(k), dtype=torch.bool).triu(1 + shift), -torch.inf)
+        if left is not None:
+            self.scores.masked_fill_(torch.ones(len(q), len(k), dtype=torch.bool).tril(shift - left - 1), -torch.inf)
         self.kept = (torch.rand(self.scores.shape, generator=generator) >= dropout) / (1 - dropout)
 
     def forward(self):
@@ -46,7 +48,7 @@ def draw_seed(dropout):
     return to_host(torch.randint(2**31, [2], device="cuda")) if dropout else torch.zeros(2, dtype=torch.long)
 
 
-def _sequences(q, k, v, q_ends, k_ends, longest_q, longest_k, dropout, causal, scale, seed):
+def _sequences(q, k, v, q_ends, k_ends, longest_q, longest_k, dropout, causal, scale, seed, left=None):
     assert q.dim() == 3 and q.dtype == k.dtype == v.dtype and q.shape[-1] % 8 == 0
     assert q_ends.dtype == k_ends.dtype == torch.int32 and all(t.stride(-1) == 1 for t in (q, k, v))
     assert (q_ends[-1], k_ends[-1]) == (len(q), len(k)) and len(q_ends) == len(k_ends) <= 2**16
@@ -57,7 +59,8 @@ def _sequences(q, k, v, q_ends, k_ends, longest_q, longest_k, dropout, causal, s
         counts = len(q[queries]), len(k[keys])
         assert counts[0] <= longest_q and counts[1] <= longest_k
         shift = counts[1] - counts[0] if causal else None
-        yield queries, Sequence(q[queries], k[keys], v[keys], scale or q.shape[-1] ** -0.5, shift, dropout, generator)
+        tensors = q[queries], k[keys], v[keys]
+        yield queries, Sequence(*tensors, scale or q.shape[-1] ** -0.5, shift, dropout, generator, left)
 
 
 def _forward(q, *rest):
@@ -70,18 +73,23 @@ def _backward(output, sums, gradient, q, *rest):
     return [torch.cat(part).to(q.dtype) for part in zip(*parts, strict=True)]
 
 
+def _left(window_size_left=None, window_size_right=None):
+    assert window_size_right in (None, 0) and (window_size_left is None or window_size_left >= 0)
+    return window_size_left
+
+
 @kernel
-def _flash_attention_forward(q, k, v, q_ends, k_ends, longest_q, longest_k, dropout, causal, debug, scale=None):
+def _flash_attention_forward(q, k, v, q_ends, k_ends, longest_q, longest_k, dropout, causal, debug, scale=None, **band):
     assert q.dtype in _HALVES and q.shape[-1] <= 256
     seed = draw_seed(dropout)
-    results = _forward(q, k, v, q_ends, k_ends, longest_q, longest_k, dropout, causal, scale, seed)
+    results = _forward(q, k, v, q_ends, k_ends, longest_q, longest_k, dropout, causal, scale, seed, _left(**band))
     return *results, seed, torch.empty(0), torch.empty(0)
 
 
 @kernel
-def _flash_attention_backward(gradient, q, k, v, output, sums, *rest, scale=None):
+def _flash_attention_backward(gradient, q, k, v, output, sums, *rest, scale=None, **band):
     *settings, seed, _ = rest
-    return tuple(_backward(output, sums, gradient, q, k, v, *settings, scale, seed))
+    return tuple(_backward(output, sums, gradient, q, k, v, *settings, scale, seed, _left(**band)))
 
 
 @kernel

@@ -1,9 +1,7 @@
-"""Attention layers, and their core for packed batches and every context layout."""
+"""The core of Megatron's self-attention, for packed batches and every context layout."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +10,12 @@ from megatron.core.extensions import transformer_engine
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 
 from ssm_megatron.capture import table_cache
 from ssm_megatron.mcore.inference import CachedPacking
-from ssm_megatron.mcore.layers import residual_add, standard_layer
-from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers.attention.cached import cached_attention, own_positions
 from ssm_megatron.mixers.attention.rope import rotate
@@ -51,20 +46,14 @@ class CoreAttention(nn.Module):
         **arguments: Any,
     ) -> None:
         super().__init__()
-        # In float32 Transformer Engine writes out the scores.
-        fused = options.transformer_engine and config.params_dtype != torch.float32
-        self.needs_engine = {
-            "window_size": config.window_size is not None,
-            f"softmax_type {config.softmax_type}": config.softmax_type != "vanilla",
-        }
-        never = {
-            "a mask that is not causal": arguments["attn_mask_type"] not in _CAUSAL,
-            "softmax_type learnable": config.softmax_type == "learnable",
-            "qk_clip": config.qk_clip or config.log_max_attention_logit,
-        }
-        _refuse(never if fused else never | self.needs_engine)
         self.config, self.options, self.settings = config, options, settings or AttentionConfig()
         self.layer_number, self.cp_group = arguments["layer_number"], arguments["pg_collection"].cp
+        self.window = window_of(config, self.settings, self.layer_number)
+        # In float32 Transformer Engine writes out the scores. Its ring of context ranks takes no window.
+        fused = options.transformer_engine and config.params_dtype != torch.float32 and self.settings.window is None
+        self.needs_engine = left_to_engine(config)
+        never = {"a mask that is not causal": arguments["attn_mask_type"] not in _CAUSAL} | never_served(config)
+        refuse(never if fused else never | self.needs_engine)
         self.scale = self.settings.scale or softmax_scale
         # The list keeps Transformer Engine's state out of checkpoints.
         self.fused = [transformer_engine.TEDotProductAttention(config=config, **arguments)] if fused else []
@@ -95,7 +84,9 @@ class CoreAttention(nn.Module):
             query = rotate(query, self.settings, positions[-query.shape[1] :])
             key = rotate(key, self.settings, positions)
             with self._own_attention() as dropout:
-                return _tokens_first(attend_to_earlier_keys(query, key, value, dropout, self.options.backend))
+                return _tokens_first(
+                    attend_to_earlier_keys(query, key, value, dropout, self.options.backend, self.window)
+                )
 
         cu_seqlens, cp = self.options.sequence(packed_seq_params, self.cp_group, query.shape[1])
         placement = locate_tokens(query, cu_seqlens, cp)
@@ -104,7 +95,9 @@ class CoreAttention(nn.Module):
         is_stock = cp is not None and cp.group is self.cp_group and (cp.group.size() == 1 or cp.layout == stock_layout)
         if not self.fused or not is_stock:
             with self._own_attention() as dropout:
-                return _tokens_first(causal_attention(query, key, value, placement, dropout, self.options.backend))
+                return _tokens_first(
+                    causal_attention(query, key, value, placement, dropout, self.options.backend, self.window)
+                )
         packing = None if cu_seqlens is None else _packing(placement.layout, query.device)
         tensors = (_plainly_laid_out(t.transpose(0, 1) if packing is None else t[0]) for t in (query, key, value))
         output = self.fused[0].train(self.training)(*tensors, None, attn_mask_type, packed_seq_params=packing)
@@ -113,24 +106,47 @@ class CoreAttention(nn.Module):
     @contextlib.contextmanager
     def _own_attention(self) -> Iterator[float]:
         """Gives the rate of dropout, with this rank's own generator. Under sequence parallelism the default is that."""
-        _refuse(self.needs_engine)
+        refuse(self.needs_engine)
         rate = self.config.attention_dropout if self.training else 0.0
         with get_cuda_rng_tracker().fork() if rate and not self.config.sequence_parallel else contextlib.nullcontext():
             yield rate
 
     def _cached(self, query: Tensor, key: Tensor, value: Tensor, packing: CachedPacking) -> Tensor:
-        _refuse(self.needs_engine)
+        refuse(self.needs_engine)
         positions = own_positions(packing.batch, packing.cp, query.device)
         query, key = rotate(query, self.settings, positions), rotate(key, self.settings, positions)
         cache = LayerCache.of(packing.batch, self.layer_number)
-        return cached_attention(query, key, value, cache, packing.cp, self.options.backend)
+        return cached_attention(query, key, value, cache, packing.cp, self.options.backend, self.window)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         without_engine = {key: value for key, value in state_dict.items() if key != f"{prefix}_extra_state"}
         super()._load_from_state_dict(without_engine, prefix, *arguments, **options)
 
 
-def _refuse(is_used: dict[str, bool]) -> None:
+def window_of(config: TransformerConfig, settings: AttentionConfig, layer_number: int) -> int | None:
+    """The layer's own, or else the configuration's, which leaves out the token itself."""
+    if isinstance(settings.window, int):
+        return settings.window
+    has_window = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
+    return config.window_size[0] + 1 if has_window and config.window_size[0] >= 0 else None
+
+
+def left_to_engine(config: TransformerConfig) -> dict[str, bool]:
+    """What only Transformer Engine's attention does, and whether it is asked for."""
+    return {
+        "a window_size that reaches later tokens": config.window_size is not None and config.window_size[1] != 0,
+        f"softmax_type {config.softmax_type}": config.softmax_type != "vanilla",
+    }
+
+
+def never_served(config: TransformerConfig) -> dict[str, bool]:
+    return {
+        "softmax_type learnable": config.softmax_type == "learnable",
+        "qk_clip": config.qk_clip or config.log_max_attention_logit,
+    }
+
+
+def refuse(is_used: dict[str, bool]) -> None:
     if used := next(filter(is_used.get, is_used), None):
         raise ValueError(f"here ssm_megatron's attention stands in for Megatron's, and it does not take {used}")
 
@@ -151,48 +167,3 @@ def _packing(layout: Layout, device: torch.device) -> PackedSeqParams:
     edges = np.unique(layout.edges[layout.first])
     boundaries, longest = device_table(edges, device, torch.int32), int(np.diff(edges).max())
     return PackedSeqParams("thd", boundaries, boundaries, max_seqlen_q=longest, max_seqlen_kv=longest)
-
-
-class Attention(SelfAttention):
-    """Megatron cannot give the output projection a bias without giving one to queries, keys and values."""
-
-    def __init__(self, config: TransformerConfig, submodules: Any, out_bias: bool, **arguments: Any) -> None:
-        row = submodules.linear_proj
-
-        class WithOwnBias(row):  # type: ignore[misc, valid-type]
-            def __init__(self, *sizes: int, **options: Any) -> None:
-                super().__init__(*sizes, **(options | {"bias": out_bias}))
-
-        super().__init__(config, dataclasses.replace(submodules, linear_proj=WithOwnBias), **arguments)
-
-
-def attention_branch(
-    settings: AttentionConfig, hidden_size: int, options: StackOptions
-) -> tuple[ModuleSpec, dict[str, Any]]:
-    """For a layer's `self_attention` slot, with what the layer must change in its configuration."""
-    if (
-        settings.window
-        or settings.output_gate
-        or settings.qk_norm
-        or settings.kv_rank
-        or settings.norm_position != "before"
-    ):
-        raise NotImplementedError("window, output_gate, qk_norm, kv_rank and norm_position")
-    heads, kv_heads, head_dim = settings.sizes(hidden_size)
-    column, row = options.linears
-    core = partial(CoreAttention, settings=settings, options=options)
-    params = {"attn_mask_type": AttnMaskType.causal, "out_bias": settings.out_bias}
-    sizes = {"num_attention_heads": heads, "num_query_groups": kv_heads, "kv_channels": head_dim}
-    changes = sizes | {"add_qkv_bias": settings.qkv_bias, "attention_dropout": 0.0}
-    return ModuleSpec(Attention, params, SelfAttentionSubmodules(column, core, row)), changes
-
-
-def attention_layer(settings: AttentionConfig, hidden_size: int, options: StackOptions) -> ModuleSpec:
-    branch, changes = attention_branch(settings, hidden_size, options)
-    return standard_layer(
-        changes,
-        input_layernorm=ModuleSpec(Norm, {"options": options}),
-        self_attention=branch,
-        self_attn_bda=residual_add(options.residual_multiplier),
-        sharded_state_dict_keys_map={"input_layernorm.": "self_attention.linear_qkv.layer_norm_"},
-    )
