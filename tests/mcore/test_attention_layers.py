@@ -164,8 +164,7 @@ def _check_decoding(model, folder):
         assert {history.shape[2:] for history in cache.histories.values()} == {(6 + 3,)}
     if dist.get_world_size() == 1:
         context, parts = StaticInferenceContext(2, 24), []
-        context.config = SimpleNamespace(materialize_only_last_token_logits=False)
-        context.materialize_only_last_token_logits = False
+        getattr(context, "config", context).materialize_only_last_token_logits = False
         for piece in pieces:
             parts.append(model(piece, None, None, inference_context=context, runtime_gather_output=True))
             context.sequence_len_offset += piece.shape[1]
