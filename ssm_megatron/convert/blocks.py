@@ -50,6 +50,17 @@ class Block:
 Stream = Iterator[tuple[Block, dict[str, Tensor]]]
 
 
+def in_groups(parts: Sequence[Tensor], groups: int) -> Tensor:
+    """So many runs of rows, each with its share of every part."""
+    return torch.cat([part.unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)
+
+
+def out_of_groups(tensor: Tensor, rows: Sequence[int], groups: int) -> list[Tensor]:
+    """The parts that `in_groups` was given, which have these numbers of rows."""
+    shares = tensor.unflatten(0, (groups, -1)).split([count // groups for count in rows], 1)
+    return [share.flatten(0, 1) for share in shares]
+
+
 def blocks_of(model: Architecture) -> list[Block]:
     size, table = model.hidden_size, (model.vocab_size or 0, model.hidden_size)
     blocks = [Block("embedding", "", {"embedding": Weight("embedding.word_embeddings.weight", table)})]

@@ -25,6 +25,7 @@ class Family:
 
     name: str
     architecture: str | None = None  # transformers' class; None: import only
+    wrapper: str | None = None  # the `model_type` of a model of text and images whose `text_config` is this family's
     marker: str | None = None  # a key that only this family's config has, where there is no `model_type`
     tokenizer_end: Callable[[Config], int | None] = lambda config: None  # if its tokens are bytes: the last of a text
 
@@ -47,9 +48,20 @@ class Family:
     tensors: Mapping[str, Mapping[str, Rule | str]]  # by kind of block, then by our name, which may end in `*`
     renames: Mapping[str, str] = field(default_factory=dict)  # patterns for other spellings of their names
     spare: str | None = None  # a pattern for entries that no result depends on
+    # Parts that their class for text leaves out too, each with a pattern for its weights. A warning names those.
+    unused: Mapping[str, str] = field(default_factory=dict)
     # By kind of block, then by their name: a buffer that may be stored, and must then be what our settings give.
     derived: Mapping[str, Mapping[str, Callable[[Any], Tensor]]] = field(default_factory=dict)
     uses_derived: bool = False  # their code computes with the stored values; otherwise those may have been rounded
+
+    def unwrapped(self, config: Config) -> dict[str, Any]:
+        """The text model's config. The wrapper owns the output layer, and its quantization covers all weights."""
+        if self.wrapper is None or (config.get("model_type") != self.wrapper and "text_config" not in config):
+            return dict(config)
+        if not isinstance(text := config.get("text_config"), dict):
+            raise UserError(f"text_config must be a mapping, not {text!r}")
+        outer = ("tie_word_embeddings", "quantization_config")
+        return text | {key: config[key] for key in outer if config.get(key) is not None}
 
     def normalised(self, config: Config) -> dict[str, Any]:
         renamed = {new: config[old] for old, new in self.aliases.items() if config.get(old) is not None}

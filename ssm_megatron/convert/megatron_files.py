@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ssm_megatron.convert.blocks import Block, Stream, Weight
+from ssm_megatron.convert.blocks import Block, Stream, Weight, in_groups, out_of_groups
 from ssm_megatron.convert.refusals import check_names, check_tensor
 from ssm_megatron.storage.manifest import write_manifest
 from ssm_megatron.storage.reading import CheckpointReader
@@ -59,14 +59,13 @@ def _shapes(block: Block, weight: Weight) -> dict[str, tuple[int, ...]]:
 def _pieces(weight: Weight, whole: Tensor) -> Sequence[Tensor]:
     sizes = list(weight.parts.values())
     if weight.groups > 1:
-        return [torch.cat([part.unflatten(0, (weight.groups, -1)) for part in whole.split(sizes)], 1).flatten(0, 1)]
+        return [in_groups(whole.split(sizes), weight.groups)]
     return whole.split(sizes, weight.dim) if weight.keyed_by_part else [whole]
 
 
 def _whole(weight: Weight, pieces: Sequence[Tensor]) -> Tensor:
     if weight.groups > 1:
-        shares = [size // weight.groups for size in weight.parts.values()]
-        pieces = [part.flatten(0, 1) for part in pieces[0].unflatten(0, (weight.groups, -1)).split(shares, 1)]
+        pieces = out_of_groups(pieces[0], list(weight.parts.values()), weight.groups)
     return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), weight.dim)
 
 

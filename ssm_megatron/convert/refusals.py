@@ -15,21 +15,25 @@ _LISTED = 6
 def check_names(source: Path, present: Collection[str], needed: Sequence[str], spare: Collection[str] = ()) -> None:
     problems = []
     if dropped := sorted(set(present) - set(needed) - set(spare)):
-        problems.append(f"has tensors that would be dropped: {_listed(dropped)}")
+        problems.append(f"has tensors that would be dropped: {listed(dropped)}")
     if missing := [name for name in needed if name not in present]:
-        problems.append(f"lacks tensors that its settings call for: {_listed(missing)}")
+        problems.append(f"lacks tensors that its settings call for: {listed(missing)}")
     if problems:
         raise UserError(f"{source} {'; and it '.join(problems)}")
 
 
-def check_tensor(name: str, tensor: object, shape: Sequence[int]) -> Tensor:
+def check_tensor(name: str, tensor: object, shape: Sequence[int | None]) -> Tensor:
+    """None in `shape` allows any size."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in PRECISIONS or tensor.layout != torch.strided:
         kind = f"{tensor.dtype} in {tensor.layout}" if isinstance(tensor, Tensor) else type(tensor).__name__
         raise UserError(f"{name} is {kind}; only dense float32, bfloat16 and float16 tensors convert")
-    if tensor.shape != tuple(shape):
-        raise UserError(f"{name} has shape {list(tensor.shape)}, but the settings call for {list(shape)}")
+    if tensor.dim() != len(shape) or any(
+        size not in (None, found) for size, found in zip(shape, tensor.shape, strict=True)
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise UserError(f"{name} has shape {list(tensor.shape)}, but the settings call for [{wanted}]")
     return tensor.detach()
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} more" if len(names) > _LISTED else "")

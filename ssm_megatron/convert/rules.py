@@ -1,6 +1,7 @@
 """The entries of a family's table of tensors: how one of our weights is made of theirs."""
 
 import dataclasses
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssm_megatron.convert.blocks import in_groups, out_of_groups
 from ssm_megatron.errors import UserError
 
-Fetch = Callable[[str, Sequence[int]], Tensor]  # by name and expected shape
+Fetch = Callable[[str, Sequence[int | None]], Tensor]  # by name and expected shape, in which None allows any size
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class RuleUse:
     shape: tuple[int, ...]  # ours
     parts: Sequence[int]  # the rows of each of our fused parts
     settings: Any  # of our layer
+    hidden_size: int
     config: Mapping[str, Any]  # theirs
     present: Container[str]  # their names, on import
     expert: int = 0
@@ -62,6 +65,74 @@ class Joined(Rule):
 
     def write(self, use: RuleUse, tensor: Tensor) -> Sequence[Tensor]:
         return tensor.split(self._rows(use))
+
+
+class Fused(Rule):
+    """Each of their tensors holds the given number of our parts, in order.
+
+    One that holds several is `groups` runs of rows, such as heads, each with its share of those parts.
+    """
+
+    def __init__(self, counts: Mapping[str, int], groups: Callable[[RuleUse], int] = lambda use: 1) -> None:
+        self.counts, self.groups = counts, groups
+
+    def _contents(self, use: RuleUse) -> list[tuple[list[int], int]]:
+        """The rows of each tensor's parts, and its groups."""
+        parts = iter(use.parts)
+        return [(list(itertools.islice(parts, n)), self.groups(use) if n > 1 else 1) for n in self.counts.values()]
+
+    def names(self, use: RuleUse) -> list[str]:
+        return [use.spell(pattern) for pattern in self.counts]
+
+    def read(self, use: RuleUse, fetch: Fetch) -> Tensor:
+        parts = []
+        for name, (rows, groups) in zip(self.names(use), self._contents(use), strict=True):
+            parts += out_of_groups(fetch(name, (sum(rows), *use.shape[1:])), rows, groups)
+        return torch.cat(parts)
+
+    def write(self, use: RuleUse, tensor: Tensor) -> Sequence[Tensor]:
+        parts = iter(tensor.split(list(use.parts)))
+        return [in_groups([next(parts) for _ in rows], groups) for rows, groups in self._contents(use)]
+
+
+class CutAnywhere(Joined):
+    """`Joined`, where their code concatenates the tensors as it loads them, and may save them cut at other rows.
+
+    Where the source has the tensor `whole`, that is read.
+    """
+
+    def __init__(self, *patterns: str, whole: str) -> None:
+        super().__init__(*patterns)
+        self.whole = whole
+
+    def names(self, use: RuleUse) -> list[str]:
+        return [use.spell(self.whole)] if use.spell(self.whole) in use.present else super().names(use)
+
+    def read(self, use: RuleUse, fetch: Fetch) -> Tensor:
+        names = self.names(use)
+        tensor = torch.cat([fetch(name, (None, *use.shape[1:])) for name in names])
+        if len(tensor) != use.shape[0]:
+            raise UserError(
+                f"there are {len(tensor)} rows in {', '.join(names)}, but the settings call for {use.shape[0]}"
+            )
+        return tensor
+
+
+@dataclass(frozen=True)
+class Reshaped(Rule):
+    """The same values in another shape."""
+
+    pattern: str
+    their_shape: Callable[[RuleUse], Sequence[int]]
+
+    def names(self, use: RuleUse) -> list[str]:
+        return [use.spell(self.pattern)]
+
+    def read(self, use: RuleUse, fetch: Fetch) -> Tensor:
+        return fetch(use.spell(self.pattern), self.their_shape(use)).reshape(use.shape)
+
+    def write(self, use: RuleUse, tensor: Tensor) -> Sequence[Tensor]:
+        return [tensor.reshape(*self.their_shape(use))]
 
 
 class PerExpert(Rule):

@@ -18,7 +18,7 @@ _OF_FURTHER_TRAINING = ("dropout", "residual_in_fp32", "moe.aux_loss_weight", "m
 
 class InexpressibleError(UserError):
     def __init__(self, key: str, settings: Settings) -> None:
-        value = settings[key]
+        value = list(settings[key]) if isinstance(settings[key], tuple) else settings[key]
         shown = "in this order" if key == "layers" else f"= {str(value).lower().replace('none', 'null')}"
         super().__init__(f"cannot express model.{key} {shown}")
 
@@ -47,7 +47,18 @@ def resolved(model: Architecture) -> dict[str, Any]:
     for name in set(model.layers):
         if hasattr(settings := model.settings_of(name), "resolved"):
             values[name] = settings.resolved(model.hidden_size)
-    return flattened(values)
+            values[name] |= _written_out(settings, values[name], model.layers.count(name))
+    flat = flattened(values)
+    if flat.get("attention.kv_rank"):
+        flat["attention.latent_norm_eps"] = flat["attention.latent_norm_eps"] or flat["norm_eps"]
+    return flat
+
+
+def _written_out(settings: Any, values: Settings, count: int) -> dict[str, Any]:
+    """Each list that a kind's `count` layers take in turn, with an entry for every layer, or as their one value."""
+    layers = [settings.for_layer(index) for index in range(count)] if hasattr(settings, "for_layer") else [settings]
+    lists = {key: tuple(getattr(layer, key) for layer in layers) for key in values if isinstance(values[key], tuple)}
+    return {key: entries[0] if len(set(entries)) == 1 else entries for key, entries in lists.items()}
 
 
 def check_same(wanted: Settings, found: Settings) -> None:

@@ -1,5 +1,7 @@
 """Applies a family's table of tensors, in either direction."""
 
+import itertools
+import logging
 import re
 from collections.abc import Container, Iterator, Sequence
 
@@ -8,11 +10,13 @@ from torch import Tensor
 
 from ssm_megatron.convert.blocks import Block, Stream
 from ssm_megatron.convert.family import Config, Family
-from ssm_megatron.convert.refusals import check_names, check_tensor
+from ssm_megatron.convert.refusals import check_names, check_tensor, listed
 from ssm_megatron.convert.rules import Joined, Rule, RuleUse
 from ssm_megatron.convert.weight_files import WeightFiles
 from ssm_megatron.errors import UserError
 from ssm_megatron.mixers.registry import layer_kind
+
+_log = logging.getLogger(__name__)
 
 
 def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequence[Block]) -> Stream:
@@ -22,19 +26,24 @@ def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequ
     if is_tied and embedding not in present and output in present:
         present[embedding] = present.pop(output)
 
-    rules = []
+    rules, table = [], blocks[0].weights["embedding"].shape
     derived: dict[str, Tensor] = {}
     for block, prefix in zip(blocks, _prefixes(family, blocks), strict=True):
-        rules.append(_rules(family, block, prefix, config, present))
+        rules.append(_rules(family, block, prefix, table[1], config, present))
         derived |= {prefix + name: make(block.settings) for name, make in family.derived.get(block.kind, {}).items()}
     needed = [name for table in rules for rule, use in table.values() for name in rule.names(use)]
     spare = [name for name in present if family.spare and re.search(family.spare, name)]
-    check_names(files.source, present, needed, [*spare, *derived, output])
+    unused = {
+        what: sorted(name for name in present if re.search(pattern, name)) for what, pattern in family.unused.items()
+    }
+    check_names(files.source, present, needed, [*spare, *itertools.chain(*unused.values()), *derived, output])
+    for what, names in unused.items():
+        if names:
+            _log.warning("warning: the weights of %s are dropped: %s", what, listed(names))
 
-    def fetch(name: str, shape: Sequence[int]) -> Tensor:
+    def fetch(name: str, shape: Sequence[int | None]) -> Tensor:
         return check_tensor(name, files[name], shape)
 
-    table = blocks[0].weights["embedding"].shape
     if is_tied and output in present and not torch.equal(fetch(output, table), fetch(embedding, table)):
         raise UserError(f"{output} would be dropped: the config ties it to {embedding}, but they differ")
     tolerances = (1e-6, 0.0) if family.uses_derived else (2**-7, 2**-24)
@@ -49,10 +58,11 @@ def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequ
 
 def write_family(family: Family, stream: Stream, blocks: Sequence[Block], untie: bool) -> Iterator[dict[str, Tensor]]:
     """Their tensors for each block. `untie` writes the embedding a second time, as the output layer."""
+    hidden_size = blocks[0].weights["embedding"].shape[1]
     for prefix in _prefixes(family, blocks):
         block, tensors = next(stream)
         theirs: dict[str, Tensor] = {}
-        for name, (rule, use) in _rules(family, block, prefix, {}, ()).items():
+        for name, (rule, use) in _rules(family, block, prefix, hidden_size, {}, ()).items():
             theirs |= dict(zip(rule.names(use), rule.write(use, tensors[name]), strict=True))
         if untie and block.kind == "embedding":
             theirs[str(family.tensors["head"]["output"])] = tensors["embedding"]
@@ -69,7 +79,7 @@ def _prefixes(family: Family, blocks: Sequence[Block]) -> Iterator[str]:
 
 
 def _rules(
-    family: Family, block: Block, prefix: str, config: Config, present: Container[str]
+    family: Family, block: Block, prefix: str, hidden_size: int, config: Config, present: Container[str]
 ) -> dict[str, tuple[Rule, RuleUse]]:
     """The first entry that matches each of our names."""
     table, rules = family.tensors[block.kind], {}
@@ -77,5 +87,5 @@ def _rules(
         key = next(key for key in table if key == name or (key.endswith("*") and name.startswith(key[:-1])))
         star, parts = name[len(key) - 1 :], list(weight.parts.values())
         rule = Joined(entry) if isinstance(entry := table[key], str) else entry
-        rules[name] = rule, RuleUse(prefix, star, weight.shape, parts, block.settings, config, present)
+        rules[name] = rule, RuleUse(prefix, star, weight.shape, parts, block.settings, hidden_size, config, present)
     return rules

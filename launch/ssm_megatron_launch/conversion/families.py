@@ -10,11 +10,17 @@ from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import Model
 
 _EXPORTED = {name: family for name, family in FAMILIES.items() if family.architecture}
+_OF_WRAPPERS = {family.wrapper: name for name, family in FAMILIES.items() if family.wrapper}
 _IN_ANY_FAMILY = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")
 
 
+def _own_name(name: Any) -> Any:
+    """The name of a model of text and images stands for the family of its text model."""
+    return _OF_WRAPPERS.get(name, name) if isinstance(name, str) else name
+
+
 def family_of(config: Config, name: str | None) -> Family:
-    told = config.get("model_type")
+    name, told = _own_name(name), _own_name(config.get("model_type"))
     # Two families may have the same tensors and other mathematics.
     if name in FAMILIES and told != name and isinstance(told, str) and told in FAMILIES:
         raise UserError(f"its model_type is {told}, so it cannot be read as {name}")
@@ -36,6 +42,7 @@ def model_from(family: Family, config: Config) -> Model:
 
 def family_for_export(model: Model, origin: dict[str, Any], name: str | None) -> tuple[Family, dict[str, Any]]:
     """With its config. The model's own family is tried first."""
+    name = _own_name(name)
     if name is not None and name not in _EXPORTED:
         problem = f"{name} is for import only" if name in FAMILIES else f"there is no family {name!r}"
         raise UserError(f"{problem}. A model exports to {', '.join(_EXPORTED)}")

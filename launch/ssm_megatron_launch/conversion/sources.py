@@ -70,6 +70,7 @@ def _foreign(path: Path, family_name: str | None, config_path: Path | None) -> S
     config = read_config(config_path)
     try:
         family = family_of(config, family_name)
+        config = family.unwrapped(config)
         model = model_from(family, config)
     except UserError as error:
         raise UserError(f"{config_path}: {error}") from None

@@ -16,6 +16,11 @@ _OF_TRANSFORMERS = (
     "falcon_h1",
     "lfm2",
     "lfm2_moe",
+    "qwen3_next",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "kimi_linear",
+    "olmo_hybrid",
 )
 _NAMES = (*_OF_TRANSFORMERS, "mamba_ssm", "stripedhyena", "evo2")
 

@@ -7,7 +7,7 @@ from ssm_megatron.convert.families.shared import (
     TIED,
     TRANSFORMERS,
     attention_tensors,
-    chosen,
+    kinds_in,
     mixers,
     paired,
     rope_parameters,
@@ -17,21 +17,14 @@ from ssm_megatron.convert.families.shared import (
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.rules import Joined
 
-_KINDS = {"conv": "short_conv", "full_attention": "attention"}
-
-
-def mixers_in(names: list[str], c: Config) -> list[str]:
-    """From their `layer_types`."""
-    if len(names) != c["num_hidden_layers"]:
-        raise ValueError(f"layer_types has {len(names)} entries, and num_hidden_layers is {c['num_hidden_layers']}")
-    return [chosen("layer_types", name, _KINDS) for name in names]
+KINDS = {"conv": "short_conv", "full_attention": "attention"}
 
 
 def _layers(c: Config) -> list[str]:
     numbers = range(c["num_hidden_layers"])
     attends = numbers if c["full_attn_idxs"] is None else c["full_attn_idxs"]
-    names = c["layer_types"] or ["full_attention" if n in attends else "conv" for n in numbers]
-    return paired(mixers_in(names, c), "mlp")
+    usual = ["full_attention" if n in attends else "conv" for n in numbers]
+    return paired(kinds_in(c, "layer_types", usual, KINDS), "mlp")
 
 
 def _mlp_size(c: Config) -> int:

@@ -1,15 +1,13 @@
 """transformers' LFM2 with experts, which take the MLP's place after the first few layers."""
 
-from ssm_megatron.convert.families.lfm2 import DEFAULTS, WRITES, mixers_in
+from ssm_megatron.convert.families.lfm2 import DEFAULTS, KINDS, WRITES
 from ssm_megatron.convert.families.lfm2 import FAMILY as LFM2
+from ssm_megatron.convert.families.shared import expert_tensors, kinds_in
 from ssm_megatron.convert.family import Config, Family
-from ssm_megatron.convert.rules import PerExpert
-
-_EXPERTS = "feed_forward.experts"
 
 
 def _layers(c: Config) -> list[str]:
-    numbered = enumerate(mixers_in(c["layer_types"] or [], c))
+    numbered = enumerate(kinds_in(c, "layer_types", [], KINDS))
     return [kind for n, mixer in numbered for kind in (mixer, "mlp" if n < c["num_dense_layers"] else "moe")]
 
 
@@ -56,10 +54,7 @@ FAMILY = Family(
             "input_norm": "ffn_norm.weight",
             "router": "feed_forward.gate.weight",
             "router_bias": "feed_forward.expert_bias",
-            "experts.up.*": PerExpert(
-                _EXPERTS + ".{expert}.w1.*", _EXPERTS + ".{expert}.w3.*", stacked=f"{_EXPERTS}.gate_up_proj"
-            ),
-            "experts.down.*": PerExpert(_EXPERTS + ".{expert}.w2.*", stacked=f"{_EXPERTS}.down_proj"),
+            **expert_tensors("feed_forward.experts", "w1", "w3", "w2"),
         },
     },
 )

@@ -1,15 +1,15 @@
 """transformers' Nemotron-H: any order of Mamba-2, attention without RoPE, and ungated MLPs and MoEs."""
 
-from torch import Tensor
-
 from ssm_megatron.convert.families.shared import (
     HEADS,
     PLAIN_ATTENTION,
+    PREDICTION,
     RESIDUAL,
     SILU,
     SIZES,
     TRANSFORMERS,
     attention_tensors,
+    bias_updates,
     chosen,
     dt_limit,
     mamba2_heads,
@@ -18,7 +18,6 @@ from ssm_megatron.convert.families.shared import (
 from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.rules import PerExpert
 from ssm_megatron.convert.settings import Settings
-from ssm_megatron.convert.weight_files import WeightFiles
 
 _LETTERS = {"mamba2": "M", "attention": "*", "mlp": "-", "moe": "E"}
 _KINDS = {letter: kind for kind, letter in _LETTERS.items()} | {
@@ -40,13 +39,6 @@ def _layers(c: Config) -> list[str]:
 def _activation(s: Settings) -> str:
     ours = s.get("mlp.activation") or s["moe.activation"]
     return ours if ours in _ACTIVATIONS else "relu2"
-
-
-def _bias_updates(files: WeightFiles) -> Config:
-    """No gradient reaches a router's bias, so one that is not zero was updated. The rate is Megatron's default."""
-    biases = (files[name] for name in files.locations if name.endswith(".e_score_correction_bias"))
-    has_moved = any(isinstance(bias, Tensor) and bias.float().any() for bias in biases)
-    return {"moe_router_bias_update_rate": 0.001} if has_moved else {}
 
 
 FAMILY = Family(
@@ -85,7 +77,7 @@ FAMILY = Family(
         "moe_router_bias_update_rate": 0.0,  # Megatron's name; transformers keeps the key, and never moves the bias
     },
     implied=token_ids(1, 2, 0) | {"max_position_embeddings": 4096},
-    shown_by_tensors=_bias_updates,
+    shown_by_tensors=bias_updates,
     aliases={
         "layer_types": "layers_block_type",
         "num_local_experts": "n_routed_experts",
@@ -103,7 +95,6 @@ FAMILY = Family(
         "attention_bias": (False,),
         "sliding_window": (None,),
         "n_shared_experts": (1,),
-        "num_nextn_predict_layers": (0,),
     },
     same={
         **SIZES,
@@ -151,6 +142,7 @@ FAMILY = Family(
         "mamba_num_heads": mamba2_heads,
         "time_step_limit": lambda s: list(s["mamba2.dt_limit"]),
         "mlp_hidden_act": _activation,
+        "num_nextn_predict_layers": None,
     },
     layer_prefix="backbone.layers.{}.",
     pairs_layers=False,
@@ -173,4 +165,5 @@ FAMILY = Family(
         "head": {"final_norm": "backbone.norm_f.weight", "output": "lm_head.weight"},
     },
     renames={r"^model\.": "backbone.", r"^backbone\.embedding\.": "backbone.embeddings."},
+    unused=PREDICTION,
 )

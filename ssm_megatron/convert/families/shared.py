@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ssm_megatron.convert.family import Config
-from ssm_megatron.convert.rules import Joined, Rule
+from ssm_megatron.convert.rules import Joined, PerExpert, Rule
 from ssm_megatron.convert.settings import InexpressibleError, Settings
+from ssm_megatron.convert.weight_files import WeightFiles
 from ssm_megatron.errors import UserError
 from ssm_megatron.mixers.registry import layer_kind
 
@@ -21,9 +24,11 @@ TIED = {"tie_embeddings": "tie_word_embeddings"}
 RESIDUAL = {"residual_in_fp32": "residual_in_fp32"}
 HEADS = {"attention.heads": "num_attention_heads", "attention.kv_heads": "num_key_value_heads"}
 ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1}
+PREDICTION = {"multi-token prediction": r"^mtp\."}
+DELTA_KINDS = {"linear_attention": "gated_delta", "full_attention": "attention"}
 
 
-def token_ids(bos: int, eos: int, pad: int | None) -> dict[str, Any]:
+def token_ids(bos: int | None, eos: int | None, pad: int | None) -> dict[str, Any]:
     return {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": pad}
 
 
@@ -57,6 +62,21 @@ def mixers(s: Settings) -> list[str]:
     return found
 
 
+def kinds_in(c: Config, key: str, usual: Sequence[str | None], kinds: Mapping[str, str]) -> list[str]:
+    """From their list with a name for each layer, or from `usual` if there is none."""
+    if len(names := c[key] or usual) != c["num_hidden_layers"]:
+        raise ValueError(f"{key} has {len(names)} entries, and num_hidden_layers is {c['num_hidden_layers']}")
+    return [chosen(key, name, kinds) for name in names]
+
+
+def delta_layer_types(s: Settings) -> list[str]:
+    return ["linear_attention" if kind == "gated_delta" else "full_attention" for kind in mixers(s)]
+
+
+def feed_forwards(s: Settings) -> list[str]:
+    return [kind for kind in s["layers"] if layer_kind(kind).is_feed_forward]
+
+
 def paired(first: Iterable[str], second: str) -> list[str]:
     return [kind for mixer in first for kind in (mixer, second)]
 
@@ -74,9 +94,18 @@ def router_aux_loss_coef(s: Settings) -> float:
     return float(f"{coefficient:.14g}")  # so that a round trip gives the digits that it started with
 
 
+def bias_updates(files: WeightFiles) -> Config:
+    """No gradient reaches a router's bias, so one that is not zero was updated. The rate is Megatron's default."""
+    biases = (files[name] for name in files.locations if name.endswith(".e_score_correction_bias"))
+    has_moved = any(isinstance(bias, Tensor) and bias.float().any() for bias in biases)
+    return {"moe_router_bias_update_rate": 0.001} if has_moved else {}
+
+
 def rope(c: Config) -> dict[str, Any]:
     """transformers' `rope_parameters`, from its old spellings too."""
     given = c["rope_scaling"] or c["rope_parameters"] or {}
+    if any(isinstance(value, dict) for value in given.values()):
+        raise UserError("rope_parameters for each type of layer are not supported")
     kind = given.get("rope_type", given.get("type", "default"))
     factor = given["factor"] if chosen("rope_type", kind, {"default": False, "linear": True}) else 1.0
     return {"rope_theta": c["rope_theta"], **given, "factor": factor}
@@ -97,6 +126,20 @@ def rope_parameters(s: Settings) -> dict[str, Any]:
 def attention_tensors(norm: str, module: str) -> dict[str, Rule | str]:
     qkv = Joined(f"{module}.q_proj.*", f"{module}.k_proj.*", f"{module}.v_proj.*")
     return {"input_norm": norm, "qkv.*": qkv, "out.*": f"{module}.o_proj.*"}
+
+
+def swiglu_tensors(module: str, ours: str = "") -> dict[str, Rule | str]:
+    up = Joined(f"{module}.gate_proj.*", f"{module}.up_proj.*")
+    return {f"{ours}up.*": up, f"{ours}down.*": f"{module}.down_proj.*"}
+
+
+def expert_tensors(module: str, gate: str, up: str, down: str) -> dict[str, Rule | str]:
+    """Of gated experts, which transformers saves one by one and holds stacked."""
+    one = module + ".{expert}"
+    return {
+        "experts.up.*": PerExpert(f"{one}.{gate}.*", f"{one}.{up}.*", stacked=f"{module}.gate_up_proj"),
+        "experts.down.*": PerExpert(f"{one}.{down}.*", stacked=f"{module}.down_proj"),
+    }
 
 
 def mamba1_tensors(norm: str, module: str) -> dict[str, Rule | str]:
