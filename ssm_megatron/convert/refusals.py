@@ -27,9 +27,8 @@ def check_tensor(name: str, tensor: object, shape: Sequence[int | None]) -> Tens
     if not isinstance(tensor, Tensor) or tensor.dtype not in PRECISIONS or tensor.layout != torch.strided:
         kind = f"{tensor.dtype} in {tensor.layout}" if isinstance(tensor, Tensor) else type(tensor).__name__
         raise UserError(f"{name} is {kind}; only dense float32, bfloat16 and float16 tensors convert")
-    if tensor.dim() != len(shape) or any(
-        size not in (None, found) for size, found in zip(shape, tensor.shape, strict=True)
-    ):
+    sizes = zip(shape, tensor.shape, strict=False)
+    if tensor.dim() != len(shape) or any(size not in (None, found) for size, found in sizes):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise UserError(f"{name} has shape {list(tensor.shape)}, but the settings call for [{wanted}]")
     return tensor.detach()

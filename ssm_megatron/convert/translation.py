@@ -33,9 +33,7 @@ def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequ
         derived |= {prefix + name: make(block.settings) for name, make in family.derived.get(block.kind, {}).items()}
     needed = [name for table in rules for rule, use in table.values() for name in rule.names(use)]
     spare = [name for name in present if family.spare and re.search(family.spare, name)]
-    unused = {
-        what: sorted(name for name in present if re.search(pattern, name)) for what, pattern in family.unused.items()
-    }
+    unused = {what: sorted(filter(re.compile(pattern).search, present)) for what, pattern in family.unused.items()}
     check_names(files.source, present, needed, [*spare, *itertools.chain(*unused.values()), *derived, output])
     for what, names in unused.items():
         if names:

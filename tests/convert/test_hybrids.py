@@ -23,8 +23,6 @@ def their_step(model, folder):
     """The logits, and the gradients under our keys: an import only moves values, so it moves gradients too."""
     logits = model(TOKENS, use_cache=False).logits
     F.cross_entropy(logits.flatten(0, 1), LABELS.flatten()).backward()
-    for buffer in model.buffers():
-        buffer.zero_()
     for parameter in model.parameters():
         parameter.data = parameter.grad
     return logits.detach(), stored_tensors(imported(model, folder))
@@ -35,7 +33,7 @@ def assert_same_gradients(name, ranks, expected):
     assert {key for shards in ranks for key, _, _ in shards} == expected.keys()
     floor, errors = 1e-3 * max(gradient.norm() for gradient in expected.values()), {}
     for shards in ranks:
-        for key, place, gradient in shards:
+        for key, place, gradient in (shard for shard in shards if not shard[0].endswith(".expert_bias")):  # a buffer
             wanted = expected[key][place]
             errors[key] = max(errors.get(key, 0), ((gradient - wanted).norm() / max(wanted.norm(), floor)).item())
             assert gradient.isfinite().all(), (name, key)

@@ -52,6 +52,21 @@ def source(tmp_path):
         ("nemotron_h", {"is_causal": False}, "is_causal=False"),
         ("mamba2", {"per_layer_config": {"0": {"layer_norm_epsilon": 1.0}}}, "per_layer_config="),
         ("jamba", {"attention_dropout": 0.1}, "attention_dropout=0.1"),
+        ("qwen3_next", {"layer_types": ["linear_attention", "sliding_attention"]}, "layer_types='sliding_attention'"),
+        ("qwen3_next", {"num_hidden_layers": 3}, "layer_types has 2 entries, and num_hidden_layers is 3"),
+        (
+            "qwen3_5_text",
+            {"model_type": "qwen3_next", "num_experts": 0},
+            "dropped: model.layers.0.linear_attn.in_proj_a",
+        ),
+        ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope=False"),
+        ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5}}, "gate_lower_bound=-5"),
+        (
+            "kimi_linear",
+            {"layer_types": None, "linear_attn_config": {"kda_layers": [0], "full_attn_layers": [1]}},
+            "must list the layers from 1 to 2",
+        ),
+        ("olmo_hybrid", {"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "for each type of layer"),
     ],
 )
 def test_transformers_option(tmp_path, variant, changes, message):
@@ -122,6 +137,24 @@ def test_target_must_be_empty(tmp_path, source):
     assert_refused("exists and is not an empty folder", tmp_path, source)
 
 
+_QWEN = {
+    "norm_eps": 1e-6,
+    "norm_zero_centered": True,
+    "attention": {"head_dim": 8, "output_gate": True, "qk_norm": "head", "rope_fraction": 0.5},
+}
+_KIMI = {
+    "norm_eps": 1e-6,
+    "tie_embeddings": False,
+    "gated_delta": {"decay": "channel", "gate": "sigmoid", "decay_rank": 128, "gate_rank": 128},
+    "attention": {"heads": 4, "kv_rank": 8},
+}
+_OLMO = {
+    "gated_delta": {"norm_eps": 1e-5},
+    "attention": {"heads": 4, "qk_norm": "all_heads", "norm_position": ["after"]},
+    "mlp": {"norm_position": ["before", "after"]},
+}
+
+
 def _model(layers, **sections):
     shapes = {"mamba2": {"head_dim": 8}, "attention": {"heads": 4}}
     return Model.model_validate({"layers": layers, "hidden_size": 32, "vocab_size": 48} | shapes | sections)
@@ -137,6 +170,10 @@ def _model(layers, **sections):
         (_model("M-*-", attention={"heads": 4, "rope_fraction": 0.5}), None, "bamba"),
         (_model("M-M-", residual_multiplier=0.5), None, "granitemoehybrid"),
         (_model("S-*-S-S-*-", mamba1={"inner_norms": "learned", "norm_eps": 1e-5}), None, "jamba"),
+        (_model("G-*E", **_QWEN, moe={"shared_size": 8, "shared_gate": True}), None, "qwen3_next"),
+        (_model("G-*-", **_QWEN), "qwen3_5_text", "qwen3_5_text"),
+        (_model("GE*-", **_KIMI, moe={"scores": "sigmoid", "size": 8, "shared_size": 24}), None, "kimi_linear"),
+        (_model("G-*-G-*-", **_OLMO), None, "olmo_hybrid"),
     ],
 )
 def test_export_picks_a_family(model, origin, family):
@@ -158,6 +195,13 @@ def test_export_picks_a_family(model, origin, family):
         (_model("MM*-"), "nemotron_h cannot express model.mlp.activation = swiglu; bamba cannot express model.layers"),
         (_model("ME"), "granitemoehybrid cannot express model.moe.shared_size = null"),
         (_model("M-", mlp={"first_activation": "gelu"}), "bamba cannot express model.mlp.first_activation"),
+        (
+            _model("G-G-*-", **_OLMO),
+            "olmo_hybrid cannot express model.mlp.norm_position = ['before', 'after', 'before']",
+        ),
+        (_model("G-", **_OLMO), "olmo_hybrid cannot express model.layers"),
+        (_model("GE", **_KIMI, moe={"scores": "sigmoid"}), "kimi_linear cannot express model.moe.shared_size = null"),
+        (_model("GE", **_QWEN), "qwen3_next cannot express model.moe.shared_size = null"),
     ],
 )
 def test_export_names_the_obstacle(model, message):

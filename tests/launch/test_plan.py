@@ -91,8 +91,8 @@ def test_every_shipped_recipe_without_data_or_tokenizer(plan, tmp_path, monkeypa
     plans = {name: plan(name) for name in shipped_recipes()}
     assert plans["mamba2-130m"]["parameters"] == 128_989_632
     for name, planned in plans.items():
-        (stage,) = planned["stages"]
-        assert planned["parameters"] <= stage["parameters"] * planned["tensor"] < 1.001 * planned["parameters"], name
+        stage, held = planned["stages"][0], sum(stage["parameters"] for stage in planned["stages"])
+        assert planned["parameters"] <= held * planned["tensor"] < 1.001 * planned["parameters"], name
         assert stage["with_recompute"]["memory"]["activations"] < stage["without_recompute"]["memory"]["activations"]
         assert (stage["with_recompute"]["traffic"]["context"] > 0) == (planned["context"] > 1)
     assert list(tmp_path.iterdir()) == []

@@ -248,6 +248,8 @@ def test_full_size_recipes_have_the_published_parameter_counts():
     falcon |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "mamba_n_heads": 24}
     expected["falcon-h1-0.5b"] = _transformers_count("falcon_h1", mamba_d_ssm=1536, mamba_d_state=128, **falcon)
     assert expected["falcon-h1-0.5b"] == 521_411_104
+    expected["qwen3-next-80b-a3b"] = _transformers_count("qwen3_next")
+    assert expected["qwen3-next-80b-a3b"] == 79_674_391_296
     expected["mamba2-370m-1m-context"] = expected["mamba2-370m"] - (50288 - 256) * 1024
     assert {name: counts[name] for name in expected} == expected
     assert counts["shakespeare"] <= 800_000

@@ -35,6 +35,64 @@ _GRANITE = _BAMBA | {
     "shared_intermediate_size": 12,
     "router_aux_loss_coef": 0.0,
 }
+_DELTA = _HEADS | {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "rms_norm_eps": 2e-3,
+    "intermediate_size": 20,
+    "linear_conv_kernel_dim": 3,
+}
+_GATED_DELTA_NET = _DELTA | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+}
+_QWEN = _GATED_DELTA_NET | {"head_dim": 16, "rope_theta": 50.0}
+_QWEN_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 12,
+    "shared_expert_intermediate_size": 10,
+    "router_aux_loss_coef": 0.0,
+}
+_KIMI = _DELTA | {
+    "linear_num_heads": 4,
+    "linear_head_dim": 6,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 10,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 2,
+    "v_head_dim": 4,
+}
+_DELTA_RULES = {
+    "qwen3_next": _QWEN | _QWEN_EXPERTS | {"decoder_sparse_step": 2, "norm_topk_prob": False, "attention_bias": True},
+    # At TP2, each of its key heads is shared.
+    "qwen3_5_text": _QWEN | {"linear_num_key_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": _QWEN
+    | _QWEN_EXPERTS
+    | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "partial_rotary_factor": 0.5}},
+    "kimi_linear": _KIMI
+    | {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "moe_intermediate_size": 6,
+        "n_shared_experts": 2,
+    },
+    "kimi_linear/latent queries": _KIMI
+    | {"q_lora_rank": 12, "attention_bias": True, "v_head_dim": 12, "mlp_layer_types": ["dense", "dense"]},
+    "olmo_hybrid": _GATED_DELTA_NET | {"rope_theta": 50.0, "attention_bias": True},
+    "olmo_hybrid/no rope": _DELTA
+    | {
+        "layer_types": ["full_attention", "linear_attention"],
+        "rope_parameters": {"rope_theta": None},
+        "linear_allow_neg_eigval": False,
+        "num_key_value_heads": 1,
+        "tie_word_embeddings": True,
+    },
+}
 # The part of a name before any slash is the family.
 CLASSICS = {
     "mamba": _MAMBA | {"time_step_rank": 3, "use_bias": True, "expand": 3},
@@ -80,7 +138,9 @@ CLASSICS = {
     },
 }
 # These also take a training step, at TP2 x CP2 too. Each group shares one job's ranks.
-HYBRIDS = {}
+HYBRIDS = {
+    "delta rules": _DELTA_RULES,
+}
 VARIANTS = CLASSICS | {name: changes for group in HYBRIDS.values() for name, changes in group.items()}
 
 

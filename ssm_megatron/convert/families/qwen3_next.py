@@ -39,9 +39,8 @@ def _layers(c: Config) -> list[str]:
 
 
 def _rope_fraction(c: Config) -> float:
-    return rope(c).get(
-        "partial_rotary_factor", 1.0 if c["partial_rotary_factor"] is None else c["partial_rotary_factor"]
-    )
+    outer = c["partial_rotary_factor"]
+    return rope(c).get("partial_rotary_factor", 1.0 if outer is None else outer)
 
 
 # What Qwen3.5 has too.
