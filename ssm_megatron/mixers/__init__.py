@@ -13,6 +13,7 @@ from ssm_megatron.mixers.hyena.settings import HyenaConfig, ImplicitFilter, Medi
 from ssm_megatron.mixers.mamba1 import Mamba1, Mamba1Config
 from ssm_megatron.mixers.mamba2.module import Mamba2
 from ssm_megatron.mixers.mamba2.settings import Mamba2Config
+from ssm_megatron.mixers.mamba3 import Mamba3, Mamba3Config
 from ssm_megatron.mixers.mlp import MlpConfig
 from ssm_megatron.mixers.moe import MoeConfig
 from ssm_megatron.mixers.parameters import ParameterSpec, Split
@@ -31,6 +32,8 @@ __all__ = [
     "Mamba1Config",
     "Mamba2",
     "Mamba2Config",
+    "Mamba3",
+    "Mamba3Config",
     "MediumFilter",
     "Mixer",
     "MlpConfig",

@@ -14,10 +14,11 @@ from torch import Tensor
 from ssm_megatron import ops
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
 from ssm_megatron.ops.backends.interface import compute_dtype
+from ssm_megatron.ops.mamba3.interface import state_shape
 from ssm_megatron.parallel.context import ContextParallel, locate_tokens
 from ssm_megatron.parallel.whole_sequence import gather_sequence
 
-__all__ = ["causal_conv", "delta_rule", "long_conv", "modal_conv", "selective_scan", "ssd"]
+__all__ = ["causal_conv", "delta_rule", "long_conv", "mamba3", "modal_conv", "selective_scan", "ssd"]
 
 Tokens = dict[str, Any]  # tensors [1,L,...], or None
 
@@ -43,6 +44,26 @@ def ssd(
     tokens = {"x": x, "dt": dt, "B": B, "C": C, "z": options.pop("z", None)}
     scan, step = partial(ops.ssd, A=A, chunk_size=options.pop("chunk_size", None)), partial(ops.scan_update, A=A)
     return advance(cache, (*x.shape[2:], B.shape[-1]), compute_dtype(x, A), scan, step, tokens, options)
+
+
+def mamba3(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    trapezoid: Tensor,
+    angles: Tensor,
+    *,
+    cache: LayerCache | None = None,
+    **options: Any,
+) -> Tensor:
+    if cache is None:
+        return ops.mamba3(x, dt, A, B, C, trapezoid, angles, **options)[0]
+    tokens = {"x": x, "dt": dt, "A": A, "B": B, "C": C, "trapezoid": trapezoid, "angles": angles}
+    scan = partial(ops.mamba3, chunk_size=options.pop("chunk_size", None))
+    shape, z = state_shape(x.shape[2:], B.shape[-1]), options.pop("z", None)
+    return advance(cache, shape, compute_dtype(x, dt), scan, ops.mamba3_update, tokens | {"z": z}, options)
 
 
 def delta_rule(

@@ -22,7 +22,7 @@ from ssm_megatron.mixers.kind import LayerKind
 GROUP = "ssm_megatron.layers"
 
 # Each is a folder or file of this package that defines KIND. To add a kind, add its name here.
-_NAMES = ("mamba1", "mamba2", "hyena", "gated_delta", "short_conv", "side_by_side", "attention", "mlp", "moe")
+_NAMES = ("mamba1", "mamba2", "mamba3", "hyena", "gated_delta", "short_conv", "side_by_side", "attention", "mlp", "moe")
 
 BUILT_IN: dict[str, LayerKind] = {name: importlib.import_module(f"{__package__}.{name}").KIND for name in _NAMES}
 LETTERS = {kind.letter: name for name, kind in BUILT_IN.items() if kind.letter}

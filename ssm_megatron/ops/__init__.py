@@ -26,6 +26,7 @@ from ssm_megatron.ops.conv.operator import causal_conv, conv_update
 from ssm_megatron.ops.delta.operator import delta_rule, delta_rule_update
 from ssm_megatron.ops.dispatch import set_npu_options
 from ssm_megatron.ops.long_conv.operator import long_conv
+from ssm_megatron.ops.mamba3.operator import mamba3, mamba3_update
 from ssm_megatron.ops.modal.operator import modal_conv, modal_update
 from ssm_megatron.ops.norm.operator import gated_rms_norm
 from ssm_megatron.ops.selective.operator import selective_scan
@@ -42,6 +43,8 @@ __all__ = [
     "delta_rule_update",
     "gated_rms_norm",
     "long_conv",
+    "mamba3",
+    "mamba3_update",
     "modal_conv",
     "modal_update",
     "scan_update",

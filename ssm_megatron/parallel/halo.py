@@ -1,5 +1,6 @@
 """The halo exchange: each segment gets the W-1 inputs before it as its convolution's entering state."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ssm_megatron.capture import table_cache
-from ssm_megatron.parallel.collectives import Transfer
+from ssm_megatron.parallel.collectives import Transfer, exchange
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
 from ssm_megatron.parallel.segments import Segments, device_table, edges_of, ranges
@@ -80,6 +81,27 @@ class Halos:
         rows = self._under_way
         del self._under_way  # with its buffers
         return rows if isinstance(rows, Tensor) else rows.wait()
+
+
+def previous_tokens(
+    take: Callable[[tuple[Tensor, Tensor]], Tensor],
+    placement: Placement,
+    state: Tensor | None,
+    return_state: bool,
+    device: torch.device,
+) -> tuple[Tensor, Tensor]:
+    """A halo of one token, inside autograd: the token before each local segment, and if asked each sequence's last.
+
+    `take` gives this rank's tokens at some rows and columns. `state` has the one before each sequence, or else zeros.
+    Every rank's outputs must depend on the first result, so that all join the exchange in backward.
+    """
+    plan = _plan(placement.layout, placement.rank, 1, return_state, device)
+    tokens = take(plan.taken)[plan.sent]
+    if placement.group is not None and plan.crosses_ranks:
+        tokens = exchange(tokens, plan.send_counts, plan.receive_counts, placement.group)
+    given = tokens.new_zeros(placement.sequences, *tokens.shape[1:]) if state is None else state
+    found = torch.cat([given, tokens])[plan.windows[:, 0]]
+    return found[: len(placement.segments)], found[len(placement.segments) :]
 
 
 def _summed_at(positions: Tensor, rows: Tensor, count: int) -> Tensor:

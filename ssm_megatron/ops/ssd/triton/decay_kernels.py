@@ -40,6 +40,30 @@ def span_and_heads(first_program, H: tl.constexpr, BLOCK_H: tl.constexpr):
     return (program // blocks).to(tl.int64), program % blocks * BLOCK_H + tl.arange(0, BLOCK_H)
 
 
+@helper
+def store_decays(entries, inside, steps, log_decay, coarse_before, fine_before, ROWS: tl.constexpr, SPAN: tl.constexpr):
+    """One tile's entries [heads,tokens], from log decays in base 2. Returns the span's running sum after it.
+
+    That is made in two parts, for the reason that the torch backend's `Decays` gives. A token forgets all that float32
+    can hold at -127. That bounds the sum, so one part is exact enough for 16 bits.
+    """
+    log_decay = tl.where(log_decay < -127, -127.0, log_decay)
+    coarse_terms = tl.floor(log_decay * 16 + 0.5) / 16
+    fine_terms = log_decay - coarse_terms
+    coarse, fine = tl.cumsum(coarse_terms, 1), tl.cumsum(fine_terms, 1)
+    coarse_total, fine_total = tl.sum(coarse_terms, 1)[:, None], tl.sum(fine_terms, 1)[:, None]
+
+    tl.store(entries + STEPS * SPAN, steps, mask=inside)
+    tl.store(entries + OPENING * SPAN, tl.exp2(coarse + fine), mask=inside)
+    tl.store(entries + CLOSING * SPAN, tl.exp2((coarse_total - coarse) + (fine_total - fine)), mask=inside)
+    if ROWS > REMAINDER:
+        tl.store(entries + RUNNING * SPAN, coarse_before + coarse, mask=inside)
+        tl.store(entries + REMAINDER * SPAN, fine_before + fine, mask=inside)
+    else:
+        tl.store(entries + RUNNING * SPAN, (coarse_before + coarse) + (fine_before + fine), mask=inside)
+    return coarse_before + coarse_total, fine_before + fine_total
+
+
 # fmt: off
 @triton.jit
 def tabulate_decays(
@@ -47,10 +71,6 @@ def tabulate_decays(
     ROWS: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr, BLOCK_H: tl.constexpr, first_program,
 ):
     # fmt: on
-    """The running sum is made in two parts, for the reason that the torch backend's `Decays` gives.
-
-    A token forgets all that float32 can hold at -127. That bounds the sum, so one part is exact enough for 16 bits.
-    """
     span, heads = span_and_heads(first_program, H, BLOCK_H)
     row, start, end, _ = chunk_bounds(spans, span)
     index, inside = tl.arange(0, TILE), (heads < H)[:, None]
@@ -60,23 +80,10 @@ def tabulate_decays(
         steps, _slope = steps_of_heads(
             dt + row * dt_row, dt_token, dt_bias, dt_min, dt_max, start + offset, end, index, heads, H, SOFTPLUS
         )
-        log_decay = tl.where(steps * rates < -127, -127.0, steps * rates)
-        coarse_terms = tl.floor(log_decay * 16 + 0.5) / 16
-        fine_terms = log_decay - coarse_terms
-        coarse, fine = tl.cumsum(coarse_terms, 1), tl.cumsum(fine_terms, 1)
-        coarse_total, fine_total = tl.sum(coarse_terms, 1)[:, None], tl.sum(fine_terms, 1)[:, None]
-
         entries = decays + span * (H * ROWS * SPAN) + offset + (heads[:, None] * (ROWS * SPAN) + index[None, :])
-        tl.store(entries + STEPS * SPAN, steps, mask=inside)
-        tl.store(entries + OPENING * SPAN, tl.exp2(coarse + fine), mask=inside)
-        tl.store(entries + CLOSING * SPAN, tl.exp2((coarse_total - coarse) + (fine_total - fine)), mask=inside)
-        if ROWS > REMAINDER:
-            tl.store(entries + RUNNING * SPAN, coarse_before + coarse, mask=inside)
-            tl.store(entries + REMAINDER * SPAN, fine_before + fine, mask=inside)
-        else:
-            tl.store(entries + RUNNING * SPAN, (coarse_before + coarse) + (fine_before + fine), mask=inside)
-        coarse_before += coarse_total
-        fine_before += fine_total
+        coarse_before, fine_before = store_decays(
+            entries, inside, steps, steps * rates, coarse_before, fine_before, ROWS, SPAN
+        )
 
 
 @helper

@@ -38,7 +38,7 @@ from ssm_megatron.ops.ssd.triton.walk_kernels import state_tile
 
 
 @helper
-def _split(split, splits, G, MEMBERS: tl.constexpr):
+def split_members(split, splits, G, MEMBERS: tl.constexpr):
     """Span and group, and the first and last member, of the MEMBERS in a group that `splits` programs share."""
     group, own = split // splits % G, split % splits
     first, last = group * MEMBERS + own * MEMBERS // splits, group * MEMBERS + (own + 1) * MEMBERS // splits
@@ -64,7 +64,7 @@ def sum_score_gradients(
     blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
     HALF: tl.constexpr = SPAN // 2
     split, quarter = program_index(first_program) // 3, program_index(first_program) % 3
-    span, group, first_member, last_member = _split(split, splits, G, H // G * blocks)
+    span, group, first_member, last_member = split_members(split, splits, G, H // G * blocks)
     row, start, end, _ = chunk_bounds(spans, span)
     writers, readers = quarter // 2 * HALF, (quarter + 1) // 2 * HALF
     index, lanes = tl.arange(0, HALF), tl.arange(0, BLOCK_P)
@@ -127,7 +127,7 @@ def sum_key_gradients(
     blocks: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
     parts: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     split, part = program_index(first_program) // parts, program_index(first_program) % parts
-    span, group, first_member, last_member = _split(split, splits, G, H // G * blocks)
+    span, group, first_member, last_member = split_members(split, splits, G, H // G * blocks)
     row, start, end, _ = chunk_bounds(spans, span)
     index, n = tl.arange(0, SPAN), part * BLOCK_N + tl.arange(0, BLOCK_N)
     valid = index < end - start
@@ -156,7 +156,7 @@ def sum_key_gradients(
 
 
 @helper
-def _over_parts(sums, heads, index, mask, PARTS: tl.constexpr, STRIDE: tl.constexpr):
+def over_parts(sums, heads, index, mask, PARTS: tl.constexpr, STRIDE: tl.constexpr):
     """[heads,tokens], from a span's rows, of which each head has PARTS that lie STRIDE apart."""
     total = tl.zeros([heads.shape[0], index.shape[0]], tl.float32)
     for part in range(PARTS):
@@ -189,14 +189,14 @@ def gather_step_gradients(
     entries = decays + heads * (ROWS * SPAN)
 
     has_previous, first_half = inside & (index >= 1)[None, :], (index < SPAN // 2)[None, :]
-    previous_steps = _over_parts(decays + STEPS * SPAN - 1, heads, index, has_previous, 1, ROWS * SPAN)
-    previous = _over_parts(starting - 1, heads, index, has_previous, BLOCKS * PARTS, SPAN)
+    previous_steps = over_parts(decays + STEPS * SPAN - 1, heads, index, has_previous, 1, ROWS * SPAN)
+    previous = over_parts(starting - 1, heads, index, has_previous, BLOCKS * PARTS, SPAN)
     d_log_decay = tl.cumsum(previous * previous_steps, 1)
-    between_halves = _over_parts(within + 2 * SPAN, heads, index, inside, BLOCKS, 3 * SPAN)
-    previous = _over_parts(within + 2 * SPAN - 1, heads, index, has_previous, BLOCKS, 3 * SPAN)
+    between_halves = over_parts(within + 2 * SPAN, heads, index, inside, BLOCKS, 3 * SPAN)
+    previous = over_parts(within + 2 * SPAN - 1, heads, index, has_previous, BLOCKS, 3 * SPAN)
     d_log_decay += tl.where(first_half, tl.cumsum(previous * previous_steps, 1), between_halves)
-    d_log_decay += _over_parts(within + SPAN, heads, index, inside, BLOCKS, 3 * SPAN)
-    d_log_decay += sums_from_each_on(_over_parts(ending, heads, index, inside, BLOCKS * PARTS, SPAN))
+    d_log_decay += over_parts(within + SPAN, heads, index, inside, BLOCKS, 3 * SPAN)
+    d_log_decay += sums_from_each_on(over_parts(ending, heads, index, inside, BLOCKS * PARTS, SPAN))
     across = tl.zeros([BLOCK_H], tl.float32)
     for block in range(BLOCKS):
         across += tl.load(passing + (span * H + heads) * BLOCKS + block, mask=used, other=0.0)
@@ -205,8 +205,8 @@ def gather_step_gradients(
         whole += tl.load(entries + (REMAINDER * SPAN + SPAN - 1), mask=heads < H, other=0.0)
     d_log_decay += (across * tl.exp2(whole))[:, None]
 
-    d_steps = _over_parts(within, heads, index, inside, BLOCKS, 3 * SPAN) + tl.where(first_half, between_halves, 0.0)
-    d_steps += _over_parts(starting, heads, index, inside, BLOCKS * PARTS, SPAN)
+    d_steps = over_parts(within, heads, index, inside, BLOCKS, 3 * SPAN) + tl.where(first_half, between_halves, 0.0)
+    d_steps += over_parts(starting, heads, index, inside, BLOCKS * PARTS, SPAN)
     d_steps = (d_steps + d_log_decay * tl.load(A + heads, mask=heads < H, other=0.0).to(tl.float32)[:, None]) * slope
     mask = tile_mask(index < end - start, heads, H)
     store_tile(d_dt + row * d_dt_row, start, d_dt_token, index, heads, mask, tl.trans(d_steps))

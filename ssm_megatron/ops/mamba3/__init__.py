@@ -1,0 +1,1 @@
+"""Mamba-3's scan and its decode step."""
