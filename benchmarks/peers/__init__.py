@@ -3,5 +3,6 @@
 from benchmarks.peers.download import Unavailable
 from benchmarks.peers.fla import fla_conv
 from benchmarks.peers.mamba import mamba_ssm
+from benchmarks.peers.mamba3 import mamba_ssm_3
 
-__all__ = ["Unavailable", "fla_conv", "mamba_ssm"]
+__all__ = ["Unavailable", "fla_conv", "mamba_ssm", "mamba_ssm_3"]

@@ -19,7 +19,7 @@ from support.ranks import run_ranks
 
 LENGTH, HIDDEN = 12, 16
 MODELS = [
-    ["model.layers=MSY*-ELP", "model.moe={experts: 4, top_k: 2, size: 24}"],
+    ["model.layers=MTSY*-ELP", "model.moe={experts: 4, top_k: 2, size: 24}"],
     [
         "model.layers=M*-E",
         "model.mamba2={groups: 2, ssm_size: 128}",

@@ -202,8 +202,8 @@ def test_recipe_whose_run_could_not_read_it_back_is_refused():
 
 
 def test_graft_settings_name_their_line():
-    Path("a.yaml").write_text("seed: 1e3\nlayers:\n  0: hyena\n  1: mamba3")
-    with pytest.raises(UserError, match=r"^a\.yaml, line 4: layers\.1: the layer kind 'mamba3' is not"):
+    Path("a.yaml").write_text("seed: 1e3\nlayers:\n  0: hyena\n  1: mamba9")
+    with pytest.raises(UserError, match=r"^a\.yaml, line 4: layers\.1: the layer kind 'mamba9' is not"):
         graft_settings("a.yaml", {"backend": "torch"})
 
 

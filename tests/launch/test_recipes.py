@@ -89,7 +89,7 @@ def test_mistake_is_explained(overrides, message):
     [
         ("", "it is empty"),
         ("base: [a, b]", "line 1: base names one recipe"),
-        ("base: tiny-mamba3", "no shipped recipe 'tiny-mamba3'"),
+        ("base: tiny-mamba9", "no shipped recipe 'tiny-mamba9'"),
         ("- 1", "a recipe is a mapping"),
         ("base: shakespeare", r"shakespeare\.yaml, line \d+: data\.path is required"),
     ],

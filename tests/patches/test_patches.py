@@ -210,7 +210,7 @@ def test_a_scripts_parser_sees_only_the_flags_that_it_declares(monkeypatch):
         ({"flags": ["--ssm-set", "seed"]}, "not of the form key=value"),
         ({"flags": ["--ssm-backend", "cuda"]}, "backend: should be"),
         ({"config": "absent.yaml"}, "cannot read absent.yaml"),
-        ({"layers": {0: "mamba3"}}, "the layer kind 'mamba3' is not installed"),
+        ({"layers": {0: "mamba9"}}, "the layer kind 'mamba9' is not installed"),
         ({"layers": {0: "mlp"}}, "mlp is not a mixer"),
         ({"layer": {0: "hyena"}}, "did you mean layers"),
         ({"graft": False, "mamba2": {"groups": 2}}, "mamba2 would have no effect"),

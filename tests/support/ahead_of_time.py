@@ -32,6 +32,7 @@ from ssm_megatron.ops.ssd.triton import tiles
 from support.problems import (
     SEQUENCE_PROBLEMS,
     conv_problem,
+    mamba3_problem,
     modal_problem,
     norm_problem,
     selective_problem,
@@ -57,6 +58,8 @@ CHECKOUT = Path(__file__).parents[2]
 TRITONS = {"oldest": CHECKOUT / ".venv-bare/bin/python", "newest": Path(sys.executable)}  # see .ci/run
 GPU_ONLY = {"slide_forward", "slide_backward"}  # on Ascend, conv_forward and conv_backward do their work
 GPU_ONLY |= {"tabulate_powers", "multiply_modes", "multiply_mode_gradients"}
+GPU_ONLY |= {"tabulate_spans", "turn_keys", "summarize_spans", "walk_ranks", "walk_rank_gradients"}  # Mamba-3's
+GPU_ONLY |= {"sum_turned_gradients", "gather_token_gradients", "mamba3_step"}
 
 # Small enough to interpret, with a document that is empty and one shorter than a filter.
 SMALL = {name: make(documents=[21, 0, 2]) for name, make in SEQUENCE_PROBLEMS.items() if name != "modal-fft"}
@@ -116,6 +119,8 @@ def many_lengths():
 def every_kernel():
     for problem in (*layers(1024, states=True), conv_problem(C=64, W=9)):
         launch(problem, torch.bfloat16)
+    launch(mamba3_problem(1, 128, H=16, P=64, N=128, F=32), torch.bfloat16)
+    step(mamba3_problem(2, 1, H=16, P=64, N=128, F=32), torch.bfloat16)
     step(conv_problem(2, 1, C=1280), torch.bfloat16)
     step(ssd_problem(2, 1, H=16, P=64, G=1, N=128), torch.bfloat16)
     step(selective_problem(2, 1, C=256, G=1, N=16), torch.bfloat16)
@@ -135,6 +140,8 @@ def every_shape():
             launch(ssd_problem(1, 64, 2, tile.head, 1, tile.state), tile.dtype)
     launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False), torch.float16)
     for dtype in (torch.float32, torch.bfloat16):
+        for state_size, ranks in ((32, 3), (128, 4), (MAX_STATE_SIZE, None)):
+            launch(mamba3_problem(1, 64, P=64, N=state_size, F=state_size // 4, R=ranks), dtype)
         launch(conv_problem(C=128, G=2, W=128), dtype)
         launch(selective_problem(C=64, G=1, N=MAX_STATE_SIZE), dtype)
         launch(modal_problem(C=64, G=4, N=MAX_STATE_SIZE), dtype)

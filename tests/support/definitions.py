@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config, ShortConvConfig
+from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config, Mamba3Config, ShortConvConfig
 
 
 def _conv(x, weight, bias=None):
@@ -38,6 +38,35 @@ def mamba2(settings, weights, hidden):
     y = y * gate if settings.norm == "off" else norm(y * gate) if settings.norm == "after_gate" else norm(y) * gate
     y = torch.cat([F.silu(mlp_gate) * mlp_value, y], -1)
     return F.linear(y, weights["out_proj.weight"], weights.get("out_proj.bias"))
+
+
+def mamba3(settings, weights, hidden):
+    """As mamba-ssm has it: B and C turn by the running angle, and the state does not."""
+    (inner, heads), ranks, size = settings.sizes(hidden.shape[-1]), settings.rank, settings.state_size
+    keys, count = ranks * settings.groups * size, int(size * settings.rope_fraction / 2)
+    projected = F.linear(hidden, weights["in_proj.weight"])
+    z, x, B, C, dt, A, trapezoid, angles = projected.split([inner, inner, keys, keys, heads, heads, heads, count], -1)
+    dt, trapezoid = F.softplus(dt + weights["dt_bias"]), trapezoid.sigmoid()
+    A = F.softplus(A) if settings.A_activation == "softplus" else A.relu() + 1 / (1 + (-A).relu())
+    phases = F.pad((math.pi * angles.tanh()[:, :, None] * dt[..., None]).cumsum(0), (0, size // 2 - count))
+
+    def turned(rows, name):
+        rows = rows.unflatten(-1, (ranks, settings.groups, size))
+        rows = F.rms_norm(rows, [size], weights[f"{name}_norm.weight"], settings.norm_eps)
+        rows = rows.repeat_interleave(heads // settings.groups, 3).transpose(2, 3) + weights[f"{name}_bias"]
+        pairs = (rows[..., ::2], rows[..., 1::2]) if ranks == 1 else rows.chunk(2, -1)
+        return torch.view_as_real(torch.complex(*pairs) * (1j * phases[:, :, :, None]).exp()).flatten(-2)
+
+    x, z = (t.unflatten(-1, (heads, 1, -1)) * weights.get(name, 1) for t, name in ((x, "mimo_x"), (z, "mimo_z")))
+    written, decay = x.mT @ turned(B, "B"), (-A.clamp(min=settings.A_floor) * dt).exp()[..., None, None]
+    own, late = (dt * trapezoid)[..., None, None], (dt * (1 - trapezoid))[..., None, None]
+    states = [own[0] * written[0]]
+    for t in range(1, len(x)):
+        states.append(decay[t] * (states[-1] + late[t] * written[t - 1]) + own[t] * written[t])
+    y = turned(C, "C") @ torch.stack(states).mT + weights["D"][:, None, None] * x
+    if settings.output_norm:
+        y = F.rms_norm(y, y.shape[-1:], eps=settings.norm_eps) * weights["norm.weight"].view(heads, 1, -1)
+    return F.linear((y * F.silu(z) * weights.get("mimo_o", 1)).sum(3).flatten(2), weights["out_proj.weight"])
 
 
 def mamba1(settings, weights, hidden):
@@ -102,4 +131,10 @@ def hyena(settings, weights, hidden):
     return F.linear(y, weights["out_proj.weight"], weights.get("out_proj.bias"))
 
 
-DEFINITIONS = {Mamba1Config: mamba1, Mamba2Config: mamba2, HyenaConfig: hyena, ShortConvConfig: short_conv}
+DEFINITIONS = {
+    Mamba1Config: mamba1,
+    Mamba2Config: mamba2,
+    HyenaConfig: hyena,
+    ShortConvConfig: short_conv,
+}
+DEFINITIONS |= {Mamba3Config: mamba3}

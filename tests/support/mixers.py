@@ -5,6 +5,7 @@ from ssm_megatron.mixers import (
     ImplicitFilter,
     Mamba1Config,
     Mamba2Config,
+    Mamba3Config,
     MediumFilter,
     Mixer,
     ModalFilter,
@@ -24,6 +25,10 @@ VARIANTS = {
     "mamba2-no-norm": Mamba2Config(**_SMALL, groups=4, norm="off", conv_bias=False, dt_limit=(0.05, 0.2), chunk_size=8),
     "mamba2-mlp-branch": Mamba2Config(**_SMALL, expand=2.5, ssm_size=16, projection_bias=True),
     "mamba2-multipliers": Mamba2Config(**_SMALL, in_proj_multipliers=(0.7, 1.3, 0.5, 1.9, 0.3), out_proj_bias=True),
+    "mamba3": Mamba3Config(state_size=8, head_dim=8, expand=1, A_floor=0.3),
+    "mamba3-mimo": Mamba3Config(
+        state_size=8, head_dim=8, groups=2, rank=2, rope_fraction=1, A_activation="heavy_tail", output_norm=True
+    ),
     "mamba1": Mamba1Config(state_size=4, conv_bias=False, dt_limit=(0.05, 0.3)),
     "mamba1-jamba": Mamba1Config(state_size=3, dt_rank=5, inner_norms="learned", projection_bias=True, norm_eps=0.1),
     "mamba1-falcon": Mamba1Config(state_size=4, dt_rank=2, inner_norms="plain", expand=1, conv_width=2),

@@ -121,6 +121,22 @@ def ssd_problem(rows=2, length=37, H=4, P=8, G=2, N=8, *, documents=None, states
     return Problem(ops.ssd, tokens, shared, common | options)
 
 
+def mamba3_problem(
+    rows=2, length=37, H=2, P=4, G=1, N=8, F=3, R=None, *, documents=None, states=True, extras=True, seed=0, **options
+):
+    """Without `R` there is no dimension of ranks."""
+    draw, ranks = _draw(seed), [] if R is None else [R]
+    rows, length, sequences, common = _sequences(rows, length, documents, states)
+    tokens = {"x": draw(rows, length, *ranks, H, P), "angles": 2 * draw(rows, length, F)}
+    tokens |= {"dt": 0.2 * draw(rows, length, H).abs(), "A": -0.1 * draw(rows, length, H).mul(0.7).exp()}
+    tokens |= {name: draw(rows, length, *ranks, G, N) for name in "BC"} | {"trapezoid": draw(rows, length, H).sigmoid()}
+    shared = {"state": draw(sequences, H, P * N + (R or 1) * (P + N))} if states else {}
+    if extras:
+        tokens["z"] = draw(*tokens["x"].shape)
+        shared |= {"D": draw(H), "B_bias": draw(H, *ranks, N), "C_bias": draw(H, *ranks, N)}
+    return Problem(ops.mamba3, tokens, shared, common | options)
+
+
 def conv_problem(rows=2, length=37, C=6, W=4, G=None, *, documents=None, states=True, extras=True, seed=0, **options):
     draw = _draw(seed)
     rows, length, sequences, common = _sequences(rows, length, documents, states)
@@ -201,6 +217,7 @@ SEQUENCE_PROBLEMS = {
     "conv": conv_problem,
     "ssd": ssd_problem,
     "wide-conv": partial(conv_problem, C=8, W=20, G=2),
+    "mamba3": mamba3_problem,
     "selective": selective_problem,
     "modal": modal_problem,
     "modal-fft": partial(modal_problem, method="fft"),

@@ -291,9 +291,9 @@ def test_the_stock_spec_is_left_as_it_was():
 @on_one_rank
 def test_an_unknown_name_builds_no_mixer():
     """Even where it gets past the check of the settings."""
-    graft = dataclasses.replace(Graft.of(config_of(1), graft_settings()), layers={0: "mamba3"})
+    graft = dataclasses.replace(Graft.of(config_of(1), graft_settings()), layers={0: "mamba9"})
     spec = dataclasses.replace(spec_with({}), submodules=graft.rewritten(spec_with({}).submodules))
-    with pytest.raises(ValueError, match="the layer kind 'mamba3' is not installed"):
+    with pytest.raises(ValueError, match="the layer kind 'mamba9' is not installed"):
         model_of("M", spec)
 
 

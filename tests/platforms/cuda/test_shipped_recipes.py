@@ -23,6 +23,7 @@ def shrunk(recipe):
         "model.hidden_size": 32,
         "model.vocab_size": 256,
         "model.mamba2": f"{{state_size: 16, head_dim: 16, groups: {min(model.mamba2.groups, 2)}}}",
+        "model.mamba3": "{state_size: 16, head_dim: 16}",
         "model.attention": f"{{heads: 4, kv_heads: {4 if attention.kv_heads in (None, attention.heads) else 2}}}",
         "model.hyena": "{short: {groups: 4}, medium: {groups: 4}}",
         **({"model.hyena.interleave": min(hyena.interleave, 8)} if hyena.interleave else {}),

@@ -25,7 +25,15 @@ from support.ranks import run_ranks
 from support.runs import QUICK, command, metrics
 
 OPERATORS = ("causal_conv", "ssd", "selective_scan", "modal_conv", "long_conv", "gated_rms_norm", "attention", "swiglu")
-OPERATORS += ("conv_update", "scan_update", "modal_update", "delta_rule", "delta_rule_update")
+OPERATORS += (
+    "conv_update",
+    "scan_update",
+    "modal_update",
+    "delta_rule",
+    "delta_rule_update",
+    "mamba3",
+    "mamba3_update",
+)
 
 
 @pytest.mark.slow
