@@ -28,7 +28,7 @@ class SideBySide(MegatronModule):
     `owns_norm` is for a layer that leaves its norm to its first projection, since here there are two of those.
     """
 
-    stored_as: Mapping[str, str] = {}  # as a mixer's
+    stored_as: Mapping[str, str] = {}  # as in `MegatronMixer`
 
     def __init__(
         self,
@@ -58,7 +58,8 @@ class SideBySide(MegatronModule):
 
         branch, changes = attention_branch(settings.attention, d_model, options)
         own = copy.copy(config)  # `replace` would check a stock model's other settings against these
-        vars(own).update(changes, add_bias_linear=False)
+        plain = {"add_bias_linear": False, "attention_output_gate": False}  # whatever the model's other attention has
+        vars(own).update(plain | ({} if settings.attention.qk_norm else {"qk_layernorm": False}) | changes)
         shared = {name: arguments[name] for name in ("layer_number", "pg_collection")}
         self.attention = build_module(branch, config=own, **shared)
 
@@ -78,9 +79,8 @@ class SideBySide(MegatronModule):
         mixed, _ = self.mamba2(scaled(hidden, settings.mamba2_in_multiplier), **call)
         attended, bias = self.attention(scaled(hidden, settings.attention_in_multiplier), attention_mask=None, **call)
         attended = attended if bias is None else attended + bias
-        return scaled(mixed, settings.mamba2_out_multiplier).add(
-            attended, alpha=settings.attention_out_multiplier
-        ), None
+        mixed = scaled(mixed, settings.mamba2_out_multiplier)
+        return mixed.add(attended, alpha=settings.attention_out_multiplier), None
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None

@@ -81,7 +81,7 @@ def _grafted(folder):
     write_index(folder, snapshot.write(folder), snapshot.common)
 
     with patches.apply(side_by_side=BLOCK):
-        stock = model_of("PL")
+        stock = model_of("PL", attention_output_gate=True, qk_layernorm=True)  # for its own attention alone
     assert _keys(stock) == _keys(ours)
     stock.load_state_dict(load_state(stock.sharded_state_dict(), folder))
     torch.testing.assert_close(_checked_logits(stock), expected, **CLOSE)

@@ -93,6 +93,54 @@ _DELTA_RULES = {
         "tie_word_embeddings": True,
     },
 }
+_FALCON_H1 = _BAMBA | {"mamba_d_ssm": 48, "head_dim": 6, "rope_theta": 50.0}
+_LFM2 = _HEADS | {"num_hidden_layers": 2, "norm_eps": 2e-3, "layer_types": ["conv", "full_attention"]}
+_LFM2_EXPERTS = {"intermediate_size": 20, "moe_intermediate_size": 12, "num_experts": 4, "num_experts_per_tok": 2}
+_FALCON_AND_LFM2 = {
+    "falcon_h1": _FALCON_H1
+    | {
+        "mamba_rms_norm": True,
+        "mamba_proj_bias": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "time_step_limit": (0.1, 0.5),
+        "embedding_multiplier": 3.0,
+        "lm_head_multiplier": 0.7,
+        "ssm_in_multiplier": 1.2,
+        "ssm_multipliers": [0.6, 1.3, 0.8, 1.7, 0.4],
+        "ssm_out_multiplier": 0.9,
+        "attention_in_multiplier": 1.1,
+        "key_multiplier": 0.45,
+        "attention_out_multiplier": 1.4,
+        "mlp_multipliers": [1.5, 0.55],
+    },
+    # At TP2, its one group and its one key-value head are shared.
+    "falcon_h1/no norm": _FALCON_H1
+    | {
+        "num_hidden_layers": 1,
+        "mamba_d_ssm": None,
+        "mamba_n_groups": 1,
+        "num_key_value_heads": 1,
+        "projectors_bias": True,
+        "ssm_multipliers": [1.6, 0.3, 1.8, 0.7, 1.4],
+        "tie_word_embeddings": True,
+    },
+    "lfm2": _LFM2
+    | {
+        "layer_types": None,
+        "full_attn_idxs": [1],
+        "conv_bias": True,
+        "conv_L_cache": 4,
+        "block_ff_dim": 20,
+        "block_ffn_dim_multiplier": 1.3,
+        "block_multiple_of": 6,
+    },
+    "lfm2_moe": _LFM2 | _LFM2_EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 2.5, "rope_theta": 50.0},
+    "lfm2_moe/plain scores": _LFM2
+    | _LFM2_EXPERTS
+    | {"num_hidden_layers": 1, "layer_types": ["conv"], "num_dense_layers": 0}
+    | {"use_expert_bias": False, "norm_topk_prob": False},
+}
 # The part of a name before any slash is the family.
 CLASSICS = {
     "mamba": _MAMBA | {"time_step_rank": 3, "use_bias": True, "expand": 3},
@@ -140,6 +188,7 @@ CLASSICS = {
 # These also take a training step, at TP2 x CP2 too. Each group shares one job's ranks.
 HYBRIDS = {
     "delta rules": _DELTA_RULES,
+    "falcon and lfm2": _FALCON_AND_LFM2,
 }
 VARIANTS = CLASSICS | {name: changes for group in HYBRIDS.values() for name, changes in group.items()}
 
