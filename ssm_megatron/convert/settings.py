@@ -57,7 +57,8 @@ def resolved(model: Architecture) -> dict[str, Any]:
 def _written_out(settings: Any, values: Settings, count: int) -> dict[str, Any]:
     """Each list that a kind's `count` layers take in turn, with an entry for every layer, or as their one value."""
     layers = [settings.for_layer(index) for index in range(count)] if hasattr(settings, "for_layer") else [settings]
-    lists = {key: tuple(getattr(layer, key) for layer in layers) for key in values if isinstance(values[key], tuple)}
+    keys = [key for key in values if isinstance(getattr(settings, key, None), tuple)]
+    lists = {key: tuple(getattr(layer, key) for layer in layers) for key in keys}
     return {key: entries[0] if len(set(entries)) == 1 else entries for key, entries in lists.items()}
 
 

@@ -78,7 +78,7 @@ _DELTA_RULES = {
         "num_experts_per_tok": 3,
         "n_group": 4,
         "topk_group": 2,
-        "moe_intermediate_size": 6,
+        "moe_intermediate_size": 8,
         "n_shared_experts": 2,
     },
     "kimi_linear/latent queries": _KIMI
