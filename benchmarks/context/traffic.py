@@ -23,7 +23,7 @@ Case = tuple[Shape, int]
 Logs = dict[Kind, list[int]]
 
 
-class _Sent(TorchDispatchMode):
+class Sent(TorchDispatchMode):
     """Logs the bytes that each collective sends to other ranks. It sits below Python, so none can go round it."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ def _logs(shape: Shape, tokens: int, meta: bool) -> Logs:
     logs = {}
     for kind in _KINDS:
         call = layers.one_pass(layers.build(kind, shape, meta=meta), shape, tokens)
-        with _Sent() as sent:
+        with Sent() as sent:
             call()
         logs[kind] = sent.log
     return logs

@@ -7,8 +7,10 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from transformers.models.kimi_linear.modeling_kimi_linear import chunk_kimi_delta_attention
 from transformers.models.mamba.modeling_mamba import mamba_selective_scan
 from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
+from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
 from benchmarks.cpu.contest import Contest, Pass
 from benchmarks.figures import Figure, Record
@@ -22,12 +24,21 @@ Operator = Callable[..., Tensor]
 def run(record: Record) -> None:
     torch.manual_seed(0)
     contest, inputs = ssd(*((70, 2, 8, 16) if record.toy else (2048, 24, 64, 128)))
-    record.add(_saved_by_ssd(contest.case, inputs))
+    record.add(_saved(contest, inputs, _our_ssd, partial(_their_ssd, 64)))
     record.add(contest.time(1 if record.toy else 5))
     record.add(selective_scan(*((40, 8, 4) if record.toy else (1024, 768, 16))).time(1 if record.toy else 15))
     for is_complex in (True, False):
         contest = modal_conv(*((150, 4, 3) if record.toy else (8192, 256, 16)), is_complex)
         record.add(contest.time(1 if record.toy else 5))
+    delta_rules(record)
+
+
+def delta_rules(record: Record) -> None:
+    """transformers' rule for Kimi holds a chunk's length times the keys' size, so it gets a smaller problem."""
+    for by_channel, shape in ((False, (2048, 16, 32, 128)), (True, (1024, 8, 8, 128))):
+        contest, inputs = delta_rule(*((40, 2, 2, 8) if record.toy else shape), by_channel)
+        record.add(_saved(contest, inputs, _our_delta_rule, partial(_their_delta_rule, 64)))
+        record.add(contest.time(1 if record.toy else 3))
 
 
 def ssd(length: int, heads: int, head_dim: int, state: int) -> tuple[Contest, Inputs]:
@@ -54,11 +65,35 @@ def _their_ssd(chunk_size: int, x: Tensor, **inputs: Tensor) -> Tensor:
     return mamba2_chunk_scan(x, **inputs, chunk_size=chunk_size, dt_softplus=True)
 
 
-def _saved_by_ssd(case: str, inputs: Inputs) -> Figure:
-    ours, theirs = (_saved_bytes(scan, inputs) / 2**20 for scan in (_our_ssd, partial(_their_ssd, 64)))
+def delta_rule(length: int, key_heads: int, heads: int, size: int, by_channel: bool) -> tuple[Contest, Inputs]:
+    inputs = {
+        **{name: torch.randn(1, length, key_heads, size) for name in ("q", "k")},
+        "v": torch.randn(1, length, heads, size),
+        "beta": torch.randn(1, length, heads).sigmoid(),
+        "log_decay": -_log_uniform(1e-3, 1e-1, 1, length, heads, *[size] * by_channel),
+    }
+    dy = torch.randn_like(inputs["v"])
+    name, sizes = ("Kimi Delta Attention", (16, 32, 64)) if by_channel else ("Gated delta rule", (64, 128, 256, 512))
+    theirs = {f"chunk {chunk}": _pass(partial(_their_delta_rule, chunk), inputs, dy) for chunk in sizes}
+    case = f"{length:,} tokens, {key_heads} key and {heads} value heads of {size}"
+    return Contest(name, case, _pass(_our_delta_rule, inputs, dy), "transformers", theirs, 2), inputs
+
+
+def _our_delta_rule(**inputs: Tensor) -> Tensor:
+    return ops.delta_rule(**inputs, normalize_qk=True, backend="torch")[0]  # type: ignore[arg-type]
+
+
+def _their_delta_rule(chunk_size: int, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Tensor:
+    rule = chunk_kimi_delta_attention if log_decay.dim() == 4 else torch_chunk_gated_delta_rule
+    return rule(q, k, v, g=log_decay, beta=beta, chunk_size=chunk_size, use_qk_l2norm_in_kernel=True)[0]
+
+
+def _saved(contest: Contest, inputs: Inputs, our_scan: Operator, at_chunk_64: Operator) -> Figure:
+    ours, theirs = (_saved_bytes(scan, inputs) / 2**20 for scan in (our_scan, at_chunk_64))
     size = sum(tensor.nbytes for tensor in inputs.values()) / 2**20
     note = f"transformers at chunk 64: {theirs:.3g} MiB"
-    return Figure("SSD, saved for backward", case, "MiB", ours, "its inputs", size, "ours/theirs", ("<=", 2), note)
+    name = f"{contest.name}, saved for backward"
+    return Figure(name, contest.case, "MiB", ours, "its inputs", size, "ours/theirs", ("<=", 2), note)
 
 
 def selective_scan(length: int, channels: int, state: int) -> Contest:

@@ -24,7 +24,8 @@ def _rehearse(path):
 def test_rehearsal(tmp_path):
     run_ranks(1, _rehearse, tmp_path / "cpu.jsonl")  # which spares importing Megatron again
     found = {figure.name: figure for figure in figures.read(tmp_path / "cpu.jsonl")}
-    assert found.pop("SSD, saved for backward").met
-    assert found.keys() == {"SSD", "Selective scan", "Modal convolution", "Mamba-2 training step"}
+    chunked = {"SSD", "Gated delta rule", "Kimi Delta Attention"}
+    assert all(found.pop(f"{name}, saved for backward").met for name in chunked)
+    assert found.keys() == chunked | {"Selective scan", "Modal convolution", "Mamba-2 training step"}
     for figure in found.values():
         assert figure.target and figure.ratio and figure.theirs == min(figure.details["peer_ms"].values())

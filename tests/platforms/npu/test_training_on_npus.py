@@ -6,10 +6,12 @@ import shutil
 import sys
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import ssm_megatron_patches
 from ssm_megatron import platforms
+from ssm_megatron.parallel import ContextParallel
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import plan_job
@@ -19,9 +21,11 @@ from ssm_megatron_launch.train.trainer import Trainer
 from ssm_megatron_patches.devices import npu
 from support.ascend import operators, wheel
 from support.ascend.documented import documented
+from support.problems import DECAYS, delta_problem
 from support.ranks import run_ranks
 from support.runs import QUICK, assert_same_run, layout, run, training_samples
 from support.scripts import assert_same_figures, train
+from support.sharded import check_sharded
 from support.simulator import device
 
 SHORT = ["training.steps=3", "training.global_batch_size=2", "training.validation_samples=2"]
@@ -145,6 +149,31 @@ def test_a_step_uses_only_documented_operators_and_types(overrides, tmp_path, sh
         "step",
         "moe",
     }
+
+
+def _record_delta_rules():
+    used = set()
+
+    def record(name, tensors):
+        tensors = [t for t in tensors if t.is_floating_point()] or tensors
+        used.update((name, str(t.dtype).removeprefix("torch.")) for t in tensors)
+
+    cp = ContextParallel(dist.group.WORLD, "zigzag")
+    for decay in DECAYS:
+        check_sharded(delta_problem(documents=[21, 3], decay=decay), "zigzag", "npu", torch.bfloat16, device="npu")
+        problem = delta_problem(1, 12, decay=decay, states=False, cp=cp, chunk_size=4).rounded(torch.bfloat16)
+        leaves = {name: t.to("npu").requires_grad_() for name, t in problem.tokens.items()}
+        with device.recording(record):
+            y, _ = problem.operator(**leaves, **problem.options)
+            torch.autograd.grad(y, list(leaves.values()), y)
+    return used
+
+
+@pytest.mark.slow
+def test_the_delta_rule_uses_only_documented_operators_and_types():
+    used, _ = run_ranks(2, _record_delta_rules, device="npu")
+    assert ("baddbmm", "float32") in used
+    assert {(name, dtype) for name, dtype in used if dtype not in documented(name)} == set()
 
 
 def test_the_adaptation_names_only_what_torch_npu_has():
