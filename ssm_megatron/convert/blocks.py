@@ -1,4 +1,4 @@
-"""A model as a list of blocks (the embedding, each layer, the head), and where checkpoints keep their weights."""
+"""A model as a list of blocks (the embedding, each layer, the head, any prediction), and its checkpoints' keys."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ from ssm_megatron.mixers.base import mixer_for
 from ssm_megatron.mixers.flops import Model
 from ssm_megatron.mixers.mlp import GATED
 
+PREDICTION = "prediction."  # starts the keys of the weights of multi-token prediction
+
 
 class Architecture(Model, Protocol):
     """The `model` section of a recipe, with its vocabulary set."""
@@ -20,6 +22,8 @@ class Architecture(Model, Protocol):
     def layers(self) -> Sequence[str]: ...
     @property
     def tie_embeddings(self) -> bool: ...
+    @property
+    def prediction_layers(self) -> Sequence[str]: ...
     def settings_of(self, name: str) -> Any: ...
     def model_dump(self) -> dict[str, Any]: ...
 
@@ -40,7 +44,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Block:
-    kind: str  # "embedding", "head", or the name of a layer
+    kind: str  # "embedding", "head", "prediction", or the name of a layer
     prefix: str
     weights: dict[str, Weight]
     settings: Any = None
@@ -64,17 +68,28 @@ def out_of_groups(tensor: Tensor, rows: Sequence[int], groups: int) -> list[Tens
 def blocks_of(model: Architecture) -> list[Block]:
     size, table = model.hidden_size, (model.vocab_size or 0, model.hidden_size)
     blocks = [Block("embedding", "", {"embedding": Weight("embedding.word_embeddings.weight", table)})]
-    for index, (kind, settings) in enumerate(zip(model.layers, model.layer_settings(), strict=True)):
+    blocks += _layer_blocks("decoder.", model.layers, model.layer_settings(), size)
+    head = {"final_norm": Weight("decoder.final_norm.weight", (size,))}
+    if not model.tie_embeddings:
+        head["output"] = Weight("output_layer.weight", table)
+    blocks.append(Block("head", "", head, linears={"output_layer": 1}))
+    for depth, layers in enumerate(model.prediction_settings()):
+        own = {name: Weight(f"{name}.weight", (size,)) for name in ("embedding_norm", "hidden_norm", "final_norm")}
+        blocks.append(
+            Block("prediction", f"{PREDICTION}{depth}.", own | {"join": Weight("join.weight", (size, 2 * size))})
+        )
+        blocks += _layer_blocks(f"{PREDICTION}{depth}.", model.prediction_layers, layers, size)
+    return blocks
+
+
+def _layer_blocks(prefix: str, kinds: Sequence[str], layers: Sequence[Any], size: int) -> Iterator[Block]:
+    for index, (kind, settings) in enumerate(zip(kinds, layers, strict=True)):
         norm, weights, linears = _STANDARD.get(kind, _mixer)(settings, size)
         if getattr(settings, "norm_position", None) == "after":
             weights = {**weights, "output_norm": Weight("output_norm.weight", (size,))}
         else:
             weights = {"input_norm": Weight(norm, (size,)), **weights}
-        blocks.append(Block(kind, f"decoder.layers.{index}.", weights, settings, linears))
-    head = {"final_norm": Weight("decoder.final_norm.weight", (size,))}
-    if not model.tie_embeddings:
-        head["output"] = Weight("output_layer.weight", table)
-    return [*blocks, Block("head", "", head, linears={"output_layer": 1})]
+        yield Block(kind, f"{prefix}layers.{index}.", weights, settings, linears)
 
 
 _Layer = tuple[str, dict[str, Weight], dict[str, int]]  # the norm's key, the other weights, the linears

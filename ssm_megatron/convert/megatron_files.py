@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ssm_megatron.convert.blocks import Block, Stream, Weight, in_groups, out_of_groups
+from ssm_megatron.convert.blocks import PREDICTION, Block, Stream, Weight, in_groups, out_of_groups
 from ssm_megatron.convert.refusals import check_names, check_tensor
 from ssm_megatron.storage.manifest import write_manifest
 from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron.storage.writing import TensorFile, WrittenFile, serialized, write_index
 
-_MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")
+_MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", PREDICTION)
 
 
 def checked_reader(folder: Path, blocks: Sequence[Block]) -> CheckpointReader:

@@ -1,6 +1,7 @@
 """Builds Megatron's own `MambaModel` or `HybridModel`, with initial values that do not depend on the layout."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
 from ssm_megatron.mcore.loss import fused_cross_entropy
-from ssm_megatron.mcore.specs import stack_spec
+from ssm_megatron.mcore.prediction import PredictingModel
+from ssm_megatron.mcore.specs import layer_specs, stack_spec
 from ssm_megatron.mcore.versions import StockModel
 from ssm_megatron.mcore.vocabulary import hide_padding, is_vocabulary, padded_size
 from ssm_megatron.mixers import MoeConfig
@@ -31,18 +33,25 @@ def build_model(
     seed: int = 0,
     embedding_multiplier: float = 1.0,
     logits_divisor: float = 1.0,
+    prediction: Sequence[Sequence[LayerConfig]] = (),
     **options: Any,
 ) -> StockModel:
     """This rank's part of the model; `options` go to `stack_spec`. Megatron's groups and seeds must be set up.
 
-    If TP does not divide `vocab_size`, rows are added whose logits have no weight in a softmax.
+    If TP does not divide `vocab_size`, rows are added whose logits have no weight in a softmax. `prediction` has the
+    layers of each depth of multi-token prediction; the model then takes `further_labels`.
     """
-    if config.num_moe_experts is None and any(isinstance(layer, MoeConfig) for layer in layers):
+    has_experts = any(isinstance(layer, MoeConfig) for layer in itertools.chain(layers, *prediction))
+    if has_experts and config.num_moe_experts is None:
         raise ValueError("set config.num_moe_experts: Megatron's schedules scale the routers' loss only if it is set")
     rows = padded_size(vocab_size, config.tensor_model_parallel_size)
-    model = StockModel(
+    spec, build = stack_spec(layers, config.hidden_size, seed=seed, **options), StockModel
+    if prediction:
+        depths = [layer_specs(own, config.hidden_size, spec.metainfo["options"]) for own in prediction]
+        build = functools.partial(PredictingModel, depths=depths, options=spec.metainfo["options"])
+    model = build(
         config,
-        stack_spec(layers, config.hidden_size, seed=seed, **options),
+        spec,
         rows,
         sequence_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -50,7 +59,7 @@ def build_model(
         share_embeddings_and_output_weights=tie_embeddings,
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     )
-    if model.pre_process and embedding_multiplier != 1:
+    if hasattr(model, "embedding") and embedding_multiplier != 1:
         model.embedding.register_forward_hook(lambda module, inputs, output: output * embedding_multiplier)
     if model.post_process and logits_divisor != 1:  # the layer has no bias, and its input is the smaller tensor
         model.output_layer.register_forward_pre_hook(lambda module, inputs: (inputs[0] / logits_divisor, *inputs[1:]))

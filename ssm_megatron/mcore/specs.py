@@ -64,10 +64,14 @@ def stack_spec(
         fused_activation=fused_activation,
         grouped_gemm=grouped_gemm,
     )
+    planner = partial(_plan, layer_specs(layers, hidden_size, options), options)
+    return ModuleSpec(Stack, {"planner": planner}, metainfo={"options": options})
+
+
+def layer_specs(layers: Sequence[LayerConfig], hidden_size: int, options: StackOptions) -> list[ModuleSpec]:
     for settings in layers:
         settings.check(hidden_size)
-    specs = [_FROM_MEGATRON.get(type(settings), mixer_layer)(settings, hidden_size, options) for settings in layers]
-    return ModuleSpec(Stack, {"planner": partial(_plan, specs, options)})
+    return [_FROM_MEGATRON.get(type(settings), mixer_layer)(settings, hidden_size, options) for settings in layers]
 
 
 def _plan(

@@ -41,13 +41,15 @@ class Stack(versions.StockStack):
 
 
 def _with_own_padding_mask(stack: Any, arguments: Any, options: dict[str, Any]) -> Any:
-    """Older models hand on the mask [B,L] of all the tensor-parallel ranks' tokens, and a router sees only its own."""
     if (mask := options.get("padding_mask")) is None:
         return None
     hidden = (arguments[0] if arguments else options["hidden_states"]) if stack.pre_process else stack.input_tensor
-    if mask.shape[1] == len(hidden):
-        return None
-    return arguments, options | {"padding_mask": mask.chunk(stack.tp_group.size(), 1)[stack.tp_group.rank()]}
+    return arguments, options | {"padding_mask": own_padding_mask(mask, hidden, stack.tp_group)}
+
+
+def own_padding_mask(mask: Tensor, hidden: Tensor, tp_group: Any) -> Tensor:
+    """Older models hand on the mask [B,L] of all the tensor-parallel ranks' tokens, and a router sees only its own."""
+    return mask if mask.shape[1] == len(hidden) else mask.chunk(tp_group.size(), 1)[tp_group.rank()]
 
 
 def build_stack(init: Callable[..., None], stack: Any, config: TransformerConfig, plan: StackPlan, *more: Any) -> None:
@@ -56,9 +58,14 @@ def build_stack(init: Callable[..., None], stack: Any, config: TransformerConfig
     if config.recompute_granularity == "full" and versions.STACK_IGNORES_RECOMPUTE:
         # Method `block` recomputes the stage's first layers. `uniform` recomputes all, and keeps each one's input.
         for layer in stack.layers[: config.recompute_num_layers if config.recompute_method == "block" else None]:
-            layer.forward = functools.partial(_recomputed, layer, stack.tp_group)
+            recompute(layer, stack.tp_group)
     read_boundaries_once(stack)
     plan.check(stack)
+
+
+def recompute(layer: Any, tp_group: Any) -> None:
+    """Makes the layer keep only its input, and run again in backward."""
+    layer.forward = functools.partial(_recomputed, layer, tp_group)
 
 
 def _recomputed(layer: Any, tp_group: Any, hidden_states: Tensor, **arguments: Any) -> Any:

@@ -5,6 +5,7 @@ a scan as its plain recurrence, and attention without the masked half. Recomputa
 products, norms and activations are not.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -25,14 +26,19 @@ class Model(Protocol):
 
     def layer_settings(self) -> Sequence[Any]: ...
 
+    def prediction_settings(self) -> Sequence[Sequence[Any]]: ...
+
 
 def training_flops(model: Model, sequence_length: int, vocab_size: int | None = None) -> float:
     """For one token, forward and backward. Give `vocab_size` if the model leaves it to the tokenizer."""
     vocab_size = vocab_size or model.vocab_size
     if vocab_size is None:
         raise ValueError("the model has no vocab_size of its own, so give the tokenizer's")
-    layers = sum(sum(multiply_adds(layer, model.hidden_size, sequence_length)) for layer in model.layer_settings())
-    return 6 * (layers + model.hidden_size * vocab_size)
+    size, depths = model.hidden_size, model.prediction_settings()
+    layers = itertools.chain(model.layer_settings(), *depths)
+    in_layers = sum(sum(multiply_adds(layer, size, sequence_length)) for layer in layers)
+    joins, outputs = len(depths) * 2 * size * size, (1 + len(depths)) * size * vocab_size
+    return 6 * (in_layers + joins + outputs)
 
 
 def multiply_adds(settings: Any, hidden_size: int, length: int) -> MultiplyAdds:

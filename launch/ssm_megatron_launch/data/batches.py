@@ -22,6 +22,9 @@ class MicroBatch(NamedTuple):
     scored: Tensor  # 1 where the label counts
     cu_seqlens: Tensor | None  # of the whole row; on the host, where the operators read it
     is_padding: Tensor | None = None  # [B,L], true where a token only pads a document. None unless `pads_documents`
+    # For multi-token prediction, [depth,B,L]: the labels 1, 2, ... positions later, or -1 past the document's end.
+    further_labels: Tensor | None = None
+    further_scored: Tensor | None = None
 
 
 def pads_documents(recipe: Recipe) -> bool:
@@ -37,15 +40,27 @@ def micro_batches(recipe: Recipe, dataset: Any, first: int, count: int, device: 
         start = first + (index * parallel.data + parallel_state.get_data_parallel_rank()) * rows
         samples = [dataset[number] for number in range(start, min(start + rows, len(dataset)))]
         if recipe.data.pack:
-            sources, cu_seqlens = _packed(samples, recipe, cp)
+            sources, ends, cu_seqlens = _packed(samples, recipe, cp)
         else:
             length = recipe.data.sequence_length
             sources, cu_seqlens = np.arange(rows)[:, None] * length + cp.positions(length), None
+            ends = np.arange(1, rows + 1)[:, None] * length
         tokens, labels, scored = device_table(_take(samples, sources), device)
         is_padding = None
         if pads_documents(recipe):
             is_padding = device_table(sources == rows * recipe.data.sequence_length, device, torch.bool)
-        yield MicroBatch(tokens, labels, scored.float(), cu_seqlens, is_padding)
+        batch = MicroBatch(tokens, labels, scored.float(), cu_seqlens, is_padding)
+        if prediction := recipe.model.prediction:
+            labels, scored = device_table(_further(samples, sources, ends, prediction.depth), device)
+            batch = batch._replace(further_labels=labels, further_scored=scored.float())
+        yield batch
+
+
+def _further(samples: list[dict[str, Tensor]], sources: np.ndarray, ends: np.ndarray, depth: int) -> np.ndarray:
+    """[2,depth,B,L]: the labels and loss mask at later positions. Each rank reads them from the whole samples."""
+    later = sources + np.arange(1, depth + 1)[:, None, None]
+    _, labels, scored = _take(samples, later)
+    return np.stack([np.where(later < ends, labels, -1), scored * (later < ends)])
 
 
 def _take(samples: list[dict[str, Tensor]], sources: np.ndarray) -> np.ndarray:
@@ -58,11 +73,13 @@ def _take(samples: list[dict[str, Tensor]], sources: np.ndarray) -> np.ndarray:
     return taken
 
 
-def _packed(samples: list[dict[str, Tensor]], recipe: Recipe, cp: ContextParallel) -> tuple[np.ndarray, Tensor]:
+def _packed(
+    samples: list[dict[str, Tensor]], recipe: Recipe, cp: ContextParallel
+) -> tuple[np.ndarray, np.ndarray, Tensor]:
     """One row, in which a document ends after its end token and at the end of each sample.
 
-    Returns its boundaries, after the positions [1,L] that this rank's tokens come from. Padding comes from the
-    position past the last sample. The whole row is never built.
+    Returns the positions [1,L] that this rank's tokens come from, where their documents end, and the row's boundaries.
+    Padding comes from the position past the last sample. The whole row is never built.
     """
     is_last = np.zeros((recipe.training.micro_batch_size, recipe.data.sequence_length), bool)
     for row, sample in zip(is_last, samples, strict=False):
@@ -81,4 +98,5 @@ def _packed(samples: list[dict[str, Tensor]], recipe: Recipe, cp: ContextParalle
     positions = cp.positions(int(padded_edges[-1]), cu_seqlens)
     documents = np.searchsorted(padded_edges, positions, "right") - 1
     sources = positions - (padded_edges - edges)[documents]
-    return np.where(sources < edges[documents + 1], sources, is_last.size)[None], cu_seqlens
+    ends = edges[documents + 1]
+    return np.where(sources < ends, sources, is_last.size)[None], ends[None], cu_seqlens

@@ -79,7 +79,7 @@ def recipe_for(
     npu: Mapping[str, bool] | None = None,
 ) -> Recipe:
     """A recipe that builds the model. It raises what can be known before any rank starts."""
-    platform, model = platforms.current(), stored.description.model
+    platform, model = platforms.current(), stored.description.model.without_prediction()
     precision = precision or (stored.description.precision if platform.is_accelerator else "fp32")
     raw: dict[str, Any] = {
         "output": "unused",

@@ -10,9 +10,11 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 
 from ssm_megatron import apex
+from ssm_megatron.convert.blocks import PREDICTION
 from ssm_megatron.mcore import build_model
 from ssm_megatron.mcore.checkpoints import fill_new_rows, load_state
 from ssm_megatron.ops.backends import Backend
+from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron_launch.data.batches import pads_documents
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
@@ -62,7 +64,10 @@ def model_of(
     switches: Collection[str] = (),
     backend: Backend | None = None,
 ) -> Any:
-    """`layers`, the settings of those to build, and `backend` replace the recipe's."""
+    """`layers`, the settings of those to build, and `backend` replace the recipe's.
+
+    With `layers`, each depth of prediction is built without its own.
+    """
     return build_model(
         config,
         layers or recipe.model.layer_settings(),
@@ -73,6 +78,7 @@ def model_of(
         residual_multiplier=recipe.model.residual_multiplier,
         logits_divisor=recipe.model.logits_divisor,
         norm_eps_outside=recipe.model.norm_eps_outside,
+        prediction=[() if layers else own for own in recipe.model.prediction_settings()],
         backend=backend or recipe.kernels.selection,
         context_layout=recipe.parallel.context_layout,
         seed=recipe.training.seed,
@@ -93,8 +99,14 @@ def count_parameters(recipe: Recipe) -> int:
 
 
 def load_weights(module: Any, checkpoint: Path) -> None:
-    """Rows of the vocabulary that were not stored start as the mean of those that were."""
+    """Rows of the vocabulary that were not stored start as the mean of those that were.
+
+    Prediction layers keep their values if none were stored.
+    """
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-    state = load_state({"model": module.sharded_state_dict(metadata=metadata)}, checkpoint)
-    module.load_state_dict(state["model"])
+    wanted = module.sharded_state_dict(metadata=metadata)
+    kept = {name: value for name, value in module.state_dict().items() if name.startswith(PREDICTION)}
+    if kept and not any(key.startswith(PREDICTION) for key in CheckpointReader(checkpoint).tensors):
+        wanted = {name: shard for name, shard in wanted.items() if not name.startswith(PREDICTION)}
+    module.load_state_dict(kept | load_state({"model": wanted}, checkpoint)["model"])
     fill_new_rows(module.sharded_state_dict(metadata=metadata), checkpoint, module.unpadded_vocab_size)

@@ -23,7 +23,8 @@ from ssm_megatron_launch.recipes.schema import Model
 from ssm_megatron_launch.recipes.stored import StoredModel, open_stored
 
 # What continued training may change, beside the keys that each kind of layer names.
-_ADJUSTABLE = ("model.vocab_size", "model.dropout", "model.init_std", "model.residual_in_fp32")
+_ADJUSTABLE = ["model.vocab_size", "model.dropout", "model.init_std", "model.residual_in_fp32"]
+_ADJUSTABLE += ["model.prediction.loss_weight"]
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ def _initial_model(recipe: Recipe, name: str) -> StoredModel:
 def _fixed_keys(model: Model) -> dict[str, Any]:
     """Those on which the shape or the meaning of a weight depends."""
     keys = flattened(model.model_dump(exclude=BUILT_IN.keys() - model.layers), "model.")
+    if model.prediction:  # a model may gain or lose the whole of it
+        keys["model.prediction.layers"] = model.prediction_layers
     free = [
         f"model.{kind.name}.{key}"
         for kind in model.kinds

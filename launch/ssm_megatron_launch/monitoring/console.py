@@ -26,6 +26,8 @@ class Console:
         if validated or skipped or (due and self._bar.disable):
             norm = "not finite, step skipped" if skipped else f"{figures['grad_norm']:.3f}"
             parts = [f"step {step}/{self._training.steps}", loss, f"lr {figures['lr']:.2e}", f"grad norm {norm}", pace]
+            if "prediction_loss" in figures:
+                parts.insert(2, f"prediction loss {_number(figures['prediction_loss'], '.4f')}")
             if validated:
                 parts.append(f"validation loss {_number(figures['validation_loss'], '.4f')}")
             print("  ".join(parts), flush=True)

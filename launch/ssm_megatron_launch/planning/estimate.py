@@ -65,23 +65,33 @@ def _worst(ranks: list[Stage]) -> Stage:
 def _stage(recipe: Recipe, rehearsal: Rehearsal, index: int) -> Stage:
     stages, hidden = recipe.parallel.pipeline, rehearsal.hidden_bytes
     depth = len(rehearsal.layers) // stages
-    layers = rehearsal.layers[index * depth : (index + 1) * depth]
-    if recipe.training.recompute:
-        layers = [_recomputed(layer, hidden) for layer in layers]
+
+    def as_run(layers: list[Part]) -> list[Part]:
+        return [_recomputed(layer, hidden) for layer in layers] if recipe.training.recompute else layers
+
     entrance = rehearsal.embedding if index == 0 else Part(Weights(), Usage(hidden, hidden), Usage(-hidden))
     head = rehearsal.head if index == stages - 1 else Part(Weights(), Usage(), Usage(0, hidden))
     if recipe.model.tie_embeddings and stages == 1:
         head = _tied(head, rehearsal.embedding.weights)
 
-    parts = [entrance, *layers, head]
+    parts, heads = [entrance, *as_run(rehearsal.layers[index * depth : (index + 1) * depth]), head], [head]
+    for further in rehearsal.depths if index == stages - 1 else ():
+        parts += [further.entrance, *as_run(further.layers), further.head]
+        heads.append(further.head)
     weights = Weights.total(part.weights for part in parts)
-    one_pass = sum([*(part.forward for part in parts), *(part.backward for part in reversed(parts))], Usage())
-    kept = sum(part.forward.change for part in parts[:-1])
+    if len(heads) > 1 and stages > 1 and not recipe.model.tie_embeddings:  # prediction's copy of the embedding
+        weights = Weights.total([weights, rehearsal.embedding.weights])
+    one_pass = _one_pass(parts)
+    kept = sum(part.forward.change for part in parts) - sum(part.forward.change for part in heads)
     under_way = min(stages - index, micro_batch_count(recipe))  # the schedule alternates once the pipeline is full
     peak = (under_way - 1) * kept + one_pass.peak + rehearsal.buffer_bytes
-    logits = (head.forward + head.backward).peak if index == stages - 1 else 0
+    logits = _one_pass(heads).peak if index == stages - 1 else 0
     memory = _memory(recipe, weights, under_way * kept, logits, peak)
     return Stage(weights.elements, memory, _traffic(recipe, rehearsal, index, weights, one_pass.sent))
+
+
+def _one_pass(parts: list[Part]) -> Usage:
+    return sum([*(part.forward for part in parts), *(part.backward for part in reversed(parts))], Usage())
 
 
 def _recomputed(layer: Part, hidden: int) -> Part:
@@ -113,7 +123,8 @@ def _traffic(recipe: Recipe, rehearsal: Rehearsal, index: int, weights: Weights,
     parallel, count = recipe.parallel, micro_batch_count(recipe)
     neighbours = (index > 0) + (index < parallel.pipeline - 1)
     pipeline = count * neighbours * rehearsal.hidden_bytes
-    if recipe.model.tie_embeddings and neighbours == 1:  # the first and last stages add their copies' gradients
+    has_copy = recipe.model.tie_embeddings or recipe.model.prediction is not None
+    if has_copy and neighbours == 1:  # the first and last stages add their copies' gradients
         pipeline += all_reduce_bytes(_FLOAT32 * rehearsal.embedding.weights.elements, 2)
     sharers = parallel.data * parallel.context
     return Traffic(

@@ -7,8 +7,9 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -54,10 +55,19 @@ class Part(NamedTuple):
     backward: Usage
 
 
+class Depth(NamedTuple):
+    """One depth of multi-token prediction."""
+
+    entrance: Part  # the embeddings, two norms and the projection that joins them
+    layers: list[Part]
+    head: Part  # its last norm, the model's output layer, and the loss
+
+
 class Rehearsal(NamedTuple):
     embedding: Part
     layers: list[Part]  # one for each of the recipe's
     head: Part  # the last norm, an output layer of its own, and the loss
+    depths: list[Depth]
     hidden_bytes: int  # of what one layer hands to the next
     buffer_bytes: int
 
@@ -123,12 +133,15 @@ def _measure(recipe: Recipe, switches: tuple[str, ...]) -> Rehearsal:
         model = model_of(recipe, config, kinds, switches)
     if recipe.training.precision != "fp32":
         Float16Module(config, model)  # casts it
-    stack = [*model.decoder.layers, model.decoder.final_norm]
+    stack, depths = [*model.decoder.layers, model.decoder.final_norm], getattr(model, "prediction", ())
     owners = [[model.embedding], *([module] for module in stack)]
     owners[-1].append(model.output_layer)
+    for depth in depths:
+        owners += [[depth.embedding_norm, depth.hidden_norm, depth.join], [depth.final_norm]]
+    head, last = len(stack), len(owners) - 1
     weights = [Weights.total(map(Weights.of, nn.ModuleList(modules).parameters())) for modules in owners]
 
-    meter, hidden_bytes = Meter((0, "forward")), []
+    meter, hidden_bytes, heads = Meter((0, "forward")), [], itertools.count(head, 2)
 
     def enter(index: int, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         hidden: Tensor = arguments[0] if arguments else options["hidden_states"]
@@ -136,14 +149,23 @@ def _measure(recipe: Recipe, switches: tuple[str, ...]) -> Rehearsal:
         meter.part = (index, "forward")
         hidden.register_hook(lambda gradient: setattr(meter, "part", (index - 1, "backward")))
 
-    for index, module in enumerate(stack, 1):
-        module.register_forward_pre_hook(functools.partial(enter, index), with_kwargs=True)
+    def score(loss_of: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+        """A head ends with its loss, and its backward pass begins there."""
+        index, losses = next(heads), loss_of(*arguments)
+        meter.part = (min(index + 1, last), "forward")
+        losses.register_hook(lambda gradient: setattr(meter, "part", (index, "backward")))
+        return losses
+
+    for index in [*range(1, head), *range(head, last + 1, 2)]:  # a depth's entrance begins where a head ends
+        owners[index][0].register_forward_pre_hook(functools.partial(enter, index), with_kwargs=True)
+    model.compute_language_model_loss = functools.partial(score, model.compute_language_model_loss)
     for parameter in model.parameters():  # as in training, where each gradient is added to a buffer and dropped
         parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
     tokens, packing = _micro_batch(recipe)
+    further = {"further_labels": tokens.expand(len(depths), -1, -1)} if depths else {}
     with meter:
-        loss = model(tokens, None, None, labels=tokens, packed_seq_params=packing).sum()
-        meter.part = (len(stack), "backward")
+        loss = model(tokens, None, None, labels=tokens, packed_seq_params=packing, **further).sum()
+        meter.part = (last, "backward")
         loss.backward()
         del loss
 
@@ -152,8 +174,13 @@ def _measure(recipe: Recipe, switches: tuple[str, ...]) -> Rehearsal:
         Part(own, usage.get((index, "forward"), Usage()), usage.get((index, "backward"), Usage()))
         for index, own in enumerate(weights)
     ]
-    by_layer = [parts[1 + kinds.index(layer)] for layer in layers]
-    return Rehearsal(parts[0], by_layer, parts[-1], hidden_bytes[0], buffer_bytes)
+
+    def parts_of(layers: list[Any]) -> list[Part]:
+        return [parts[1 + kinds.index(layer)] for layer in layers]
+
+    inner = map(parts_of, recipe.model.prediction_settings())
+    by_depth = list(map(Depth, parts[head + 1 :: 2], inner, parts[head + 2 :: 2]))
+    return Rehearsal(parts[0], parts_of(layers), parts[head], by_depth, hidden_bytes[0], buffer_bytes)
 
 
 def _micro_batch(recipe: Recipe) -> tuple[Tensor, Any]:

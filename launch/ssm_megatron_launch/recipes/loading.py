@@ -17,7 +17,7 @@ from ssm_megatron_launch.recipes.schema import Recipe, RecipeFile
 MOST_BASES = 32
 _SHIPPED = Path(str(importlib.resources.files("ssm_megatron_recipes")))
 _TEXT_KEYS = frozenset(text_keys(Recipe))
-_LIST_KEYS = ("data.path", "model.layers")
+_LIST_KEYS = ("data.path", "model.layers", "model.prediction.layers")
 
 
 def shipped_recipes() -> list[str]:

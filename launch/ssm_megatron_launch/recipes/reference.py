@@ -104,7 +104,7 @@ def _with_shorthands(key: _Key) -> Schema:
         path, weight = {"type": "string", "minLength": 1}, {"type": "number", "exclusiveMinimum": 0}
         return {"anyOf": [path, source, {"type": "array", "minItems": 1, "items": {"anyOf": [path, source, weight]}}]}
     kind = _for_editors(key.schema)
-    if key.path == "model.layers":
+    if key.path in ("model.layers", "model.prediction.layers"):
         letters = "".join(sorted(LETTERS, key=lambda letter: letter == "-"))
         names = kind | {"items": {"anyOf": [kind["items"], {"type": "string"}]}}  # editors suggest the first
         return {"anyOf": [names, {"type": "string", "pattern": f"^[{letters}]+$"}]}

@@ -40,6 +40,26 @@ def _legend(quote: str = "") -> str:
     return ", ".join(f"{quote}{letter}{quote} ({name})" for letter, name in LETTERS.items())
 
 
+def _spelled_out(layers: Any) -> Any:
+    if not isinstance(layers, str):
+        return layers
+    if unknown := set(layers) - LETTERS.keys():
+        raise ValueError(f"give a list of layers, or a pattern of {_legend()}; {min(unknown)!r} is not one of those")
+    return [LETTERS[letter] for letter in layers]
+
+
+class Prediction(Section):
+    depth: PositiveInt = 1
+    """How many tokens beyond the next are predicted. Each has layers of its own."""
+    layers: tuple[LayerName, ...] = ()
+    """Those layers, as a list or a pattern; by default the model's last mixer and the feed-forward layers after it.
+    Each has the settings of the model's last layer of its kind, so it must be one of the model's kinds."""
+    loss_weight: Annotated[PositiveFloat, Finite] = 0.1
+    """The weight of the depths' mean loss, beside the next token's."""
+
+    _expand_pattern = field_validator("layers", mode="before")(_spelled_out)
+
+
 @with_layer_sections(BUILT_IN.values())
 class Model(LayerSections):
     layers: tuple[LayerName, ...] = Field(
@@ -75,6 +95,8 @@ class Model(LayerSections):
     """Keep the residual stream in float32 while the layers compute in 16 bits."""
     dropout: Fraction = 0.0
     """On the embedding and each layer's output. Its masks depend on the layout."""
+    prediction: Prediction | None = None
+    """Giving this section adds [multi-token prediction](models.md#predict-several-tokens) to training."""
 
     @property
     def kinds(self) -> list[LayerKind]:
@@ -84,16 +106,33 @@ class Model(LayerSections):
     def layer_settings(self) -> list[Any]:
         return layer_settings(self.layers, self.settings_of)
 
-    @field_validator("layers", mode="before")
-    @classmethod
-    def _expand_pattern(cls, layers: Any) -> Any:
-        if not isinstance(layers, str):
-            return layers
-        if unknown := set(layers) - LETTERS.keys():
-            raise ValueError(
-                f"give a list of layers, or a pattern of {_legend()}; {min(unknown)!r} is not one of those"
-            )
-        return [LETTERS[letter] for letter in layers]
+    @property
+    def prediction_layers(self) -> tuple[str, ...]:
+        """Those of one depth."""
+        if self.prediction is None:
+            return ()
+        mixers = (index for index, name in enumerate(self.layers) if not layer_kind(name).is_feed_forward)
+        return self.prediction.layers or self.layers[max(mixers, default=0) :]
+
+    def prediction_settings(self) -> list[list[Any]]:
+        """Those of each depth's layers."""
+        if self.prediction is None:
+            return []
+        last = dict(zip(self.layers, self.layer_settings(), strict=True))
+        return [[last[name] for name in self.prediction_layers]] * self.prediction.depth
+
+    def without_prediction(self) -> Self:
+        """The model that gives the next token's logits."""
+        return self.model_copy(update={"prediction": None})
+
+    _expand_pattern = field_validator("layers", mode="before")(_spelled_out)
+
+    @model_validator(mode="after")
+    def _check_prediction(self) -> Self:
+        if foreign := [name for name in self.prediction_layers if name not in self.layers]:
+            kinds = ", ".join(dict.fromkeys(self.layers))
+            raise ValueError(f"prediction: its layers must be of the model's own kinds ({kinds}), not {foreign[0]}")
+        return self
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -368,6 +407,12 @@ class Recipe(Section):
             if (cited := self._locations.cite(str(error))) == str(error):
                 raise
             raise SettingsError(cited) from None
+
+    @model_validator(mode="after")
+    def _check_prediction_depth(self) -> Self:
+        if (prediction := self.model.prediction) and prediction.depth >= (length := self.data.sequence_length):
+            raise ValueError(f"model.prediction.depth={prediction.depth} must be below data.sequence_length={length}")
+        return self
 
     @model_validator(mode="after")
     def _check_profile_steps(self) -> Self:

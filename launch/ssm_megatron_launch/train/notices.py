@@ -27,6 +27,8 @@ def notices(job: Job) -> Iterator[str]:
         return
     if (metrics := folder.path / METRICS_FILE).exists() and (steps := sum(1 for _ in read_metrics(metrics))):
         yield f"{folder.path} has no checkpoint, so the run starts anew. The metrics of {steps} steps go to superseded/"
+    if job.initial is not None and job.recipe.model.prediction and not job.initial.description.model.prediction:
+        yield f"init_from={job.recipe.init_from} has no prediction layers, so those start untrained"
     if job.initial is not None and _has_seen_corpus(job, job.initial):
         yield (
             f"init_from={job.recipe.init_from} was trained on the same corpus. Its samples will come again, in the "

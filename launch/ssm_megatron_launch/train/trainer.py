@@ -1,5 +1,6 @@
 """One rank's model, optimizer and schedule. All three are Megatron's own."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
@@ -55,7 +57,9 @@ class Trainer:
         module = self.module if training.precision == "fp32" else Float16Module(config, self.module)
         self.model = DistributedDataParallel(config, ddp_config, module)
         if self._gathers_late:
-            prepare_overlapped_gather(self.model, self.module.decoder.layers)
+            prepare_overlapped_gather(
+                self.model, [*self.module.decoder.layers, *getattr(self.module, "prediction", ())]
+            )
 
         optimizer_config = OptimizerConfig(
             lr=training.lr,
@@ -101,15 +105,19 @@ class Trainer:
         update = Update(self.optimizer)
         sums = torch.cat([sums, update.squared_norm(self.device).to(sums.dtype)[None]])
         dist.all_reduce(sums)  # over all ranks, so that they decide alike
-        total, tokens, squared_norm, scale = torch.cat([sums, self.optimizer.get_loss_scale().to(sums.dtype)]).tolist()
-        loss, can_scale_down = total / tokens, scale > _LEAST_LOSS_SCALE
-        norm = update.apply(squared_norm, scale, training.clip_norm) if math.isfinite(loss) else None
+        sums = torch.cat([sums, self.optimizer.get_loss_scale().to(sums.dtype)])
+        total, tokens, further_total, further_tokens, squared_norm, scale = sums.tolist()
+        is_finite, can_scale_down = math.isfinite(total + further_total), scale > _LEAST_LOSS_SCALE
+        norm = update.apply(squared_norm, scale, training.clip_norm) if is_finite else None
         update_router_biases(self.module, skipped=norm is None)
         if norm is not None:
             self.skipped_steps = 0
-        elif not (can_scale_down and math.isfinite(loss)):
+        elif not (can_scale_down and is_finite):
             self.skipped_steps += 1
-        return {"loss": loss, "grad_norm": norm, "lr": self.scheduler.get_lr({})}
+        figures = {"loss": total / tokens, "grad_norm": norm, "lr": self.scheduler.get_lr({})}
+        if self.recipe.model.prediction:
+            figures["prediction_loss"] = further_total / further_tokens if further_tokens else None
+        return figures
 
     @torch.no_grad()
     def validate(self, dataset: Any) -> float:
@@ -154,7 +162,7 @@ class Trainer:
         return state | {"optimizer": self.optimizer.sharded_state_dict(state, is_loading, metadata=metadata)}
 
     def _loss_sums(self, dataset: Any, first: int, samples: int, forward_only: bool) -> Tensor:
-        """This rank's sum of token losses and its count of tokens, on the device."""
+        """This rank's sum of token losses and its count of tokens, and then those of prediction, on the device."""
         recipe = self.recipe
         rows, length = recipe.training.micro_batch_size, recipe.data.sequence_length
         count = -(-samples // (rows * recipe.parallel.data))
@@ -168,21 +176,32 @@ class Trainer:
             **schedule_arguments(self.config, micro_batches(recipe, dataset, first, count, self.device)),
         )
         # Only the last stage has losses, and its tensor-parallel ranks count equally in both sums.
-        return torch.stack([torch.zeros(2, device=self.device), *sums]).to(platforms.current().widest_float).sum(0)
+        return torch.stack([torch.zeros(4, device=self.device), *sums]).to(platforms.current().widest_float).sum(0)
 
     def _forward(self, batches: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         batch, packing = next(batches), None
         if batch.cu_seqlens is not None:
             packing = PackedSeqParams(qkv_format="thd", cu_seqlens_q=batch.cu_seqlens, cu_seqlens_kv=batch.cu_seqlens)
 
-        def loss_of(token_losses: Tensor) -> tuple[Tensor, Tensor]:
-            # Every training micro-batch scores the same number of tokens, however unevenly its ranks hold them.
-            total = (token_losses * batch.scored).sum()
-            tokens = self.recipe.training.micro_batch_size * self.recipe.data.sequence_length
-            return total / tokens, torch.stack([total.detach(), batch.scored.sum()])
+        options = {"labels": batch.labels, "packed_seq_params": packing, "padding_mask": batch.is_padding}
+        if self.recipe.model.prediction and self.module.training:  # validation scores only the next token
+            options["further_labels"] = batch.further_labels
+        return model(batch.tokens, None, None, **options), functools.partial(self._loss, batch)
 
-        options = {"packed_seq_params": packing, "padding_mask": batch.is_padding}
-        return model(batch.tokens, None, None, labels=batch.labels, **options), loss_of
+    def _loss(self, batch: MicroBatch, losses: Tensor) -> tuple[Tensor, Tensor]:
+        """Every training micro-batch has the same number of tokens, however unevenly its ranks hold them.
+
+        Prediction's losses are divided by that number too. Their own count would depend on how samples are batched.
+        """
+        recipe, prediction = self.recipe, self.recipe.model.prediction
+        tokens = recipe.training.micro_batch_size * recipe.data.sequence_length
+        if prediction is None or not self.module.training:
+            total = (losses * batch.scored).sum()
+            return total / tokens, F.pad(torch.stack([total.detach(), batch.scored.sum()]), (0, 2))
+        assert batch.further_scored is not None
+        total, further = (losses[0] * batch.scored).sum(), (losses[1:] * batch.further_scored).sum()
+        sums = torch.stack([total, batch.scored.sum(), further, batch.further_scored.sum()]).detach()
+        return (total + prediction.loss_weight / prediction.depth * further) / tokens, sums
 
     def _seed(self, step: int) -> None:
         """Ranks that hold the same tokens must drop the same values, and all others different ones."""
