@@ -1,5 +1,6 @@
 """The count of operations, against torch's own counter."""
 
+import itertools
 import subprocess
 import sys
 
@@ -27,6 +28,10 @@ MODELS = [
         "model.mlp.activation=relu2",
         "model.moe={experts: 4, top_k: 1, activation: gelu, shared_size: 40}",
     ],
+    [
+        "model={layers: M*E, prediction: {depth: 2}}",
+        "model.moe={experts: 4, size: 8, latent_size: 12, shared_size: 40, shared_gate: true}",
+    ],
 ]
 
 
@@ -35,13 +40,15 @@ def _count_whole_models():
         recipe = load_recipe("tiny-hybrid", [*settings, f"data.sequence_length={LENGTH}", "kernels.backend=reference"])
         with megatron_groups(recipe):
             module, tokens = Trainer(recipe).module, torch.randint(256, (1, LENGTH))
+            further = {"further_labels": tokens.expand(2, -1, -1)} if recipe.model.prediction else {}
             with FlopCounterMode(display=False) as counter:
-                module(tokens, None, None, labels=tokens).sum().backward()
+                module(tokens, None, None, labels=tokens, **further).sum().backward()
         # Projections are the only products of two matrices; scans and attention are batched.
         by_operator = counter.get_flop_counts()["Global"]
         counted = sum(by_operator.get(operator, 0) for operator in (torch.ops.aten.mm, torch.ops.aten.addmm))
         model = recipe.model
-        mixing = sum(multiply_adds(layer, model.hidden_size, LENGTH).mixing for layer in model.layer_settings())
+        layers = itertools.chain(model.layer_settings(), *model.prediction_settings())
+        mixing = sum(multiply_adds(layer, model.hidden_size, LENGTH).mixing for layer in layers)
         assert counted == LENGTH * (training_flops(model, LENGTH, 256) - 6 * mixing), settings
 
 

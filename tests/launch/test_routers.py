@@ -80,3 +80,17 @@ def test_a_step_moves_the_bias_by_its_own_choices_unless_it_is_skipped(tmp_path)
 def test_a_rate_that_cannot_be_used_is_refused(scores, rate, message):
     with pytest.raises(ValueError, match=message):
         MoeConfig(scores=scores, bias_update_rate=rate)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"router_bias": True}, "router_bias needs scores=sigmoid"),
+        ({"scores": "sigmoid", "router_bias": False, "bias_update_rate": 1e-3}, "no bias to move"),
+        ({"shared_gate": True}, "set shared_size"),
+        ({"latent_bias": True}, "set latent_size"),
+    ],
+)
+def test_an_option_of_a_missing_part_is_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        MoeConfig(**settings)

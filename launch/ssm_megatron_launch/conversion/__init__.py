@@ -2,13 +2,15 @@
 
 import collections
 import contextlib
+import dataclasses
+import logging
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from ssm_megatron.convert.blocks import Stream, blocks_of
+from ssm_megatron.convert.blocks import PREDICTION, Stream, blocks_of
 from ssm_megatron.convert.megatron_files import write_megatron
 from ssm_megatron.convert.refusals import PRECISIONS
 from ssm_megatron.convert.translation import write_family
@@ -22,6 +24,8 @@ from ssm_megatron_launch.conversion.trained_tokenizers import rewrite_as_trained
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import DTYPES
 from ssm_megatron_launch.recipes.stored import DESCRIPTION, DESCRIPTION_VERSION, Description
+
+_log = logging.getLogger(__name__)
 
 
 def convert(
@@ -74,7 +78,11 @@ def _write_ours(source: Source, folder: Path) -> None:
 
 
 def _write_transformers(source: Source, folder: Path, name: str | None) -> None:
+    depths = source.model.prediction_settings()
+    source = dataclasses.replace(source, model=source.model.without_prediction())
     family, config = family_for_export(source.model, source.origin, name)
+    if depths:  # their blocks end the stream, and are never read
+        _log.warning("warning: the export leaves out the layers of multi-token prediction: %s*", PREDICTION)
     sizes: collections.Counter[Any] = collections.Counter()
     untie = source.model.tie_embeddings and not config["tie_word_embeddings"]
     blocks = blocks_of(source.model)
