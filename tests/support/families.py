@@ -190,7 +190,7 @@ HYBRIDS = {
     "delta rules": _DELTA_RULES,
     "falcon and lfm2": _FALCON_AND_LFM2,
     "latent experts": {
-        "nemotron_h/latent": CLASSICS["nemotron_h"] | {"hybrid_override_pattern": "ME", "moe_latent_size": 6},
+        "nemotron_h/latent": CLASSICS["nemotron_h"] | {"hybrid_override_pattern": "ME", "moe_latent_size": 8},
     },
 }
 VARIANTS = CLASSICS | {name: changes for group in HYBRIDS.values() for name, changes in group.items()}
