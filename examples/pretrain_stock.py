@@ -12,9 +12,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt import experimental_attention_variant_module_specs as variant_specs
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.mamba import MambaModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -33,6 +35,10 @@ CONFIG_FLAGS = {
     "mamba_state_dim": 8,
     "mamba_head_dim": 16,
     "mamba_num_groups": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
     "tensor_model_parallel_size": 1,
     "context_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
@@ -47,6 +53,8 @@ def parse_args() -> argparse.Namespace:
         parser.add_argument(switch, action="store_true")
     parser.add_argument("--spec", nargs=2, default=["megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"])
     parser.add_argument("--hybrid-override-pattern", default="M*M-")
+    parser.add_argument("--experimental-attention-variant", choices=["gated_delta_net"])
+    parser.add_argument("--linear-attention-freq", type=int)
     parser.add_argument("--position-embedding-type", choices=["none", "rope"], default="none")
     parser.add_argument("--recompute-method", choices=["uniform", "block"])
     parser.add_argument("--data-path", type=Path, default=Path(argparse.__file__))
@@ -62,6 +70,9 @@ def model_provider(args: argparse.Namespace) -> torch.nn.Module:
     config = TransformerConfig(
         **{name: getattr(args, name) for name in CONFIG_FLAGS},
         **(recompute if args.recompute_method else {}),
+        experimental_attention_variant=args.experimental_attention_variant,
+        linear_attention_freq=args.linear_attention_freq,
+        activation_func=F.silu if args.experimental_attention_variant else F.gelu,
         normalization="RMSNorm",
         add_bias_linear=False,
         hidden_dropout=0.0,
@@ -80,6 +91,9 @@ def model_provider(args: argparse.Namespace) -> torch.nn.Module:
         "pre_process": parallel_state.is_pipeline_first_stage(),
         "post_process": parallel_state.is_pipeline_last_stage(),
     }
+    if args.experimental_attention_variant:
+        spec = variant_specs.get_transformer_block_with_experimental_attention_variant_spec(config)
+        return GPTModel(config, spec, **options)
     if args.gpt:
         return GPTModel(config, get_gpt_layer_local_spec(normalization="RMSNorm"), **options)
     return MambaModel(config, import_module(args.spec), hybrid_override_pattern=args.hybrid_override_pattern, **options)

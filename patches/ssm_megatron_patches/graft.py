@@ -8,30 +8,52 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from megatron.core.extensions import transformer_engine as engine
+from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from megatron.core.optimizer import ParamKey
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from ssm_megatron.mcore import versions
-from ssm_megatron.mcore.graft.rewrite import Graft
+from ssm_megatron.mcore.graft.rewrite import Graft, has_gated_delta
 from ssm_megatron.mcore.graft.stack import GraftPlanner, check_stack
 from ssm_megatron.mcore.options import read_boundaries_once
 from ssm_megatron.mcore.stack import Stack, build_stack
 from ssm_megatron.mixers.registry import BUILT_IN, LETTERS
-from ssm_megatron.settings.graft import STOCK_KIND, GraftSettings, graft_settings
+from ssm_megatron.settings.graft import DELTA_KIND, STOCK_KIND, GraftSettings, graft_settings
 from ssm_megatron_patches import script
 from ssm_megatron_patches.declaration import Patch, PatchWarning
 
-# The mixers that Megatron lacks. It is shown its own mixer's letter for them.
-_NEW_LETTERS = {letter: name for letter, name in LETTERS.items() if BUILT_IN[name].is_graftable and name != STOCK_KIND}
+# The mixers for which this Megatron has no letter. It is shown its Mamba mixer's letter for them.
+_NEW_LETTERS = {
+    letter: name
+    for letter, name in LETTERS.items()
+    if BUILT_IN[name].is_graftable and letter not in versions.STOCK_LETTERS
+}
 _AS_STOCK = str.maketrans(dict.fromkeys(_NEW_LETTERS, BUILT_IN[STOCK_KIND].letter))
 # From a model's constructor, which sees the whole pattern, to its stack's.
 _lettered: contextvars.ContextVar[dict[int, str] | None] = contextvars.ContextVar("lettered", default=None)
+
+_SPECS_WITHOUT_ENGINE = [
+    Patch(
+        f"megatron.core.{target}",
+        wrap,
+        "GatedDeltaNet's only spec names Transformer Engine's modules, for which the graft has stand-ins",
+        may_be_missing=True,
+        only_if="GPT_SPECS_IMPORT_TE",
+        rebinds=False,
+    )
+    for target, wrap in {
+        "models.gpt.experimental_attention_variant_module_specs:TESpecProvider": lambda _: TESpecProvider,
+        "models.gpt.gpt_layer_specs:TESpecProvider": lambda _: TESpecProvider,
+        "extensions.transformer_engine_spec_provider:is_te_min_version": lambda _: lambda version: True,
+    }.items()
+]
 
 
 def patches(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
     planner = GraftPlanner(graft_settings(), functools.partial(_graft_for, settings, words))
     unrelated = {"backend", "npu", "apex_adam", "drop_ins", "on_clash"}
-    setting = settings.model_dump(exclude=unrelated), settings.stock_overrides
+    setting = settings.model_dump(exclude=unrelated), settings.overrides(STOCK_KIND), settings.overrides(DELTA_KIND)
     mixer = "megatron.core.ssm.mamba_mixer:MambaMixer"
     return [
         Patch(
@@ -65,10 +87,17 @@ def patches(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
         Patch(
             "megatron.core.models.gpt.gpt_model:GPTModel.__init__",
             functools.partial(_grafting_gpt, planner, settings),
-            "chosen attention layers become mixers",
+            "GatedDeltaNet, and chosen attention layers, become ssm_megatron's mixers",
             signature="self, config, transformer_layer_spec",
             setting=setting,
         ),
+        Patch(
+            "megatron.core.transformer.transformer_config:TransformerConfig.__post_init__",
+            _past_delta_limits,
+            "it refuses parallel sizes that only the stock GatedDeltaNet cannot have",
+            signature="self",
+        ),
+        *([] if engine.HAVE_TE else _SPECS_WITHOUT_ENGINE),
         Patch(
             "megatron.core.optimizer:get_standard_config_overrides",
             _sparing_dynamics,
@@ -86,7 +115,8 @@ def _graft_for(settings: GraftSettings, words: Sequence[str], config: Any, of_sp
     lettered = _lettered.get() or {}
     if twice := [index for index, name in settings.layers.items() if lettered.get(index, name) != name]:
         raise ValueError(f"the pattern and the setting `layers` name different mixers for layer {twice[0]}")
-    for unused in sorted(settings.sections_given - {STOCK_KIND, *lettered.values(), *settings.layers.values()}):
+    used = {STOCK_KIND, DELTA_KIND, *lettered.values(), *settings.layers.values()}
+    for unused in sorted(settings.sections_given - used):
         warnings.warn(f"there are {unused} settings, but no {unused} layer", PatchWarning, stacklevel=2)
     reconciled = script.reconciled(settings, words, config, of_spec)
     return Graft.of(config, graft_settings(reconciled.given(), {"layers": lettered}))
@@ -147,16 +177,33 @@ def _mixers_in(pattern: str) -> dict[int, str]:
 def _grafting_gpt(planner: GraftPlanner, settings: GraftSettings, init: Any) -> Callable[..., None]:
     @functools.wraps(init)
     def wrapper(self: Any, config: Any, transformer_layer_spec: Any, *arguments: Any, **options: Any) -> None:
-        if not (settings.layers or settings.context_layout or settings.packed_context_layout):
+        is_asked = settings.layers or settings.context_layout or settings.packed_context_layout
+        if not (is_asked or has_gated_delta(config, transformer_layer_spec)):
             init(self, config, transformer_layer_spec, *arguments, **options)
             return
         graft = planner.graft_for(config, planner.settings)
+        graft = dataclasses.replace(graft, mixer_options=graft.attention_options)  # all its layers share a layout
         if graft.layers:  # else checkpoints would stack each parameter over layers that no longer all have it
             config.hetereogenous_dist_checkpoint = True
         block = versions.block_submodules(config, transformer_layer_spec, options)
         init(self, config, graft.rewritten(block), *arguments, **options)
         read_boundaries_once(self.decoder)
         check_stack(graft, self.decoder)
+
+    return wrapper
+
+
+def _past_delta_limits(check: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(check)
+    def wrapper(self: Any) -> None:
+        is_delta = self.experimental_attention_variant in versions.DELTA_VARIANTS
+        shown = versions.past_delta_limits(self) if is_delta else {}
+        given = {name: getattr(self, name) for name in shown}
+        vars(self).update(shown)
+        try:
+            check(self)
+        finally:
+            vars(self).update(given)
 
     return wrapper
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ssm_megatron.settings.graft import GraftSettings, graft_settings
+from ssm_megatron.settings.graft import STOCK_KIND, GraftSettings, graft_settings
 from ssm_megatron_patches import flags
 from ssm_megatron_patches.declaration import PatchWarning
 
@@ -20,7 +20,7 @@ def reconciled(settings: GraftSettings, words: Sequence[str], config: Any, of_sp
     whole = graft_settings(seed, of_spec.given(), flags.defaults_in(arguments), settings.given())
     if whole.context_layout == "contiguous" and settings.context_layout is None:  # too late to patch the batches
         raise ValueError(f"give --context-parallel-algo {arguments.context_parallel_algo}, the script's default")  # type: ignore[union-attr]
-    has_size = "expand" in whole.stock_overrides or config.mamba_num_heads is not None
+    has_size = "expand" in whole.overrides(STOCK_KIND) or config.mamba_num_heads is not None
     if not has_size and flags.has_mindspeed_flags(words):
         _warn("MindSpeed-LLM's flags are given without --mamba-expand: its default is 1, and here it is 2")
     if getattr(arguments, "reset_attention_mask", False):

@@ -116,23 +116,30 @@ class MegatronMixer(Mixer):
         )
         for key, split in splits.items():
             if len(split.parts) > 1:
-                sharded[prefix + key] = _stored_in_parts(sharded[prefix + key], split, self.tp_rank, self.tp_size)
+                place = self.tp_rank, self.tp_size, sharded_offsets
+                sharded[prefix + key] = _stored_in_parts(sharded[prefix + key], split, *place)
         apply_prefix_mapping(sharded, {prefix + name: prefix + key for name, key in self.stored_as.items()})
         return sharded
 
 
-def _stored_in_parts(fused: ShardedTensor, split: Split, rank: int, ranks: int) -> ShardedTensorFactory:
+def _stored_in_parts(
+    fused: ShardedTensor, split: Split, rank: int, ranks: int, stacked: tuple[Any, ...]
+) -> ShardedTensorFactory:
     """Each part gets the key `<parameter>.<part>`, so that another tensor-parallel size can load it.
 
-    The optimizer cuts its moments with the same factory.
+    The optimizer cuts its moments with the same factory. `stacked` places it among the layers of a GPT model that
+    stores them as one tensor.
     """
+    offsets, axes = (*stacked, (len(stacked) + split.dim, rank, ranks)), len(stacked)
 
     def cut(key: str, tensor: Tensor, replica_id: Any, flattened_range: slice | None) -> list[ShardedTensor]:
         if flattened_range is not None:
             raise ValueError(f"{key} cannot be stored flattened; use the optimizer's fully_reshardable format")
         shares = tensor.detach().split(split.shares(ranks), split.dim)
         return [
-            ShardedTensor.from_rank_offsets(f"{key}.{part}", share, (split.dim, rank, ranks), replica_id=replica_id)
+            ShardedTensor.from_rank_offsets(
+                f"{key}.{part}", share, *offsets, replica_id=replica_id, prepend_axis_num=axes
+            )
             for part, share in zip(split.parts, shares, strict=True)
         ]
 

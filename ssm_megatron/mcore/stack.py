@@ -70,17 +70,24 @@ def recompute(layer: Any, tp_group: Any) -> None:
 
 def _recomputed(layer: Any, tp_group: Any, hidden_states: Tensor, **arguments: Any) -> Any:
     forward, config = functools.partial(type(layer).forward, layer, **arguments), layer.config
-    if not (layer.training and torch.is_grad_enabled()):
+    if not layer.training:
         return forward(hidden_states)
-    returns_pair = isinstance(layer, TransformerLayer)
-    output_of = (lambda hidden: forward(hidden)[0]) if returns_pair else forward
+    if isinstance(layer, TransformerLayer):
+        return recomputed(lambda hidden: forward(hidden)[0], hidden_states, config, tp_group), None
+    return recomputed(forward, hidden_states, config, tp_group)
+
+
+def recomputed(
+    output_of: Callable[[Tensor], Tensor], hidden_states: Tensor, config: TransformerConfig, tp_group: Any
+) -> Tensor:
+    """`output_of(hidden_states)`, which keeps only its input for backward."""
+    if not torch.is_grad_enabled():
+        return output_of(hidden_states)
     if not hidden_states.requires_grad:  # behind frozen embeddings, the layer's own gradients would be skipped
         hidden_states = hidden_states.detach().requires_grad_()
     if config.fp8:
         tracker = tensor_parallel.get_cuda_rng_tracker
-        output = transformer_engine.te_checkpoint(
+        return transformer_engine.te_checkpoint(
             output_of, config.distribute_saved_activations, tracker, tp_group, hidden_states
         )
-    else:
-        output = tensor_parallel.checkpoint(output_of, config.distribute_saved_activations, hidden_states)
-    return (output, None) if returns_pair else output
+    return tensor_parallel.checkpoint(output_of, config.distribute_saved_activations, hidden_states)

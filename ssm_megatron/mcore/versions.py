@@ -23,6 +23,7 @@ TESTED = tuple(FITTING)
 if Version("0.18") <= VERSION:
     from megatron.core.models.hybrid.hybrid_block import HybridStack as StockStack
     from megatron.core.models.hybrid.hybrid_block import HybridStackSubmodules as StackSubmodules
+    from megatron.core.models.hybrid.hybrid_layer_allocation import Symbols
     from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec as stock_stack_spec
     from megatron.core.models.hybrid.hybrid_model import HybridModel as StockModel
 else:
@@ -30,6 +31,7 @@ else:
     from megatron.core.models.mamba.mamba_layer_specs import mamba_stack_spec as stock_stack_spec
     from megatron.core.ssm.mamba_block import MambaStack as StockStack
     from megatron.core.ssm.mamba_block import MambaStackSubmodules as StackSubmodules
+    from megatron.core.ssm.mamba_hybrid_layer_allocation import Symbols
 
 __all__ = ["StackSubmodules", "StockModel", "StockStack", "stock_stack_spec"]
 
@@ -38,12 +40,16 @@ STACK_IGNORES_RECOMPUTE = Version("0.18") > VERSION
 MAMBA_PARAMETER_NAMES = (
     {"conv1d.weight": "conv1d_weight", "conv1d.bias": "conv1d_bias"} if Version("0.19") <= VERSION else {}
 )
+STOCK_LETTERS = {symbol for symbol in vars(Symbols).values() if isinstance(symbol, str) and len(symbol) == 1}
+DELTA_VARIANTS = ("gated_delta_net", "gdn")  # as `experimental_attention_variant`
+DELTA_LACKS_CP = Version("0.17") > VERSION
 PATTERN_ARGUMENTS = ("hybrid_override_pattern", "hybrid_layer_pattern")
 _STACK_TAKES_FINAL_NORM = "final_norm" in {field.name for field in dataclasses.fields(StackSubmodules)}
 _LAYERS_HAVE_CONFIGS = Version("0.21") <= VERSION
 
 # A patch that only some versions need names one of these as its `only_if`.
 MIXER_IMPORTS_DECODE_KERNELS = Version("0.17") > VERSION
+GPT_SPECS_IMPORT_TE = Version("0.17") > VERSION
 HAS_FUNCTION_FOR_PACKED_BATCHES = Version("0.18") > VERSION
 OPTIMIZER_SHIFTS_BUCKETS = Version("0.20") > VERSION
 MAKES_CUDA_DEVICES = Version("0.20") <= VERSION
@@ -126,6 +132,26 @@ def stock_kernel_choices(config: TransformerConfig, submodules: Any) -> dict[str
         "split_conv1d_scan": getattr(submodules, "split_conv1d_scan", None),
     }
     return {name: value for name, value in chosen.items() if value is not None}
+
+
+def stock_delta_kernel_choices(config: TransformerConfig) -> dict[str, Any]:
+    """The same for GatedDeltaNet. Its deterministic mode asks for the torch kernels, and ours need no such choice."""
+    usual = {
+        "gdn_kernel_backend": ("fla", "torch") if config.deterministic_mode else ("fla",),
+        "gdn_pre_gated_delta_rule_fusion": (False,),
+        "gdn_gated_output_norm_fusion": (False,),
+        "gdn_conv_pad_alignment": (None,),
+    }
+    return {name: vars(config)[name] for name in usual if vars(config).get(name, usual[name][0]) not in usual[name]}
+
+
+def past_delta_limits(config: TransformerConfig) -> dict[str, Any]:
+    """Values under which a configuration's checks skip the limits that GatedDeltaNet puts on the parallel sizes."""
+    if DELTA_LACKS_CP:  # these checks are all that reads the variant there
+        return {"experimental_attention_variant": None}
+    ranks = config.tensor_model_parallel_size * config.context_parallel_size
+    heads = {name: getattr(config, name) for name in ("linear_num_key_heads", "linear_num_value_heads")}
+    return {name: count and count * ranks for name, count in heads.items()}
 
 
 def needs_absent_grouped_gemm(module: Any) -> bool:

@@ -15,7 +15,7 @@ from ssm_megatron.settings.layers import LayerName, LayerSections, with_layer_se
 from ssm_megatron.settings.locations import Locations
 from ssm_megatron.settings.reading import Settings, read_settings
 
-STOCK_KIND = LETTERS["M"]  # of the one mixer that stock Megatron has too
+STOCK_KIND, DELTA_KIND = LETTERS["M"], LETTERS["G"]  # of the mixers that stock Megatron has too
 _NEED_GRAFT = ("layers", "context_layout", "packed_context_layout", "seed")
 
 
@@ -46,10 +46,9 @@ class GraftSettings(LayerSections):
         """Switches that are all at their defaults leave the process's in force."""
         return Backend(self.backend, None if self.npu == NpuOptions() else self.npu)
 
-    @property
-    def stock_overrides(self) -> dict[str, Any]:
-        """Megatron has settings for its own mixer, and only the keys that were given here replace them."""
-        return {key: getattr(self.settings_of(STOCK_KIND), key) for key in self._given.get(STOCK_KIND, ())}
+    def overrides(self, kind: str) -> dict[str, Any]:
+        """Megatron has settings for its own mixers, and only the keys that were given here replace them."""
+        return {key: getattr(self.settings_of(kind), key) for key in self._given.get(kind, ())}
 
     def given(self) -> dict[str, Any]:
         """Without the defaults, as a source for `graft_settings`."""

@@ -69,7 +69,7 @@ class Nested(Mixer, settings=NestedConfig):
 
 
 BUILT_IN = ["mamba2", "mamba1-jamba", "hyena-complex", "hyena-truncated", "hyena-medium", "hyena-implicit"]
-KINDS = {name: VARIANTS[name] for name in [*BUILT_IN, "mamba2-groups-and-biases", "hyena-short"]}
+KINDS = {name: VARIANTS[name] for name in [*BUILT_IN, "mamba2-groups-and-biases", "hyena-short", "gated-delta-kimi"]}
 KINDS |= {"released": released_gru.MinGruConfig(), "nested": NestedConfig()}
 
 

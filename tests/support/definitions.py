@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from ssm_megatron.mixers import HyenaConfig, Mamba1Config, Mamba2Config, Mamba3Config, ShortConvConfig
+from ssm_megatron.mixers import GatedDeltaConfig, HyenaConfig, Mamba1Config, Mamba2Config, Mamba3Config, ShortConvConfig
 
 
 def _conv(x, weight, bias=None):
@@ -94,6 +94,33 @@ def short_conv(settings, weights, hidden):
     return F.linear(y, weights["out_proj.weight"], weights.get("out_proj.bias"))
 
 
+def gated_delta(settings, weights, hidden):
+    heads, size = settings.value_heads or settings.key_heads, settings.key_head_dim
+    keys, values = settings.key_heads * size, heads * settings.value_head_dim
+    projected = F.linear(hidden, weights["in_proj.weight"], weights.get("in_proj.bias"))
+    edges = [convolved := 2 * keys + values, gated := convolved + (settings.gate_rank or values), gated + heads]
+    qkv, z, beta, alpha = projected.tensor_split(edges, -1)
+    q, k, v = F.silu(_conv(qkv, weights["conv1d.weight"], weights.get("conv1d.bias"))).split([keys, keys, values], -1)
+    q, k = (t.unflatten(-1, (-1, size)).repeat_interleave(heads // settings.key_heads, 2) for t in (q, k))
+    q, k = (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() if settings.normalize_qk else t for t in (q, k))
+    v, beta = v.unflatten(-1, (heads, -1)), beta.sigmoid()[..., None, None] * (1 + settings.negative_eigenvalues)
+    decay = torch.ones_like(k)
+    if settings.decay != "off":
+        alpha = F.linear(alpha, weights["decay_proj.weight"]) if settings.decay_rank else alpha
+        steps = F.softplus(alpha + weights["dt_bias"]).unflatten(-1, (heads, -1))
+        decay = decay * (-weights["A_log"].exp()[:, None] * steps).exp()
+
+    erase = torch.eye(size) - beta * k[..., :, None] * k[..., None, :]
+    transitions, writes = erase * decay[..., None, :], beta * k[..., :, None] * v[..., None, :]
+    state, outputs = torch.zeros_like(writes[0]), []
+    for t in range(len(hidden)):
+        state = transitions[t] @ state + writes[t]
+        outputs.append((q[t, ..., None] * state).sum(-2) / size**0.5)
+    y = F.rms_norm(torch.stack(outputs), v.shape[-1:], weights["out_norm.weight"], settings.norm_eps).flatten(-2)
+    z = F.linear(z, weights["gate_proj.weight"]) if settings.gate_rank else z
+    return F.linear(y * getattr(F, settings.gate)(z), weights["out_proj.weight"], weights.get("out_proj.bias"))
+
+
 def _hyena_taps(name, settings, weights, length):
     """[G,W], the current token's first."""
     if name == "modal":
@@ -135,6 +162,7 @@ DEFINITIONS = {
     Mamba1Config: mamba1,
     Mamba2Config: mamba2,
     HyenaConfig: hyena,
+    GatedDeltaConfig: gated_delta,
+    Mamba3Config: mamba3,
     ShortConvConfig: short_conv,
 }
-DEFINITIONS |= {Mamba3Config: mamba3}

@@ -1,6 +1,7 @@
 import torch
 
 from ssm_megatron.mixers import (
+    GatedDeltaConfig,
     HyenaConfig,
     ImplicitFilter,
     Mamba1Config,
@@ -15,6 +16,7 @@ from ssm_megatron.mixers import (
 from ssm_megatron.mixers.parameters import draw, normal
 
 _SMALL = {"state_size": 4, "head_dim": 4}
+_DELTA = {"key_head_dim": 4, "value_head_dim": 6}
 
 # For a hidden size of 16. Between them they change every setting.
 VARIANTS = {
@@ -34,6 +36,13 @@ VARIANTS = {
     "mamba1-falcon": Mamba1Config(state_size=4, dt_rank=2, inner_norms="plain", expand=1, conv_width=2),
     "short_conv": ShortConvConfig(),
     "short_conv-biases": ShortConvConfig(conv_width=5, conv_bias=True, projection_bias=True),
+    "gated-delta": GatedDeltaConfig(**_DELTA, key_heads=2, value_heads=4, negative_eigenvalues=True, norm_eps=0.1),
+    "gated-delta-kimi": GatedDeltaConfig(
+        **_DELTA, key_heads=4, decay="channel", decay_rank=4, gate="sigmoid", gate_rank=8, projection_bias=True
+    ),
+    "gated-delta-no-decay": GatedDeltaConfig(
+        **_DELTA, key_heads=1, value_heads=4, decay="off", gate_rank=4, conv_width=3, conv_bias=True, chunk_size=16
+    ),
     "hyena-real": HyenaConfig(modal=ModalFilter(modes=3), in_proj_bias=True, out_proj_bias=True),
     "hyena-complex": HyenaConfig(modal=ModalFilter(modes=2, complex=True, groups=2), interleave=4, conv_bias=False),
     "hyena-fft": HyenaConfig(modal=ModalFilter(modes=2, complex=True, groups=4, method="fft", skip=False)),

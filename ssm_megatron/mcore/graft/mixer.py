@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from megatron.core.transformer import TransformerConfig
@@ -28,6 +28,8 @@ _UNREAD = ("dt_init", "dt_scale", "use_mem_eff_path", "d_state", "headdim", "ngr
 
 
 class GraftedMixer(MegatronMixer):
+    spared_by_muon: ClassVar[bool] = True  # its fused parameters, as in the stock Mamba mixer
+
     def __init__(self, config: TransformerConfig, *arguments: Any, **options: Any) -> None:
         self.initializes = config.perform_initialization
         # Layers draw values that are then replaced. How many depends on the layout, and must not shift later draws.
@@ -47,11 +49,18 @@ class GraftedMixer(MegatronMixer):
         for key, spec in self.specs.items():
             if spec.split is not None and len(spec.split.parts) > 1:  # for Muon and for live resharding
                 for parameter in self.stored(key):
-                    vars(parameter).update(partition_sizes=spec.split.shares(self.tp_size), use_muon=False)
+                    vars(parameter)["partition_sizes"] = spec.split.shares(self.tp_size)
+                    vars(parameter)["use_muon"] = not self.spared_by_muon
 
     def initialize(self, seed: int, name: str) -> None:
         if self.initializes:
             super().initialize(seed, name)
+
+    def backward_dw(self) -> None:
+        """Under `delay_wgrad_compute` a layer asks its attention for the projections' gradients."""
+        for part in self.children():
+            if hasattr(part, "backward_dw"):
+                part.backward_dw()  # type: ignore[operator]
 
 
 def _seeded(init_method: Callable[[Tensor], Any]) -> Fill:

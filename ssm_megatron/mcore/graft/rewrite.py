@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from megatron.core.extensions import transformer_engine as engine
+from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig, TransformerLayerSubmodules
@@ -21,6 +22,7 @@ from torch import nn
 
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.attention import CoreAttention
+from ssm_megatron.mcore.graft.gated_delta import GraftedGatedDelta, configured_settings
 from ssm_megatron.mcore.graft.mixer import GraftedMamba2, GraftedMixer
 from ssm_megatron.mcore.graft.side_by_side import grafted_side_by_side
 from ssm_megatron.mcore.graft.stand_ins import EngineNorm, LocalAttention, NormColumnParallelLinear
@@ -30,7 +32,7 @@ from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
 from ssm_megatron.mcore.stack import Factory
 from ssm_megatron.mixers import SideBySideConfig
 from ssm_megatron.mixers.registry import layer_kind, layer_settings
-from ssm_megatron.settings.graft import STOCK_KIND, GraftSettings
+from ssm_megatron.settings.graft import DELTA_KIND, STOCK_KIND, GraftSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Graft:
             if spec.module is MambaMixer:
                 mixer = partial(self._mixer, spec.params, options=self.mixer_options)
                 return ModuleSpec(Factory, {"make": mixer}, self.rewritten(spec.submodules))
+            if spec.module is GatedDeltaNet:
+                return ModuleSpec(Factory, {"make": partial(self._gated_delta, spec)}, metainfo=spec.metainfo)
             if versions.needs_absent_grouped_gemm(spec.module):
                 linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
                 return ModuleSpec(SequentialMLP, submodules=linears)
@@ -91,7 +95,7 @@ class Graft:
         vars(submodules).update({name: self.rewritten(value) for name, value in vars(spec).items()})
         if self.layers and isinstance(spec, TransformerLayerSubmodules) and submodules.self_attention is not IdentityOp:
             attention, fuses_norm = submodules.self_attention, submodules.input_layernorm is IdentityOp
-            make = partial(self._attention_or_mixer, attention, fuses_norm)
+            make = partial(self._attention_or_mixer, spec.self_attention, attention, fuses_norm)
             metainfo = getattr(attention, "metainfo", {})
             submodules.self_attention = ModuleSpec(Factory, {"make": make}, metainfo=metainfo)
         return submodules
@@ -119,26 +123,58 @@ class Graft:
             raise ValueError(f"{setting}={value} is for the stock mixer's kernels; unset it, or set graft to false")
         index = rest["layer_number"] - 1
         if self.layers.get(index, STOCK_KIND) == STOCK_KIND:
-            return GraftedMamba2(config, submodules, params=params, overrides=self.settings.stock_overrides, **rest)
+            overrides = self.settings.overrides(STOCK_KIND)
+            return GraftedMamba2(config, submodules, params=params, overrides=overrides, **rest)
         names = [name for other, name in sorted(self.layers.items()) if other <= index]
-        settings = layer_settings(names, self.settings.settings_of)[-1]
+        settings = layer_settings(names, partial(self._settings_of, config))[-1]
         if isinstance(settings, SideBySideConfig):
             return grafted_side_by_side(config, submodules, settings=settings, **rest)
         mixer = megatron_mixer(layer_kind(self.layers[index]).settings, GraftedMixer)
         return mixer(config, submodules, settings=settings, **rest)
 
-    def _attention_or_mixer(self, attention: Any, fuses_norm: bool, **arguments: Any) -> nn.Module:
-        if arguments["layer_number"] - 1 not in self.layers:
+    def _settings_of(self, config: TransformerConfig, name: str) -> Any:
+        if name == DELTA_KIND:
+            return configured_settings(config, self.settings.overrides(name))
+        return self.settings.settings_of(name)
+
+    def _gated_delta(self, stock: ModuleSpec, config: TransformerConfig, **arguments: Any) -> GraftedMixer:
+        norm = stock.submodules.out_norm
+        if norm is not engine.TENorm and getattr(self._stand_in(norm), "module", None) is not Norm:
+            raise ValueError(f"GatedDeltaNet can be grafted with one of Megatron's norms as out_norm, not with {norm}")
+        given = {"params": stock.params, "overrides": self.settings.overrides(DELTA_KIND), "stock_norm": norm}
+        projections = self.rewritten(stock.submodules)
+        return GraftedGatedDelta(config, projections, options=self.mixer_options, **given, **_placing(arguments))
+
+    def _attention_or_mixer(self, stock: Any, attention: Any, fuses_norm: bool, **arguments: Any) -> nn.Module:
+        """`attention` is the rewritten `stock`. A layer that is a delta rule already keeps its form."""
+        name = self.layers.get(arguments["layer_number"] - 1)
+        if name is None or (name == DELTA_KIND and getattr(stock, "module", None) is GatedDeltaNet):
             return build_module(attention, **arguments)
         slots = getattr(attention, "submodules", None)
+        is_linear = hasattr(getattr(stock, "submodules", None), "in_proj")  # it gets its tokens as mixers do
+        options = self.mixer_options if is_linear else self.attention_options
         column = engine.TELayerNormColumnParallelLinear if fuses_norm else engine.TEColumnParallelLinear
         projections = MambaMixerSubmodules(
             getattr(slots, "linear_qkv", None) or self.rewritten(column),
             getattr(slots, "linear_proj", None) or self.rewritten(engine.TERowParallelLinear),
         )
         config = arguments["config"]
-        own = {name: arguments.get(name) for name in ("layer_number", "pg_collection", "name")}
-        mixer = self._mixer({}, config, projections, options=self.attention_options, d_model=config.hidden_size, **own)
+        mixer = self._mixer({}, config, projections, options=options, d_model=config.hidden_size, **_placing(arguments))
         # Every stock spec, fused or not, stores this layer's norm there.
         mixer.stored_as = {**mixer.stored_as, "in_proj.layer_norm_": "linear_qkv.layer_norm_"}
         return mixer
+
+
+def _placing(arguments: dict[str, Any]) -> dict[str, Any]:
+    """What a mixer takes of the arguments that a layer gives its attention."""
+    return {name: arguments.get(name) for name in ("layer_number", "pg_collection", "name")}
+
+
+def has_gated_delta(config: TransformerConfig, spec: Any) -> bool:
+    """Of a GPT model, whose spec is a layer's or a block's. A block's lists only this pipeline stage's layers."""
+    if config.experimental_attention_variant in versions.DELTA_VARIANTS:
+        return True
+    slots = getattr(spec, "submodules", spec)
+    if layers := getattr(slots, "layer_specs", None):
+        return any(has_gated_delta(config, layer) for layer in layers)
+    return getattr(getattr(slots, "self_attention", None), "module", None) is GatedDeltaNet

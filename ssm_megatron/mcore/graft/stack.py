@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.core.extensions.transformer_engine import TENorm
+from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.ssm.mamba_mixer import MambaMixer
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
@@ -20,9 +21,9 @@ from ssm_megatron.mcore.attention import CoreAttention
 from ssm_megatron.mcore.graft.mixer import GraftedMixer
 from ssm_megatron.mcore.graft.rewrite import Graft
 from ssm_megatron.mcore.stack import Stack, StackPlan
-from ssm_megatron.settings.graft import STOCK_KIND, GraftSettings, graft_settings
+from ssm_megatron.settings.graft import DELTA_KIND, STOCK_KIND, GraftSettings, graft_settings
 
-_NEED_NO_PATCH = {"version", "backend", "seed", "packed_context_layout", STOCK_KIND}
+_NEED_NO_PATCH = {"version", "backend", "seed", "packed_context_layout", STOCK_KIND, DELTA_KIND}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +62,12 @@ def _check_left_alone(module: nn.Module | None, layer: Any, graft: Graft) -> Non
     what = f"layer {layer.layer_number - 1} keeps its own {type(module).__name__}"
     if not graft.has_stock_layout and not isinstance(module, IdentityOp):
         raise ValueError(f"{what}, which knows only Megatron's context layouts")
-    if isinstance(module, MambaMixer):
-        logging.getLogger("ssm_megatron").warning("%s: only MambaMixer itself is replaced, not a subclass", what)
+    if isinstance(module, GatedDeltaNet) and versions.DELTA_LACKS_CP and layer.config.context_parallel_size > 1:
+        raise ValueError(f"{what}, which has no context parallelism")
+    for stock in (MambaMixer, GatedDeltaNet):
+        if isinstance(module, stock):
+            message = "%s: only %s itself is replaced, not a subclass"
+            logging.getLogger("ssm_megatron").warning(message, what, stock.__name__)
 
 
 def _refuse_packed_rope(stack: nn.Module, arguments: Any, options: dict[str, Any]) -> None:

@@ -5,14 +5,14 @@ from typing import Any
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
-from torch import Tensor
+from torch import Tensor, nn
 
 from ssm_megatron.mcore.attention import CoreAttention
 from ssm_megatron.mcore.norm import Norm, norm_parameters, normalize
 from ssm_megatron.mcore.options import StackOptions
 
 
-class EngineNorm(Norm):
+class EmptyExtraState(nn.Module):
     """Transformer Engine's norms have an empty `_extra_state`, which they expect in a checkpoint."""
 
     def get_extra_state(self) -> None:
@@ -23,6 +23,10 @@ class EngineNorm(Norm):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         super()._load_from_state_dict({f"{prefix}_extra_state": None, **state_dict}, prefix, *arguments, **options)
+
+
+class EngineNorm(EmptyExtraState, Norm):
+    pass
 
 
 class NormColumnParallelLinear(ColumnParallelLinear):

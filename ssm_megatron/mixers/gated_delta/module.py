@@ -77,10 +77,7 @@ class GatedDelta(Mixer, settings=GatedDeltaConfig):
         (qkv, z, beta, *alpha), (dqkv, dz, *_) = split(project(self.in_proj, hidden), sizes)
 
         # The operators take the batch first. These transposes are views.
-        weight, bias = self.conv1d()
-        qkv = cached_ops.causal_conv(
-            qkv.transpose(0, 1), weight[:, 0], bias, activation="silu", gradient_out={"x": dqkv}, **sequence
-        )
+        qkv = self.convolve(qkv.transpose(0, 1), activation="silu", gradient_out={"x": dqkv}, **sequence)
         (q, k, v), (dq, dk, dv) = self._with_whole_key_heads(qkv, keys, values)
         beta = widened(beta).sigmoid().transpose(0, 1)
         y = cached_ops.delta_rule(
@@ -97,19 +94,23 @@ class GatedDelta(Mixer, settings=GatedDeltaConfig):
         y = self.gated_norm(y.flatten(2).transpose(0, 1), self._through(self.gate_proj, z), dz)
         return project(self.out_proj, y.contiguous())
 
+    def convolve(self, qkv: Tensor, **options: Any) -> Tensor:
+        weight, bias = self.conv1d()
+        return cached_ops.causal_conv(qkv, weight[:, 0], bias, **options)
+
     def gated_norm(self, y: Tensor, z: Tensor, dz: Destination | None) -> Tensor:
         """Of [L,B,values]."""
         settings = self.settings
         options: dict[str, Any] = {"eps": settings.norm_eps, "group_size": settings.value_head_dim}
-        gain = self.norm_gain().repeat(settings.heads // self.tp_size)
+        gain = self.norm_parameters()[0].repeat(settings.heads // self.tp_size)
         if settings.gate == "sigmoid":
             return ops.gated_rms_norm(y, gain, backend=self.backend, **options) * z.sigmoid()
         options["gradient_out"] = {"z": dz if self.gate_proj is None else None}
         return ops.gated_rms_norm(y, gain, z, norm_before_gate=True, backend=self.backend, **options)
 
-    def norm_gain(self) -> Tensor:
-        """Its gradient is summed over the heads of all ranks, in float32."""
-        return share_out(widened(self.out_norm()[0]), self.tp_group)
+    def norm_parameters(self) -> list[Tensor]:
+        """The gain, and any bias. Their gradients are summed over the heads of all ranks, in float32."""
+        return [share_out(widened(values), self.tp_group) for values in self.out_norm() if values is not None]
 
     def _log_decay(self, alpha: Tensor) -> Tensor:
         steps = F.softplus(widened(self._through(self.decay_proj, alpha)) + self.dt_bias)

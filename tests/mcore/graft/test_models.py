@@ -29,9 +29,11 @@ from ssm_megatron.mcore.graft.rewrite import Graft
 from ssm_megatron.mcore.graft.stand_ins import EngineNorm, NormColumnParallelLinear
 from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mixers import AttentionConfig, Mamba2Config, MlpConfig
+from ssm_megatron.mixers.registry import BUILT_IN, LETTERS
 from ssm_megatron.ops import Backend, NpuOptions
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.settings.graft import graft_settings
+from support.mixers import VARIANTS, build, randomized
 from support.problems import assert_agree
 from support.ranks import run_ranks
 from support.stock import config_of, model_of, randomize, spec_with, start
@@ -288,6 +290,31 @@ def test_the_stock_spec_is_left_as_it_was():
     assert repr(versions.stock_stack_spec) == before
 
 
+def test_no_letter_of_ours_means_another_layer_to_megatron():
+    shared = {letter: LETTERS[letter] for letter in LETTERS.keys() & {*versions.STOCK_LETTERS, *"GKDCHW+|/"}}
+    assert shared == {"M": "mamba2", "G": "gated_delta", "*": "attention", "-": "mlp", "E": "moe"}
+    assert set("M*-EGKDCHW+|/" if versions.VERSION.minor >= 21 else "M*-E") == versions.STOCK_LETTERS
+
+
+@on_one_rank
+def test_every_mixer_can_be_grafted():
+    """In place of a Mamba mixer and of attention. Each gets its input through the norm that the spec fuses."""
+    hidden = torch.randn(9, 2, 16)
+    for kind in (kind for kind in BUILT_IN.values() if kind.mixer):
+        settings = next(settings for settings in VARIANTS.values() if type(settings) is kind.settings)
+        with patches.apply(layers={0: kind.name, 1: kind.name}, **{kind.name: settings}):
+            model = model_of("M*", hidden_size=16)
+            if kind.letter and kind.letter not in versions.STOCK_LETTERS:
+                assert isinstance(model_of(f"{kind.letter}*", hidden_size=16).decoder.layers[0].mixer, kind.mixer)
+        for grafted in (model.decoder.layers[0].mixer, model.decoder.layers[1].self_attention):
+            plain, gain = randomized(build(grafted.settings)), torch.randn(16)
+            names = {key: name for name, key in grafted.stored_as.items()}
+            weights = {names.get(key, key): value for key, value in plain.state_dict().items()}
+            assert not grafted.load_state_dict(weights | {"in_proj.layer_norm_weight": gain}, False).unexpected_keys
+            expected = plain(torch.nn.functional.rms_norm(hidden, [16], gain, 1e-5))
+            assert_agree({kind.name: grafted(hidden)[0]}, {kind.name: expected}, 1e-4)
+
+
 @on_one_rank
 def test_an_unknown_name_builds_no_mixer():
     """Even where it gets past the check of the settings."""
@@ -350,7 +377,7 @@ def test_what_cannot_be_served_is_refused():
             ({}, lambda: model_of("M", mamba_training_ssm_states_dtype=torch.bfloat16), "the stock mixer's kernels"),
             ({"context_layout": "zigzag"}, lambda: model_of("M", linear_cp_layout="contiguous"), "linear_cp_layout"),
         ]
-    for settings, build, message in cases:
+    for settings, make, message in cases:
         applied = contextlib.nullcontext() if settings is None else patches.apply(**settings)
         with applied, pytest.raises(ValueError, match=message):
-            build()
+            make()
