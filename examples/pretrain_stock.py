@@ -49,7 +49,7 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     for name, default in (CONFIG_FLAGS | {"seq_length": 48, "micro_batch_size": 2, "train_iters": 6}).items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
-    for switch in ("--gpt", "--bf16", "--sequence-parallel"):
+    for switch in ("--gpt", "--bf16", "--swiglu", "--sequence-parallel"):
         parser.add_argument(switch, action="store_true")
     parser.add_argument("--spec", nargs=2, default=["megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec"])
     parser.add_argument("--hybrid-override-pattern", default="M*M-")
@@ -72,7 +72,8 @@ def model_provider(args: argparse.Namespace) -> torch.nn.Module:
         **(recompute if args.recompute_method else {}),
         experimental_attention_variant=args.experimental_attention_variant,
         linear_attention_freq=args.linear_attention_freq,
-        activation_func=F.silu if args.experimental_attention_variant else F.gelu,
+        activation_func=F.silu if args.swiglu else F.gelu,
+        gated_linear_unit=args.swiglu,
         normalization="RMSNorm",
         add_bias_linear=False,
         hidden_dropout=0.0,

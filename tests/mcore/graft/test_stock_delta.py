@@ -152,7 +152,7 @@ def test_checkpoints_move_in_both_directions_and_to_another_layout(tmp_path):
 
 @pytest.mark.slow
 def test_a_script_may_have_more_ranks_than_key_heads():
-    flags = "--experimental-attention-variant gated_delta_net --linear-attention-freq 4 --train-iters 3"
+    flags = "--experimental-attention-variant gated_delta_net --linear-attention-freq 4 --swiglu --train-iters 3"
     assert_same_figures(train(f"{flags} --sequence-parallel", tp=2, cp=2), train(flags))
 
 
