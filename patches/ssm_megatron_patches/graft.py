@@ -40,6 +40,7 @@ _SPECS_WITHOUT_ENGINE = [
         "GatedDeltaNet's only spec names Transformer Engine's modules, for which the graft has stand-ins",
         may_be_missing=True,
         only_if="GPT_SPECS_IMPORT_TE",
+        on_import=True,
         rebinds=False,
     )
     for target, wrap in {

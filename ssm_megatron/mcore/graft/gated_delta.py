@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,16 @@ _CONFIGURED = {
 _RENAMED = {"bias": "projection_bias", "conv_bias": "conv_bias", "use_qk_l2norm": "normalize_qk"}
 _STOCK_STEP = math.log1p(math.e)  # the stock dt_bias starts at 1
 _LOWEST_RATE = 1e-6  # the stock range may start at 0, whose logarithm is no parameter's value
+
+
+def stock_delta() -> tuple[type, ...]:
+    """GatedDeltaNet, if anything has imported it. An import here would load FLA, which is slow and may be broken."""
+    module = sys.modules.get("megatron.core.ssm.gated_delta_net")
+    return () if module is None else (module.GatedDeltaNet,)
+
+
+def is_stock_delta(spec: Any) -> bool:
+    return getattr(spec, "module", None) in stock_delta()
 
 
 def configured_settings(config: TransformerConfig, overrides: dict[str, Any]) -> GatedDeltaConfig:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from megatron.core.extensions import transformer_engine as engine
-from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig, TransformerLayerSubmodules
@@ -22,7 +21,7 @@ from torch import nn
 
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.attention import CoreAttention
-from ssm_megatron.mcore.graft.gated_delta import GraftedGatedDelta, configured_settings
+from ssm_megatron.mcore.graft.gated_delta import GraftedGatedDelta, configured_settings, is_stock_delta
 from ssm_megatron.mcore.graft.mixer import GraftedMamba2, GraftedMixer
 from ssm_megatron.mcore.graft.side_by_side import grafted_side_by_side
 from ssm_megatron.mcore.graft.stand_ins import EngineNorm, LocalAttention, NormColumnParallelLinear
@@ -73,7 +72,7 @@ class Graft:
             if spec.module is MambaMixer:
                 mixer = partial(self._mixer, spec.params, options=self.mixer_options)
                 return ModuleSpec(Factory, {"make": mixer}, self.rewritten(spec.submodules))
-            if spec.module is GatedDeltaNet:
+            if is_stock_delta(spec):
                 return ModuleSpec(Factory, {"make": partial(self._gated_delta, spec)}, metainfo=spec.metainfo)
             if versions.needs_absent_grouped_gemm(spec.module):
                 linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
@@ -148,7 +147,7 @@ class Graft:
     def _attention_or_mixer(self, stock: Any, attention: Any, fuses_norm: bool, **arguments: Any) -> nn.Module:
         """`attention` is the rewritten `stock`. A layer that is a delta rule already keeps its form."""
         name = self.layers.get(arguments["layer_number"] - 1)
-        if name is None or (name == DELTA_KIND and getattr(stock, "module", None) is GatedDeltaNet):
+        if name is None or (name == DELTA_KIND and is_stock_delta(stock)):
             return build_module(attention, **arguments)
         slots = getattr(attention, "submodules", None)
         is_linear = hasattr(getattr(stock, "submodules", None), "in_proj")  # it gets its tokens as mixers do
@@ -177,4 +176,4 @@ def has_gated_delta(config: TransformerConfig, spec: Any) -> bool:
     slots = getattr(spec, "submodules", spec)
     if layers := getattr(slots, "layer_specs", None):
         return any(has_gated_delta(config, layer) for layer in layers)
-    return getattr(getattr(slots, "self_attention", None), "module", None) is GatedDeltaNet
+    return is_stock_delta(getattr(slots, "self_attention", None))

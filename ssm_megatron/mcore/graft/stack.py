@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from megatron.core.extensions.transformer_engine import TENorm
-from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.ssm.mamba_mixer import MambaMixer
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
@@ -18,6 +17,7 @@ from torch import nn
 from ssm_megatron.errors import SettingsError
 from ssm_megatron.mcore import versions
 from ssm_megatron.mcore.attention import CoreAttention
+from ssm_megatron.mcore.graft.gated_delta import stock_delta
 from ssm_megatron.mcore.graft.mixer import GraftedMixer
 from ssm_megatron.mcore.graft.rewrite import Graft
 from ssm_megatron.mcore.stack import Stack, StackPlan
@@ -62,9 +62,9 @@ def _check_left_alone(module: nn.Module | None, layer: Any, graft: Graft) -> Non
     what = f"layer {layer.layer_number - 1} keeps its own {type(module).__name__}"
     if not graft.has_stock_layout and not isinstance(module, IdentityOp):
         raise ValueError(f"{what}, which knows only Megatron's context layouts")
-    if isinstance(module, GatedDeltaNet) and versions.DELTA_LACKS_CP and layer.config.context_parallel_size > 1:
+    if isinstance(module, stock_delta()) and versions.DELTA_LACKS_CP and layer.config.context_parallel_size > 1:
         raise ValueError(f"{what}, which has no context parallelism")
-    for stock in (MambaMixer, GatedDeltaNet):
+    for stock in (MambaMixer, *stock_delta()):
         if isinstance(module, stock):
             message = "%s: only %s itself is replaced, not a subclass"
             logging.getLogger("ssm_megatron").warning(message, what, stock.__name__)
