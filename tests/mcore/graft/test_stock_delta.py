@@ -128,7 +128,7 @@ def _save_or_load(folder, saves):
                 place.mkdir(parents=True, exist_ok=True)
                 dist_checkpointing.save(model.sharded_state_dict(), place)
             else:
-                state = dist_checkpointing.load(model.sharded_state_dict(), place, strict="raise_all")[0]
+                state = dist_checkpointing.load(model.sharded_state_dict(), place, strict="raise_all")
                 model.load_state_dict(state)
             found[str(place)] = losses(model).detach()
     return found
