@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.packed_seq_params import PackedSeqParams
 
@@ -175,6 +175,7 @@ def _check_decoding(model, folder):
 def _equal_dense(root, overrides):
     recipes = {name: _recipe(name, *overrides, ranks=dist.get_world_size()) for name in VARIANTS}
     with megatron_groups(recipes["gated"]):
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
         for name, recipe in recipes.items():
             model = model_of(recipe, transformer_config(recipe))
             load_weights(model, root / name / "weights")

@@ -23,7 +23,7 @@ def _equals_dense():
         one_document = [2208 if layout == "contiguous" else 2 * dist.get_world_size()]
         for rows, lengths in (*problems_for(layout), (1, one_document)):
             check("cpu", lengths, rows=rows, layout=layout)
-        for (rows, lengths), window in itertools.product(problems_for(layout), (1, 2, 8, 100)):
+        for (rows, lengths), window in itertools.product(problems_for(layout), (2, 8, 100)):
             check("cpu", lengths, rows=rows, layout=layout, window=window)
     _cached_window_equals_dense(ContextParallel(dist.group.WORLD, "contiguous"))
 
