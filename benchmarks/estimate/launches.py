@@ -53,6 +53,10 @@ def estimate(call: Callable[[], object], latency: str, configurations: int = 0) 
 
     def autotune(tuner: Any, *arguments: Any, **options: Any) -> None:
         add()
+        if "make_tensor_descriptor" in getattr(tuner.fn, "src", ""):  # TMA is not modelled, so it gets its floor
+            tensors = [own for own in (*arguments, *options.values()) if isinstance(own, Tensor)]
+            add(h100.by_bytes(f"{tuner.fn.__name__}, by its bytes alone", sum(own.nbytes for own in tensors)))
+            return
         before, times = len(found), {}
         tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
         for config in tuner.prune_configs(options)[-configurations:]:
