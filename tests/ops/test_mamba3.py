@@ -106,6 +106,7 @@ def _ranks_in_every_layout():
     return sent
 
 
+@pytest.mark.slow
 def test_context_parallelism_is_one_halo_and_one_state_scan():
     for short, long in run_ranks(3, _ranks_in_every_layout):
         assert short == long and len(short) == 2 * (1 + 2)

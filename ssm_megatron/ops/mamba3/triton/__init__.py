@@ -26,7 +26,7 @@ from ssm_megatron.ops.mamba3.triton import tiles
 from ssm_megatron.ops.mamba3.triton.step_kernels import mamba3_step
 from ssm_megatron.ops.mamba3.triton.table_kernels import SUMS, WHOLE_TURN, gather_token_gradients, tabulate_spans
 from ssm_megatron.ops.mamba3.triton.turn_kernels import sum_turned_gradients, turn_keys
-from ssm_megatron.ops.mamba3.triton.walk_kernels import summarize_spans, walk_rank_gradients, walk_ranks
+from ssm_megatron.ops.mamba3.triton.walk_kernels import span_key_gradients, summarize_spans, walk_ranks
 from ssm_megatron.ops.ssd.triton.summary_kernels import pass_states
 from ssm_megatron.ops.ssd.triton.tiles import LONGEST_CHUNK, ssd_chunk_size
 from ssm_megatron.parallel.segments import Segments, device_table
@@ -86,8 +86,9 @@ class _Launcher:
         return (turns & (WHOLE_TURN.value - 1)).float() * (math.tau / WHOLE_TURN.value)
 
     def by_chunk(self, kernel: Any, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
-        grid(kernel, self.chunks.chunks * self.heads * self.blocks)(
-            *(*strided(*tokens), *arguments, self.keys, self.table, self.chunks.entries),
+        chunks = self.spans if kernel is span_key_gradients else self.chunks
+        grid(kernel, chunks.chunks * self.heads * self.blocks)(
+            *(*strided(*tokens), *arguments, self.keys, self.table, chunks.entries),
             **(self.sizes | product_type(self.tiles.dtype) | self.choice[kernel.__name__] | constants),
             P=self.head_dim,
             N=self.state_size,
@@ -148,7 +149,7 @@ def forward(inputs: Mamba3Inputs, options: Mamba3Options, segments: Segments, re
     states, gaps = launcher.summarize(relay, launcher.x, reverse=False)
     y, entering = like(launcher.x, segments), relay.receive()
     tokens = (launcher.x, y, launcher.z, None, None)
-    launcher.by_chunk(walk_ranks, tokens, launcher.D, None, *launcher.reaching(states, gaps, entering))
+    launcher.by_chunk(walk_ranks, tokens, launcher.D, None, *launcher.reaching(states, gaps, entering), REVERSE=False)
     return y.view(inputs.x.shape), (launcher.table, launcher.turns, states, gaps, entering)
 
 
@@ -162,19 +163,25 @@ def backward(
     replay, dz = (launcher.D, span_states, *launcher.reaching(*kept[2:])), None
     if z is not None:
         dz, gated, dy = gradient_of(z, segments, options.gradient_out.get("z")), dy, like(dy, segments)
-        launcher.by_chunk(walk_ranks, (x, dz, z, gated, dy), *replay)
+        launcher.by_chunk(walk_ranks, (x, dz, z, gated, dy), *replay, REVERSE=False)
     d_states, gaps = launcher.summarize(relay, dy, reverse=True)
     if z is None:  # then the exchange runs beside it
-        launcher.by_chunk(walk_ranks, (x, None, None, None, None), *replay)
+        launcher.by_chunk(walk_ranks, (x, None, None, None, None), *replay, REVERSE=False)
     if (d_leaving := relay.receive()) is not None:
         d_leaving = turned(d_leaving, launcher.segment_angles()[:, :, None])
 
     dx = gradient_of(x, segments, options.gradient_out.get("x"))
+    d_span_states, d_reaching = (
+        x.new_empty(span_states.shape, dtype=own.dtype),
+        launcher.reaching(d_states, gaps, d_leaving),
+    )
+    launcher.by_chunk(walk_ranks, (dy, dx, None, None, None), launcher.D, d_span_states, *d_reaching, REVERSE=True)
     d_keys = x.new_empty(spans, heads, blocks, 2, own.rows, own.state, dtype=own.dtype)
     sums = launcher.floats(spans, heads, blocks, SUMS.value, own.rows)
     crossing = launcher.floats(spans, heads, blocks, own.state // 2)
-    results = (d_keys, sums, crossing, *launcher.reaching(d_states, gaps, d_leaving))
-    launcher.by_chunk(walk_rank_gradients, (x, dy, dx), launcher.D, span_states, *results)
+    results = (d_keys, sums, crossing)
+    launcher.by_chunk(span_key_gradients, (x, dy), span_states, d_span_states, *results, PART=min(64, own.state))
+    del replay, span_states, d_span_states, launcher.keys
 
     new = x.new_zeros if segments.has_gaps else x.new_empty
     widths = (launcher.turning[0].shape[2], launcher.turning[0].shape[2], launcher.groups * launcher.pairs)

@@ -51,7 +51,8 @@ def mamba3_step(
             inputs = floats(x + rank * (H * P) + p, p < P) * (share * step)
             new += inputs[:, None] * _key(B, B_bias, head, rank, n, R, G, N)[None, :]
         tl.debug_barrier()  # several threads may load an element, and all loads must come before its store
-        put(pointers, new, held & active)
+        if active:
+            put(pointers, new, held)
         for rank in range(R):
             inputs = floats(x + rank * (H * P) + p, p < P)
             total = tl.sum(new * _key(C, C_bias, head, rank, n, R, G, N)[None, :], 1)
@@ -61,7 +62,8 @@ def mamba3_step(
                 gate = floats(z + row * z_row + (rank * H + head) * P + p, p < P)
                 total *= gate * sigmoid(gate)
             put(y + ((row * R + rank) * H + head) * P + p, tl.where(active, total, otherwise), p < P)
-            put(last + (rank * (P + N) + p) * state_element, inputs, (p < P) & active)
-    for rank in range(R):
-        key = _key(B, B_bias, head, rank, n, R, G, N)
-        put(last + (rank * (P + N) + P + n) * state_element, key, (n < N) & active)
+            if active:
+                put(last + (rank * (P + N) + p) * state_element, inputs, p < P)
+    if active:
+        for rank in range(R):
+            put(last + (rank * (P + N) + P + n) * state_element, _key(B, B_bias, head, rank, n, R, G, N), n < N)

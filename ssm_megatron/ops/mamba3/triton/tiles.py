@@ -12,15 +12,15 @@ from ssm_megatron.ops.backends.triton.tuning import Table
 from ssm_megatron.ops.mamba3.interface import Mamba3Inputs, Mamba3Options
 from ssm_megatron.ops.ssd.triton.tiles import ssd_tiles
 
-_ENOUGH_PROGRAMS = 1056  # eight for each multiprocessor of an H100
+_ENOUGH_PROGRAMS = 2112  # sixteen for each multiprocessor of an H100
 
 # Each kernel's candidates: warps, and the pipeline stages of its loop.
 _LAUNCHES = {
     "turn_keys": [(4, 1), (8, 1)],
     "summarize_spans": [(4, 3), (4, 2)],
     "walk_ranks": [(4, 2), (4, 1)],
-    "walk_rank_gradients": [(8, 1), (8, 2)],
-    "sum_turned_gradients": [(8, 2), (4, 1)],
+    "span_key_gradients": [(4, 1), (4, 2)],
+    "sum_turned_gradients": [(4, 2), (4, 1)],
 }
 
 
@@ -36,7 +36,7 @@ class Mamba3Tiles(NamedTuple):
 def mamba3_tiles(state_size: int, dtype: torch.dtype) -> Mamba3Tiles:
     """A program holds as much of a state as Mamba-2's does."""
     shared, state = ssd_tiles(state_size, dtype), max(32, power_of_2(state_size))
-    return Mamba3Tiles(shared.tokens, shared.head, state, min(64, state), shared.rows, dtype)
+    return Mamba3Tiles(shared.tokens, shared.head, state, 32, shared.rows, dtype)
 
 
 def mamba3_splits(programs: int, heads: int) -> int:
