@@ -135,7 +135,7 @@ def test_kimi_is_read_and_written_as_its_authors_spell_it(tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "kimi_linear", "olmo_hybrid"])
 def test_a_config_means_the_same_without_its_defaults(family):
     theirs, table = transformers.AutoConfig.for_model(family), FAMILIES[family]
-    assert model_from(table, {}) == model_from(table, theirs.to_dict())
+    assert resolved(model_from(table, {})) == resolved(model_from(table, theirs.to_dict()))
 
 
 def test_the_qwen3_next_recipe_is_what_an_import_gives():

@@ -1,6 +1,7 @@
 """From a recipe to Megatron's configuration and model, and from a checkpoint to its weights."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -90,12 +91,19 @@ def model_of(
 
 
 def count_parameters(recipe: Recipe) -> int:
-    """Of the whole model, built on the meta device. Megatron's groups must be those of a single rank."""
+    """Of the whole model. Megatron's groups must be those of a single rank.
+
+    Equal layers are built once, on the meta device: a model may have tens of thousands of experts.
+    """
     alone = {"parallel": Parallel(), "kernels": Kernels(transformer_engine=False)}
     recipe = recipe.model_copy(update=alone)
     config = dataclasses.replace(transformer_config(recipe), use_cpu_initialization=True, perform_initialization=False)
+    layers = [*recipe.model.layer_settings(), *itertools.chain(*recipe.model.prediction_settings())]
+    kinds = [layer for index, layer in enumerate(layers) if layer not in layers[:index]]
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in model_of(recipe, config).parameters())
+        model = model_of(recipe, dataclasses.replace(config, num_layers=len(kinds)), kinds)
+    once, *sizes = (sum(p.numel() for p in module.parameters()) for module in [model, *model.decoder.layers])
+    return once + sum((layers.count(kind) - 1) * size for kind, size in zip(kinds, sizes, strict=True))
 
 
 def load_weights(module: Any, checkpoint: Path) -> None:
