@@ -16,5 +16,5 @@ model:
 parallel: {pipeline: 24}
 data: {tokenizer: Qwen/Qwen3-Next-80B-A3B-Instruct, sequence_length: 4096, validation_fraction: 0.001}
 training:
-  {steps: 100000, global_batch_size: 1024, lr: 3e-4, warmup_fraction: 0.01, precision: bf16, recompute: true,
+  {steps: 100000, global_batch_size: 1024, lr: 3e-4, warmup_fraction: 0.01, precision: bf16,
    validate_every: 1000, validation_samples: 1024}

@@ -27,6 +27,7 @@ class Family:
     architecture: str | None = None  # transformers' class; None: import only
     wrapper: str | None = None  # the `model_type` of a model of text and images whose `text_config` is this family's
     marker: str | None = None  # a key that only this family's config has, where there is no `model_type`
+    tokenizer_class: str | None = None  # if transformers' AutoTokenizer takes it whatever the files name
     tokenizer_end: Callable[[Config], int | None] = lambda config: None  # if its tokens are bytes: the last of a text
 
     defaults: Config  # theirs, for the keys that we read

@@ -61,7 +61,10 @@ def by_us(folder, text, scratch):
 
 @torch.no_grad()
 def by_transformers(folder, text):
-    model, ids = reloaded(folder), torch.tensor([transformers.AutoTokenizer.from_pretrained(folder).encode(text)])
+    model = reloaded(folder)
+    is_forced = FAMILY_TABLES[model.config.model_type].tokenizer_class is not None
+    reader = transformers.PreTrainedTokenizerFast if is_forced else transformers.AutoTokenizer
+    ids = torch.tensor([reader.from_pretrained(folder).encode(text)])
     whole = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, do_sample=False)
     logprobs = model(whole).logits[0, :-1].log_softmax(-1).gather(1, whole[0, 1:, None])[ids.shape[1] - 1 :, 0]
     loss = model(ids, labels=ids).loss.item()
@@ -128,15 +131,34 @@ def test_the_configs_end_token_comes_before_one_known_by_name(tmp_path):
     assert open_stored(ours).suppressed_tokens(None) == reloaded(source).generation_config.suppress_tokens == [3]
 
 
-@pytest.mark.parametrize("name", ["LlamaTokenizerFast", "GPTNeoXTokenizer", "PreTrainedTokenizerFast"])
+@pytest.mark.parametrize(
+    "name", ["LlamaTokenizerFast", "GPTNeoXTokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast"]
+)
 def test_an_import_says_where_transformers_would_read_or_decode_otherwise(name, tmp_path, caplog):
     tiny_model("mamba").save_pretrained(source := tmp_path / "theirs")
     save_tokenizer(source, tokenizer_class=name)
     (source / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.2, "num_beams": 1}))
     convert(source, tmp_path / "ours", "megatron")
-    differs = ids_of(tmp_path / "ours", "the") != transformers.AutoTokenizer.from_pretrained(source).encode("the")
+    differs = ids_of(tmp_path / "ours", "a the") != transformers.AutoTokenizer.from_pretrained(source).encode("a the")
     assert differs == (f"{name} has other rules" in caplog.text) == (name != "PreTrainedTokenizerFast")
     assert "does not apply the source's repetition_penalty=1.2;" in caplog.text
+
+
+@pytest.mark.parametrize("rules", ["ours", "Qwen2Tokenizer", "Qwen3_5Tokenizer"])
+def test_both_ways_warn_where_transformers_insists_on_a_tokenizer_class(rules, tmp_path, caplog):
+    tiny_model("qwen3_5_moe_text").save_pretrained(source := tmp_path / "theirs")
+    if rules == "ours":
+        save_tokenizer(source)
+    else:  # the last two letters are the bytes of a combining mark
+        vocabulary = {token: number for number, token in enumerate([*"Ġt", "tÌ", *"Ìģ"])}
+        getattr(transformers, rules)(vocab=vocabulary, merges=[("t", "Ì")]).save_pretrained(source)
+    convert(source, tmp_path / "ours", "megatron")
+    convert(tmp_path / "ours", again := tmp_path / "again", "hf")
+    ids = ids_of(tmp_path / "ours", text := " t\u0301")
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(again).encode(text) == ids
+    differs = transformers.AutoTokenizer.from_pretrained(again).encode(text) != ids
+    warnings = ["Qwen3_5Tokenizer has other rules" in caplog.text, "AutoTokenizer replaces" in caplog.text]
+    assert [differs, *warnings] == [rules != "Qwen3_5Tokenizer"] * 3
 
 
 def test_naming_the_end_token_does_not_change_how_text_is_cut(tmp_path):

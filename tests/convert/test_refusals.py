@@ -183,8 +183,11 @@ def test_export_picks_a_family(model, origin, family):
     config = family_for_export(model, {"family": origin}, None)[1]
     assert config["model_type"] == family
     with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config, pad_token_id=0))
-    ours = sum(math.prod(weight.shape) for block in blocks_of(model) for weight in block.weights.values())
+        theirs = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**config, pad_token_id=0)
+        )
+    weights = [weight for block in blocks_of(model) for name, weight in block.weights.items() if name != "router_bias"]
+    ours = sum(math.prod(weight.shape) for weight in weights)
     assert theirs.num_parameters() == ours + (48 * 32 if family == "nemotron_h" else 0)  # its untied output layer
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ssm_megatron.convert.blocks import PREDICTION, Stream, blocks_of
+from ssm_megatron.convert.families import FAMILIES
 from ssm_megatron.convert.megatron_files import write_megatron
 from ssm_megatron.convert.refusals import PRECISIONS
 from ssm_megatron.convert.translation import write_family
@@ -19,7 +20,7 @@ from ssm_megatron.settings.reading import write_yaml
 from ssm_megatron_launch.conversion.configs import write_configs
 from ssm_megatron_launch.conversion.families import family_for_export
 from ssm_megatron_launch.conversion.sources import Source, open_source, warn_of_decoding_options
-from ssm_megatron_launch.conversion.tokenizers import imported_reading, write_tokenizer
+from ssm_megatron_launch.conversion.tokenizers import imported_reading, warn_of_forced_class, write_tokenizer
 from ssm_megatron_launch.conversion.trained_tokenizers import rewrite_as_trained
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.schema import DTYPES
@@ -71,7 +72,8 @@ def _write_ours(source: Source, folder: Path) -> None:
         described = dict(source.stored.description)
     else:
         warn_of_decoding_options(source)
-        described = {"version": DESCRIPTION_VERSION, **(imported_reading(folder) if tokenizer else {})}
+        reading = imported_reading(folder, FAMILIES[source.origin["family"]]) if tokenizer else {}
+        described = {"version": DESCRIPTION_VERSION, **reading}
     described |= {"precision": precision, "tokenizer": tokenizer, "eod_token": eod_token, "origin": source.origin}
     description = Description.model_validate(described | {"model": source.model})
     (folder / DESCRIPTION).write_text(write_yaml(description.model_dump()), encoding="utf-8")
@@ -91,6 +93,7 @@ def _write_transformers(source: Source, folder: Path, name: str | None) -> None:
     end = write_tokenizer(source, folder)
     if source.stored is not None and source.stored.description.is_trained:
         rewrite_as_trained(folder, source.stored.description, end["eos_token"])
+    warn_of_forced_class(folder, family)
     dtype = str(DTYPES[source.precision or max(sizes, key=sizes.__getitem__)]).removeprefix("torch.")
     write_configs(source, folder, family, config | {"dtype": dtype, "torch_dtype": dtype}, end.get("eos_token_id"))
 

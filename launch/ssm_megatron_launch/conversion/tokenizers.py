@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from ssm_megatron.convert.config_files import read_config, write_config
+from ssm_megatron.convert.family import Family
 from ssm_megatron_launch.conversion.sources import Source
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.stored import configured_end_tokens
@@ -53,14 +54,14 @@ def write_tokenizer(source: Source, folder: Path) -> dict[str, Any]:
     return token
 
 
-def imported_reading(folder: Path) -> dict[str, Any]:
+def imported_reading(folder: Path, family: Family) -> dict[str, Any]:
     """The keys with which training reads text as transformers does with the tokenizer there."""
     tokenizer = open_tokenizer(folder / "tokenizer.json")
     before = [tokenizer.id_to_token(token) for token in template_tokens(tokenizer)[0]]
     if len(before) > 1:
         _log.warning("warning: the tokenizer starts every text with %s, and training can add only one token", before)
     settings = _optional(folder / "tokenizer_config.json")
-    if _is_overruled(tokenizer, name := str(settings.get("tokenizer_class"))):
+    if _is_overruled(tokenizer, name := family.tokenizer_class or str(settings.get("tokenizer_class"))):
         _log.warning(
             "warning: text is read as tokenizer.json says. In transformers 5, %s has other rules, so ids may differ",
             name,
@@ -69,9 +70,24 @@ def imported_reading(folder: Path) -> dict[str, Any]:
     return {"bos_token": before[0] if before else None, "split_special_tokens": splits}
 
 
+def warn_of_forced_class(folder: Path, family: Family) -> None:
+    """Of an export, whose files cannot keep transformers from taking the family's own class of tokenizer."""
+    path = folder / "tokenizer.json"
+    if family.tokenizer_class and path.is_file() and _is_overruled(open_tokenizer(path), family.tokenizer_class):
+        _log.warning(
+            "warning: for %s, AutoTokenizer replaces this tokenizer's rules with those of %s. Load it with %s instead",
+            family.name,
+            family.tokenizer_class,
+            PLAIN_CLASS["tokenizer_class"],
+        )
+
+
 def _is_overruled(tokenizer: tokenizers.Tokenizer, class_name: str) -> bool:
-    """The two classes that our families' models name keep little of the file but its vocabulary."""
-    cuts = str(tokenizer.pre_tokenizer)
+    """The classes that our families' models name keep little of the file but its vocabulary."""
+    cuts = repr(tokenizer.pre_tokenizer)
+    if class_name.startswith("Qwen"):  # from 3.5 on, a word includes its combining marks
+        is_alike = repr(tokenizer.normalizer) == "NFC()" and "Split" in cuts and "ByteLevel" in cuts
+        return not is_alike or (r"\p{M}" in cuts) != class_name.startswith("Qwen3_5")
     if class_name.startswith("GPTNeoXTokenizer"):
         return not cuts.startswith("ByteLevel") or any(template_tokens(tokenizer))
     return class_name.startswith("LlamaTokenizer") and not cuts.startswith("Metaspace") and "ByteLevel" not in cuts

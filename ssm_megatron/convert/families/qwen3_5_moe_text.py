@@ -18,6 +18,7 @@ FAMILY = dataclasses.replace(
     name="qwen3_5_moe_text",
     wrapper="qwen3_5_moe",
     architecture="Qwen3_5MoeForCausalLM",
+    tokenizer_class="Qwen3_5Tokenizer",
     defaults={
         **NEXT.defaults,
         "vocab_size": 248320,
