@@ -64,9 +64,10 @@ def _use_stock_mixer() -> None:
     sys.modules.update(peers.mamba_ssm().modules)  # where Megatron looks for them
     from megatron.core.ssm import mamba_mixer
 
-    from ssm_megatron.mcore import specs, versions
+    from ssm_megatron.mcore import mixer as mixer_layers
+    from ssm_megatron.mcore import versions
 
-    ours = specs.megatron_mixer(Mamba2Config)
+    ours = mixer_layers.megatron_mixer(Mamba2Config)
 
     class Stock:
         def __new__(cls, config: Any, submodules: Any, *, settings: Mamba2Config, options: Any, **rest: Any) -> Any:
@@ -77,7 +78,7 @@ def _use_stock_mixer() -> None:
             mixer.load_state_dict({versions.MAMBA_PARAMETER_NAMES.get(key, key): t for key, t in weights.items()})
             return mixer
 
-    vars(specs)["megatron_mixer"] = {Mamba2Config: Stock}.__getitem__
+    vars(mixer_layers)["megatron_mixer"] = {Mamba2Config: Stock}.__getitem__
 
 
 if __name__ == "__main__":

@@ -134,7 +134,8 @@ def _attention(settings: AttentionConfig, size: int) -> _Layer:
 
 
 def _latent_projections(settings: AttentionConfig, size: int) -> tuple[dict[str, Weight], dict[str, int]]:
-    weights, linears = {}, {}
+    weights: dict[str, Weight] = {}
+    linears: dict[str, int] = {}
     for name, (inputs, outputs) in settings.latent_projections(size).items():
         key, is_down = f"self_attention.linear_{name}_proj", name.endswith("_down")
         weights |= _linear(name, key, {"": outputs}, inputs, settings.qkv_bias and is_down)

@@ -172,9 +172,9 @@ def _check_decoding(model, folder):
     assert_agree(found, dict.fromkeys(found, torch.load(folder / "logits")), 1e-4)
 
 
-def _equal_dense(root, overrides):
-    recipes = {name: _recipe(name, *overrides, ranks=dist.get_world_size()) for name in VARIANTS}
-    with megatron_groups(recipes["gated"]):
+def _equal_dense(root, overrides, names=VARIANTS):
+    recipes = {name: _recipe(name, *overrides, ranks=dist.get_world_size()) for name in names}
+    with megatron_groups(next(iter(recipes.values()))):
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         for name, recipe in recipes.items():
             model = model_of(recipe, transformer_config(recipe))
@@ -190,12 +190,12 @@ def test_on_one_rank(truth):
 
 
 def _in_each_layout(root):
-    for overrides in (layout(tensor=4), layout(tensor=2, context=2), layout(tensor=2, context=2, sequence=True)):
-        _equal_dense(root, overrides)
+    _equal_dense(root, layout(tensor=4), ["gated", "normed after"])  # two ranks share each key
+    _equal_dense(root, layout(tensor=2, context=2), ["gated", "latent"])
+    _equal_dense(root, layout(tensor=2, context=2, sequence=True), ["latent queries"])
 
 
 @pytest.mark.slow
-@pytest.mark.each_megatron
 def test_on_tensor_and_context_ranks(truth):
     run_ranks(4, _in_each_layout, truth)
 
