@@ -172,7 +172,7 @@ def main() -> None:
         if losses:
             dist.all_reduce(losses[0], group=(group := parallel_state.get_data_parallel_group(True)))
             if dist.get_rank() == dist.get_world_size() - 1:
-                print(f"iteration {iteration} | lm loss: {losses[0] / group.size():.6f} | grad norm: {norm:.6f}")
+                print(f"iteration {iteration} | lm loss: {losses[0] / group.size():.6f} | grad norm: {float(norm):.6f}")
 
     if args.save:
         os.makedirs(args.save, exist_ok=True)
