@@ -41,7 +41,14 @@ def _shards(module):
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     apply_factories(state := module.sharded_state_dict(metadata={"dp_cp_group": group}))
     shards = (shard for shard in nested_values(state) if isinstance(shard, ShardedTensor))
-    return [(shard.key, shard.global_slice(), shard.data.detach().clone()) for shard in shards]
+    return [(shard.key, _place(shard), shard.data.detach().clone()) for shard in shards]
+
+
+def _place(shard):
+    """Its index in the whole tensor, whose first axes may stack experts."""
+    stacked = shard.prepend_axis_num
+    own = zip(shard.global_offset[stacked:], shard.local_shape, strict=True)
+    return (*shard.global_offset[:stacked], *(slice(start, start + size) for start, size in own))
 
 
 def _gradients(recipe, folder):

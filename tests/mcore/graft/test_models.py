@@ -42,6 +42,7 @@ pytestmark = pytest.mark.each_megatron
 
 NEWER = pytest.mark.skipif(versions.VERSION.minor < 21, reason="needs megatron-core 0.21")
 TOKENS = torch.randint(256, (1, 48), generator=torch.Generator().manual_seed(0))
+BESIDE = {"side_by_side": {"mamba2": {"state_size": 4}, "attention": {"heads": 4, "rope_fraction": 1}}}
 EDGES = torch.tensor([0, 8, 12, 48], dtype=torch.int32)
 
 
@@ -73,10 +74,10 @@ def _own_packed_tokens():
 
 def _packed_losses(cp, gpt):
     start(cp=cp)
-    with patches.apply(layers={0: "hyena"} if gpt else {}, seed=1):
+    with patches.apply(layers={0: "hyena"} if gpt else {}, seed=1, **({} if gpt else BESIDE)):
         rope = {"position_embedding_type": "rope"}
         spec = get_gpt_layer_local_spec(normalization="RMSNorm")
-        model = GPTModel(config_of(2), spec, 256, 48, **rope) if gpt else model_of("M*SY", model_options=rope)
+        model = GPTModel(config_of(2), spec, 256, 48, **rope) if gpt else model_of("M*SYLP", model_options=rope)
         randomize(model)
         tokens = _own_packed_tokens()
         packing = PackedSeqParams("thd", EDGES, EDGES, max_seqlen_q=36, max_seqlen_kv=36)
@@ -99,8 +100,8 @@ def test_packing_needs_no_transformer_engine(gpt):
 
 def _own_layouts(cp, mode):
     start(cp=cp)
-    with patches.apply():
-        model = model_of("M*Y", linear_cp_layout="contiguous", linear_cp_mode=mode)
+    with patches.apply(**BESIDE):
+        model = model_of("M*YP", linear_cp_layout="contiguous", linear_cp_mode=mode)
         randomize(model)
         tokens = TOKENS.chunk(cp, 1)[parallel_state.get_context_parallel_rank()]
         return model(tokens, None, None, labels=tokens).detach()
