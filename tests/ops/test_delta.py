@@ -154,6 +154,7 @@ def test_torch_backend_saves_only_its_inputs():
     assert set(saved) == {t.data_ptr() for t in tensors.values()}
 
 
+@pytest.mark.slow
 def test_torch_backend_memory_is_linear_for_skewed_packing():
     short, long = (largest_allocation(delta_problem(documents=[2] * n + [2 * n])) for n in (16, 64))
     assert long <= 4.5 * short

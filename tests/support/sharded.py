@@ -45,6 +45,6 @@ def check_sharded(problem, layout, backend, dtype=None, leaving_used_by=None, de
     for name in found.keys() & {"y", *(f"d_{name}" for name in whole.tokens)}:
         found[name] = found[name].new_zeros(len(x), x.shape[1], *found[name].shape[2:]).index_copy(1, mine, found[name])
     for name in sorted(found.keys() - {"leaving"}):
-        found[name] = found[name].contiguous()
-        dist.all_reduce(found[name])
+        dist.all_reduce(total := found[name].contiguous().to(device))  # hccl takes no tensor of the host's
+        found[name] = total.cpu()
     assert_agree(found, whole.truth(), TOLERANCE[dtype])
