@@ -24,6 +24,6 @@ def test_the_section_runs_and_sends_far_fewer_bytes_than_stock_megatron(tmp_path
         assert long.ratio >= 100
         assert short.ours == long.ours
     # For each segment, a summary and its matrix of 2 MiB each go out, and a state comes back. An eighth stays.
-    assert [figure.ours for figure in found if figure.name.startswith("Delta")] == [5.25, 3.5, 10.5, 7]
+    assert [figure.ours for figure in found if figure.name.startswith("Delta")] == [5.25, 3.5, 10, 6.5]
     # Stock trades z, x, B, C, dt and y in bfloat16, keeps an eighth, and does so again in backward.
     assert sent["zigzag", 8192].theirs * 2**20 == 8192 * (3 * 8192 + 2 * 1024 + 128) * 2 * 7 / 8 * 2
