@@ -140,9 +140,9 @@ class Depth(MegatronModule):
         batch = {"attention_mask": None, "packed_seq_params": packed_seq_params}
         for layer in self.layers:
             if isinstance(layer, TransformerLayer):
-                hidden, _ = layer(hidden_states=hidden, padding_mask=padding_mask, **batch)
+                hidden, _ = layer(hidden, padding_mask=padding_mask, **batch)
             else:
-                hidden = layer(hidden_states=hidden, **batch)
+                hidden = layer(hidden, **batch)
         return self.final_norm(hidden)
 
 

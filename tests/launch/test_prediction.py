@@ -53,7 +53,7 @@ def _defined_losses(model, tokens, labels):
 
     def through(layers, hidden):
         for layer in layers:
-            hidden = layer(hidden_states=hidden, attention_mask=None)
+            hidden = layer(hidden, attention_mask=None)
             hidden = hidden[0] if isinstance(layer, TransformerLayer) else hidden
         return hidden
 
