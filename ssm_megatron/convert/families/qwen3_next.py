@@ -1,5 +1,7 @@
 """transformers' Qwen3-Next: Gated DeltaNet or gated attention, each followed by an MLP or an MoE."""
 
+from typing import Any
+
 from ssm_megatron.convert.families.shared import (
     DELTA_KINDS,
     HEADS,
@@ -38,7 +40,7 @@ def _layers(c: Config) -> list[str]:
     return [kind for n, mixer in enumerate(mixers_in(c)) for kind in (mixer, "moe" if has_experts(n) else "mlp")]
 
 
-def _rope_fraction(c: Config) -> float:
+def _rope_fraction(c: Config) -> Any:
     outer = c["partial_rotary_factor"]
     return rope(c).get("partial_rotary_factor", 1.0 if outer is None else outer)
 
