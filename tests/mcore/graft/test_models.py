@@ -300,19 +300,20 @@ def test_no_letter_of_ours_means_another_layer_to_megatron():
 @on_one_rank
 def test_every_mixer_can_be_grafted():
     """In place of a Mamba mixer and of attention. Each gets its input through the norm that the spec fuses."""
-    hidden = torch.randn(9, 2, 16)
-    for kind in (kind for kind in BUILT_IN.values() if kind.mixer):
-        settings = next(settings for settings in VARIANTS.values() if type(settings) is kind.settings)
-        with patches.apply(layers={0: kind.name, 1: kind.name}, **{kind.name: settings}):
-            model = model_of("M*", hidden_size=16)
-            if kind.letter and kind.letter not in versions.STOCK_LETTERS:
-                assert isinstance(model_of(f"{kind.letter}*", hidden_size=16).decoder.layers[0].mixer, kind.mixer)
-        for grafted in (model.decoder.layers[0].mixer, model.decoder.layers[1].self_attention):
-            plain, gain = randomized(build(grafted.settings)), torch.randn(16)
+    kinds, hidden = [kind for kind in BUILT_IN.values() if kind.mixer], torch.randn(9, 2, 16)
+    sections = {kind.name: next(s for s in VARIANTS.values() if type(s) is kind.settings) for kind in kinds}
+    # Each kind twice. The first is named by its letter, unless that is one of Megatron's.
+    first = {kind.name: kind.letter for kind in kinds if kind.letter not in (None, *versions.STOCK_LETTERS)}
+    named = {i: kinds[i // 2].name for i in range(2 * len(kinds)) if i % 2 or kinds[i // 2].name not in first}
+    with patches.apply(layers=named, **sections):
+        layers = model_of("".join(first.get(kind.name, "M") + "*" for kind in kinds), hidden_size=16).decoder.layers
+    for kind, of_mamba, of_attention in zip(kinds, layers[::2], layers[1::2], strict=True):
+        plain, gain = randomized(build(sections[kind.name])), torch.randn(16)
+        expected = plain(torch.nn.functional.rms_norm(hidden, [16], gain, 1e-5))
+        for grafted in (of_mamba.mixer, of_attention.self_attention):
             names = {key: name for name, key in grafted.stored_as.items()}
             weights = {names.get(key, key): value for key, value in plain.state_dict().items()}
             assert not grafted.load_state_dict(weights | {"in_proj.layer_norm_weight": gain}, False).unexpected_keys
-            expected = plain(torch.nn.functional.rms_norm(hidden, [16], gain, 1e-5))
             assert_agree({kind.name: grafted(hidden)[0]}, {kind.name: expected}, 1e-4)
 
 

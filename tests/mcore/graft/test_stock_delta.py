@@ -16,7 +16,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 
 import ssm_megatron_patches as patches
 from ssm_megatron.mcore import versions
-from ssm_megatron.mixers import GatedDelta, GatedDeltaConfig
+from ssm_megatron.mixers import GatedDelta, GatedDeltaConfig, Hyena
 from support.problems import assert_agree
 from support.ranks import run_ranks
 from support.runs import stored_tensors
@@ -44,17 +44,18 @@ class StockMixer(GatedDeltaNet):
         home["HAVE_FLA"] = False
 
 
-def gpt(module=GatedDeltaNet, params=None, stacked=False, out_norm=None, settings=None, **options):
+def gpt(module=GatedDeltaNet, params=None, stacked=False, out_norm=None, layers=2, **options):
     """A GatedDeltaNet layer and an attention layer, from Megatron's spec. Or two of the first, stored as one."""
-    with patches.apply(**(settings or {}), context_layout="zigzag" if stacked and module is StockMixer else None):
-        config = config_of(2, **(DELTA | VARIANT | TORCH_KERNELS | options))
-        block = variant_specs.get_transformer_block_with_experimental_attention_variant_spec(config)
-        mixer = block.layer_specs[0].submodules.self_attention
-        mixer.module, mixer.params = module, params or {}
-        mixer.submodules.out_norm = out_norm or mixer.submodules.out_norm
-        if stacked:
-            config = dataclasses.replace(config, **dict.fromkeys(VARIANT))
-        return GPTModel(config, block.layer_specs[0] if stacked else block, 256, 72, position_embedding_type="none")
+    config = config_of(layers, **(DELTA | VARIANT | TORCH_KERNELS | options))
+    block = variant_specs.get_transformer_block_with_experimental_attention_variant_spec(config)
+    mixer = block.layer_specs[0].submodules.self_attention
+    mixer.module, mixer.params = module, params or {}
+    mixer.submodules.out_norm = out_norm or mixer.submodules.out_norm
+    if stacked:
+        config.linear_attention_freq = None
+        if module is GatedDeltaNet:  # the graft must find it in the spec
+            config.experimental_attention_variant = None
+    return GPTModel(config, block.layer_specs[0] if stacked else block, 256, 72, position_embedding_type="none")
 
 
 def hybrid(module=GatedDeltaNet):
@@ -63,8 +64,7 @@ def hybrid(module=GatedDeltaNet):
     mixer = dataclasses.replace(layer.submodules.self_attention, module=module)
     layer = dataclasses.replace(layer, submodules=dataclasses.replace(layer.submodules, self_attention=mixer))
     spec = dataclasses.replace(spec, submodules=dataclasses.replace(spec.submodules, gdn_layer=layer))
-    with patches.apply():
-        return model_of("G-", spec, **DELTA, **TORCH_KERNELS)
+    return model_of("G-", spec, **DELTA, **TORCH_KERNELS)
 
 
 def mixer_of(model):
@@ -82,6 +82,7 @@ def results(model):
 
 def in_job(body, *arguments, **sizes):
     start(**sizes)
+    patches.apply()
     with torch.compiler.set_stance("force_eager"):
         return body(*arguments)
 
@@ -182,41 +183,49 @@ def test_packing_decoding_and_recomputing():
     run_ranks(1, in_job, _more_than_stock)
 
 
-def _settings_and_refusals():
+def _settings():
+    start()
+    with pytest.raises(AssertionError, match="must be a multiple of"):  # without the graft, Megatron's limits hold
+        config_of(2, tensor_model_parallel_size=4, **DELTA, **VARIANT)
+    own = {"decay": "channel", "conv_width": 2}
+    patches.apply(gated_delta=own, layers={0: "gated_delta", 1: "gated_delta", 2: "hyena"})
+    options = {"layernorm_zero_centered_gamma": True, "linear_attention_freq": [1, 0, 1]}
+    model = gpt(params={"A_init_range": (2, 3), "conv_init": 1e-3}, layers=3, **options)
+    stock, swapped, other = (layer.self_attention for layer in model.decoder.layers)
     sizes = {"key_heads": 2, "value_heads": 4, "key_head_dim": 4, "value_head_dim": 6, "norm_eps": 1e-5}
-    own = {"gated_delta": {"decay": "channel", "conv_width": 2}, "layers": {0: "gated_delta", 1: "gated_delta"}}
-    model = gpt(params={"A_init_range": (2, 3), "conv_init": 1e-3}, settings=own, layernorm_zero_centered_gamma=True)
-    stock, swapped = (layer.self_attention for layer in model.decoder.layers)
-    assert swapped.settings == GatedDeltaConfig(**sizes, **own["gated_delta"])
+    assert swapped.settings == GatedDeltaConfig(**sizes, **own) and isinstance(other, Hyena)
     assert dataclasses.replace(stock.settings, dt_init_range=(0.001, 0.1), A_init_range=(1, 16)) == swapped.settings
     assert 2 <= stock.A_log.exp().min() < stock.A_log.exp().max() <= 3 and 0 < stock.conv1d.weight.abs().max() <= 1e-3
     assert stock.out_norm.weight.eq(0).all() and swapped.out_norm.weight.eq(1).all()
-    assert gpt(params={"A_init_range": (0, 0)}).decoder.layers[0].self_attention.A_log.isfinite().all()
-    assert type(mixer_of(gpt(settings={"layers": {0: "mamba1"}}))).__name__ == "MegatronMamba1"
+    if IS_NEWER:
+        layers = model_of("G*G", linear_cp_layout="contiguous", **DELTA).decoder.layers
+        assert [layer.self_attention.options.context_layout for layer in layers] == ["contiguous", None, "contiguous"]
 
-    with patches.apply():
-        layer = model_of("G", **DELTA).decoder.layers[0]
+
+def test_settings_come_from_the_spec_then_the_config_then_ours():
+    run_ranks(1, _settings)
+
+
+def _edges_and_refusals():
+    assert mixer_of(gpt(params={"A_init_range": (0, 0)})).A_log.isfinite().all()
+    layer = model_of("G", **DELTA).decoder.layers[0]
     assert (layer.self_attention if IS_NEWER else layer.mixer).settings.value_head_dim == 6
 
     cases = [({"params": {"forked": 1}}, "gives its GatedDeltaNet forked"), ({"out_norm": IdentityOp}, "as out_norm")]
     if IS_NEWER:
         cases.append(({"gdn_gated_output_norm_fusion": True}, "is for the stock mixer's kernels"))
-        with patches.apply(layers={0: "hyena"}):
-            model = model_of("G", linear_cp_layout="contiguous", **DELTA)
-        assert mixer_of(model).options.context_layout == "contiguous"
     for options, message in cases:
         with pytest.raises(ValueError, match=message):
             gpt(**options)
-    with pytest.raises(AssertionError, match="must be a multiple of"):  # without the graft, Megatron's limits hold
-        config_of(2, tensor_model_parallel_size=4, **DELTA, **VARIANT)
 
 
-def test_settings_and_refusals():
-    run_ranks(1, in_job, _settings_and_refusals)
+def test_the_letter_and_what_cannot_be_served():
+    run_ranks(1, in_job, _edges_and_refusals)
 
 
 def _forked_under_context_parallelism():
     start(cp=2)
+    patches.apply()
     with pytest.raises(ValueError, match="keeps its own StockMixer, which has no context parallelism"):
         gpt(StockMixer)
 
