@@ -157,7 +157,9 @@ class Dense:
         return effect.repeat_interleave(_blocks(shape, ranks), 1)
 
     def no_effect(self, like: Tensor) -> Tensor:
-        return torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)
+        identity = like.new_zeros(like.shape[-2:])  # from operators that are known to run on Ascend
+        identity.diagonal().fill_(1)
+        return identity
 
 
 def _blocks(shape: torch.Size, ranks: int) -> int:
