@@ -34,8 +34,8 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
 @pytest.mark.slow
-def test_every_layout_equals_one_rank(tmp_path, short_documents):
-    """TP 4 is above both the one group and the two key-value heads."""
+def test_four_tensor_ranks_equal_one(tmp_path, short_documents):
+    """TP 4 is above both the one group and the two key-value heads. tests/convert has TP2 x CP2."""
     settings = [
         "model={layers: PL-P, hidden_size: 32, mlp: {size: 32, bias: true, gate_multiplier: 2, output_multiplier: 3}}",
         "model.side_by_side={mamba2_in_multiplier: 2, attention_in_multiplier: 3, attention_out_multiplier: 0.5}",
@@ -45,12 +45,8 @@ def test_every_layout_equals_one_rank(tmp_path, short_documents):
         "training={steps: 3, global_batch_size: 2, validation_samples: 2}",
     ]
     expected = run(tmp_path / "one", *settings, recipe="tiny-side-by-side")
-    layouts = [
-        layout(tensor=4, sequence=True),
-        [*layout(context=2, pipeline=2, context_layout="zigzag_per_document"), "training.recompute=true"],
-    ]
-    for index, sizes in enumerate(layouts):
-        assert_same_run(run(tmp_path / str(index), *settings, *sizes, recipe="tiny-side-by-side"), expected)
+    found = run(tmp_path / "four", *settings, *layout(tensor=4, sequence=True), recipe="tiny-side-by-side")
+    assert_same_run(found, expected)
 
 
 def _checked_logits(model):
