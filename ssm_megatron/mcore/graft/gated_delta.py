@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -96,7 +97,7 @@ class GraftedGatedDelta(GraftedMixer, GatedDelta):
         self, hidden_states: Tensor, attention_mask: Tensor | None = None, **options: Any
     ) -> tuple[Tensor, None]:
         """The stock mixer reads no mask either."""
-        forward = partial(super().forward, **options)
+        forward: Callable[[Tensor], tuple[Tensor, None]] = partial(super().forward, **options)
         if not (self.is_recomputed and self.training):
             return forward(hidden_states)
         return recomputed(lambda hidden: forward(hidden)[0], hidden_states, self.config, self.tp_group), None
@@ -116,7 +117,10 @@ class GraftedGatedDelta(GraftedMixer, GatedDelta):
             return super().gated_norm(y, z, dz)
         gain, *bias = self.norm_parameters()
         heads = y.unflatten(-1, (-1, len(gain))).to(gain.dtype)
-        normed = (F.layer_norm if bias else F.rms_norm)(heads, gain.shape, gain, *bias, eps=settings.norm_eps)
+        if bias:
+            normed = F.layer_norm(heads, gain.shape, gain, bias[0], settings.norm_eps)
+        else:
+            normed = F.rms_norm(heads, gain.shape, gain, settings.norm_eps)
         gate = (F.sigmoid if settings.gate == "sigmoid" else activation)(z.to(gain.dtype))
         return (normed.flatten(-2) * gate).to(y.dtype)
 
