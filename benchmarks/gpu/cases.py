@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.figures import Figure
-from benchmarks.gpu import conv, decode, modal, selective, shapes, ssd, training
+from benchmarks.gpu import conv, decode, mamba3, modal, selective, shapes, ssd, training
 from benchmarks.gpu.device import Device
 from benchmarks.gpu.shapes import EVO2, MAMBA1, MAMBA2, NEMOTRON, Shape
 
@@ -42,6 +42,7 @@ def real() -> list[Case]:
         *operators(128 * K),
         *_decode_steps(1, [MAMBA2, MAMBA1], EVO2),
         *(_conv(conv.inner_conv(EVO2, kind), 32 * K) for kind in ("short", "medium")),
+        *(mamba3_scan(shapes.MAMBA3, length) for length in (32 * K, 8 * K)),
         _step(EVO2, 8 * K, 8),
         _step(NEMOTRON, 8 * K, 8),
     ]
@@ -51,6 +52,7 @@ def toy() -> list[Case]:
     mamba1, mamba2, hybrid = shapes.TOY_MAMBA1, shapes.TOY_MAMBA2, shapes.TOY_HYBRID
     convs = [conv.first_conv(mamba2), conv.first_conv(hybrid), conv.inner_conv(hybrid, "medium")]
     return [
+        mamba3_scan(shapes.TOY_MAMBA3, 8),
         *at_length(8, [mamba2], convs, hybrid, mamba1),
         Case("Selective scan", "beside plain torch", selective.beside_mamba_ssm, (mamba1, 8, True)),
         *_decode_steps(1, [mamba2, mamba1], hybrid),
@@ -82,6 +84,10 @@ def _decode_steps(batch: int, mambas: list[Shape], hyena: Shape) -> list[Case]:
         ("modal_update", decode.modal_step, hyena),
     ]
     return [Case(name, f"{own.name}, batch {batch}", decode.measure, (build, own, batch)) for name, build, own in steps]
+
+
+def mamba3_scan(shape: Shape, length: int) -> Case:
+    return Case("Mamba-3", _label(shape.name, length), mamba3.beside_mamba_ssm, (shape, length))
 
 
 def _step(shape: Shape, length: int, rows: int) -> Case:

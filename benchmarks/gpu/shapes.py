@@ -8,6 +8,7 @@ from ssm_megatron.mixers import (
     HyenaConfig,
     Mamba1Config,
     Mamba2Config,
+    Mamba3Config,
     MediumFilter,
     MlpConfig,
     ModalFilter,
@@ -41,6 +42,7 @@ _GROUPED, _SQUARED = Mamba2Config(groups=8), MlpConfig(size=21504, activation="r
 
 MAMBA1 = Shape("Mamba 2.8B", "mamba-2.8b", 2560, 50280, (Mamba1Config(),) * 16, 64)
 MAMBA2 = Shape("Mamba-2 2.7B", "mamba2-2.7b", 2560, 50288, (Mamba2Config(),) * 16, 64)
+MAMBA3 = Shape("80 heads", "", 2560, 50288, (Mamba3Config(),) * 16, 64)  # the width of Mamba-2 2.7B
 NEMOTRON = Shape(
     "Nemotron-H 8B",
     "nemotron-h-8b",
@@ -66,6 +68,7 @@ EVO2 = Shape(
 TOY_MAMBA1 = Shape("toy Mamba", "", 8, 256, (Mamba1Config(state_size=4),), 2)
 TOY_MAMBA2 = Shape("toy Mamba-2", "", 16, 256, (Mamba2Config(state_size=16, head_dim=16),), 2)
 TOY_RECIPE = Shape("tiny-mamba2", "tiny-mamba2", 128, 256, (Mamba2Config(state_size=32, head_dim=32),), 2)
+TOY_MAMBA3 = Shape("toy Mamba-3", "", 32, 256, (Mamba3Config(state_size=64, head_dim=32),), 2)
 TOY_HYBRID = Shape(
     "toy hybrid",
     "",

@@ -63,7 +63,7 @@ def repair() -> None:
     """The interpreter computes on bfloat16's bit patterns and truncates to it; in 3.6, a loop bound can raise."""
     builder = interpreter.InterpreterBuilder
     cast, convert, binary, dot = builder.cast_impl, builder.create_fp_to_fp, builder.binary_op, builder.create_dot
-    patch_tensor = interpreter._patch_lang_tensor
+    unary, patch_tensor = builder.unary_op, interpreter._patch_lang_tensor
 
     def cast_impl(self: Any, source: Any, to: Any) -> Any:
         return _narrow(_widen(source)) if to.scalar == tl.bfloat16 else cast(self, _widen(source), to)
@@ -79,6 +79,10 @@ def repair() -> None:
         result = binary(self, _widen(left), _widen(right), operation)
         return result if result.data.dtype == np.bool_ else _narrow(result)
 
+    def unary_op(self: Any, operand: Any, operation: Any) -> Any:
+        result = unary(self, _widen(operand), operation)
+        return _narrow(result) if operand.dtype.scalar == tl.bfloat16 else result
+
     def create_dot(self: Any, left: Any, right: Any, *rest: Any) -> Any:
         return dot(self, _widen(left), _widen(right), *rest)
 
@@ -87,7 +91,7 @@ def repair() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     builder.cast_impl, builder.create_fp_to_fp = cast_impl, create_fp_to_fp
-    builder.binary_op, builder.create_dot = binary_op, create_dot
+    builder.unary_op, builder.binary_op, builder.create_dot = unary_op, binary_op, create_dot
     interpreter._patch_lang_tensor = patch_lang_tensor
 
 
