@@ -119,7 +119,7 @@ def many_lengths():
 def every_kernel():
     for problem in (*layers(1024, states=True), conv_problem(C=64, W=9)):
         launch(problem, torch.bfloat16)
-    launch(mamba3_problem(1, 128, H=16, P=64, N=128, F=32), torch.bfloat16)
+    launch(mamba3_problem(1, 128, H=16, P=64, N=32, F=8), torch.bfloat16)
     step(mamba3_problem(2, 1, H=16, P=64, N=128, F=32), torch.bfloat16)
     step(conv_problem(2, 1, C=1280), torch.bfloat16)
     step(ssd_problem(2, 1, H=16, P=64, G=1, N=128), torch.bfloat16)
@@ -140,7 +140,7 @@ def every_shape():
             launch(ssd_problem(1, 64, 2, tile.head, 1, tile.state), tile.dtype)
     launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False), torch.float16)
     for dtype in (torch.float32, torch.bfloat16):
-        for state_size, ranks in ((32, 3), (128, 4), (MAX_STATE_SIZE, None)):
+        for state_size, ranks in ((32, 3), (128, None), (128, 4), (MAX_STATE_SIZE, None)):
             launch(mamba3_problem(1, 64, P=64, N=state_size, F=state_size // 4, R=ranks), dtype)
         launch(conv_problem(C=128, G=2, W=128), dtype)
         launch(selective_problem(C=64, G=1, N=MAX_STATE_SIZE), dtype)

@@ -4,6 +4,7 @@ A backend is a `Scan` of the matrix [S,H,P,N] alone, in which nothing comes befo
 is that of `Turning`. The operator supplies what the token before adds.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -65,5 +66,9 @@ def stored_token(x: Tensor, B: Tensor, B_bias: Tensor | None, dtype: torch.dtype
 
 
 def written_by(token: Tensor, head_dim: int, weights: Tensor) -> Tensor:
-    """[...,H,P,N]: the sum over ranks of a stored token's outer products, times `weights` [...,H]."""
-    return (token[..., :head_dim] * weights[..., None, None]).mT @ token[..., head_dim:]
+    """[...,H,P,N]: the sum over ranks of a stored token's outer products, times `weights` [...,H].
+
+    It takes no matrix product, whose backward the caller's autocast would round.
+    """
+    values, keys = (token[..., :head_dim] * weights[..., None, None])[..., None], token[..., None, head_dim:]
+    return functools.reduce(torch.add, map(torch.mul, values.unbind(-3), keys.unbind(-3)))

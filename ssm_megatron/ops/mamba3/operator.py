@@ -96,10 +96,10 @@ def mamba3(
                 lambda at: stored_token(own.x[at], own.B[at], own.B_bias, dtype),
                 *(placement, token, return_state, x.device),
             )
-        call = (
-            (ScanWithShare(kernels), with_share(own, previous, placement.segments)) if has_previous else (kernels, own)
-        )
-        y, leaving = run_scan(*call, options, Turning(), matrix, return_state, placement)
+        chosen = kernels
+        if has_previous:
+            chosen, own = ScanWithShare(kernels), with_share(own, previous, placement.segments)
+        y, leaving = run_scan(chosen, own, options, Turning(), matrix, return_state, placement)
         return y, None if leaving is None else joined_state(leaving, last)
 
     tokens = {name: getattr(inputs, name) for name in _TOKENS}

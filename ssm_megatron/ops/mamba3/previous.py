@@ -24,7 +24,7 @@ def with_share(inputs: Mamba3Inputs, previous: Tensor, segments: Segments) -> An
     owners, rows, starts = _first_tokens(segments, previous.device)
     dt, trapezoid = (t[rows, starts].to(previous.dtype) for t in (inputs.dt, inputs.trapezoid))
     weights = previous.new_zeros(previous.shape[:2]).index_copy(0, owners, (1 - trapezoid) * dt)
-    return InputsWithShare(*inputs, written_by(previous, inputs.x.shape[-1], weights))
+    return InputsWithShare._make([*inputs, written_by(previous, inputs.x.shape[-1], weights)])
 
 
 @table_cache(32)

@@ -39,7 +39,7 @@ _STEP_ELEMENTS = 4096  # of the state, in a decode step's tile
 class _Launcher:
     """The buffers and arguments that the kernels have in common."""
 
-    def __init__(self, inputs: Mamba3Inputs, options: Mamba3Options, segments: Segments, kept: Gradients = ()) -> None:
+    def __init__(self, inputs: Mamba3Inputs, options: Mamba3Options, segments: Segments, kept: Any = None) -> None:
         self.segments, self.device = segments, inputs.x.device
         self.ranks, self.heads, self.head_dim = inputs.x.shape[2:]
         (self.groups, self.state_size), self.pairs = inputs.B.shape[3:], inputs.angles.shape[2]
@@ -65,7 +65,7 @@ class _Launcher:
         self.keys = self.x.new_empty(self.spans.chunks, self.heads, 2, own.rows, own.state, dtype=dtype)
         self.by_split(turn_keys, [], self.keys)
 
-    def _tabulate(self) -> tuple[Any, ...]:
+    def _tabulate(self) -> tuple[Tensor, Tensor]:
         table = self.floats(self.spans.chunks, self.heads, self.tiles.table_rows + 2, self.tiles.rows)
         turns = self.x.new_zeros(self.heads, self.pairs, self.spans.chunks + 1, dtype=torch.int64)
         grid(tabulate_spans, self.spans.chunks * cdiv(self.heads, _HEAD_BLOCK))(

@@ -77,12 +77,16 @@ def _biased(keys, bias, head, n, R: tl.constexpr, N: tl.constexpr):
 
 
 @helper
-def _phases(turns, turn_stride, span, earlier, head, f, steps, angles, F: tl.constexpr):
-    """In turns. `turns` has been summed along its spans, and `earlier` of them precede this one in its segment."""
+def _turns_before(turns, turn_stride, span, earlier, head, f, F: tl.constexpr):
+    """`turns` has been summed along its spans, and `earlier` of them precede this one in its segment."""
     sums = turns + (head * F + f).to(tl.int64) * turn_stride + span
     before = tl.load(sums, mask=f < F, other=0) - tl.load(sums - earlier, mask=f < F, other=0)
-    before = (before & (WHOLE_TURN - 1)).to(tl.int32).to(tl.float32) * (1 / WHOLE_TURN)
-    return before[None, :] + tl.cumsum(wrapped(steps * (angles * TURNS_A_RADIAN)), 0)
+    return (before & (WHOLE_TURN - 1)).to(tl.int32).to(tl.float32) * (1 / WHOLE_TURN)
+
+
+@helper
+def _rotation(before, steps, angles):
+    return cos_and_sin(before[None, :] + tl.cumsum(wrapped(steps * (angles * TURNS_A_RADIAN)), 0))
 
 
 # fmt: off
@@ -110,7 +114,7 @@ def turn_keys(
         written, read = _biased(B_tile, B_bias, head, n, R, N), _biased(C_tile, C_bias, head, n, R, N)
         if part * PART < 2 * F:
             steps = tabulated(span_entry(table, span * H + head, ROWS, TILE), ROWS + 1, index[:, None], TILE)
-            cos, sin = cos_and_sin(_phases(turns, turn_stride, span, earlier, head, f, steps, rates, F))
+            cos, sin = _rotation(_turns_before(turns, turn_stride, span, earlier, head, f, F), steps, rates)
             written, read = turned(written, cos, sin), turned(read, cos, sin)
         pointers = key_tile(keys, span * H + head, n, TILE, BLOCK_N)
         tl.store(pointers, rounded(written, keys.dtype.element_ty))
@@ -160,15 +164,18 @@ def sum_turned_gradients(
             pointers = key_tile(d_keys, slot * BLOCKS + block, n, TILE, BLOCK_N)
             d_written += tl.load(pointers).to(tl.float32)
             d_read += tl.load(pointers + TILE * BLOCK_N).to(tl.float32)
+
+        # Loads stay out of the branch, so that they can start a turn of the loop ahead.
+        steps = tabulated(span_entry(table, slot, ROWS, TILE), ROWS + 1, index[:, None], TILE)
+        before, entering = _turns_before(turns, turn_stride, span, earlier, head, f, F), tl.zeros([PART // 2], tl.float32)
+        written, read = _biased(B_tile, B_bias, head, n, R, N), _biased(C_tile, C_bias, head, n, R, N)
+        for block in tl.static_range(BLOCKS):
+            entering += tl.load(crossing + (slot * BLOCKS + block) * (BLOCK_N // 2) + f)
         if part < turning_parts:
-            steps = tabulated(span_entry(table, slot, ROWS, TILE), ROWS + 1, index[:, None], TILE)
-            cos, sin = cos_and_sin(_phases(turns, turn_stride, span, earlier, head, f, steps, rates, F))
+            cos, sin = _rotation(before, steps, rates)
             d_written, d_read = turned(d_written, cos, -sin), turned(d_read, cos, -sin)
-            torques = torque(_biased(B_tile, B_bias, head, n, R, N), d_written)
-            torques += torque(_biased(C_tile, C_bias, head, n, R, N), d_read)
-            d_turn = torques - tl.cumsum(torques, 0)
-            for block in tl.static_range(BLOCKS):
-                d_turn += tl.load(crossing + (slot * BLOCKS + block) * (BLOCK_N // 2) + f)[None, :]
+            torques = torque(written, d_written) + torque(read, d_read)
+            d_turn = entering[None, :] + (torques - tl.cumsum(torques, 0))
             d_rates += d_turn * steps
             tl.store(through_angles + (slot * turning_parts + part) * TILE + index, tl.sum(d_turn * rates, 1))
         dB_total += d_written
