@@ -68,7 +68,7 @@ EVO2 = Shape(
 TOY_MAMBA1 = Shape("toy Mamba", "", 8, 256, (Mamba1Config(state_size=4),), 2)
 TOY_MAMBA2 = Shape("toy Mamba-2", "", 16, 256, (Mamba2Config(state_size=16, head_dim=16),), 2)
 TOY_RECIPE = Shape("tiny-mamba2", "tiny-mamba2", 128, 256, (Mamba2Config(state_size=32, head_dim=32),), 2)
-TOY_MAMBA3 = Shape("toy Mamba-3", "", 32, 256, (Mamba3Config(state_size=64, head_dim=32),), 2)
+TOY_MAMBA3 = Shape("toy Mamba-3", "", 16, 256, (Mamba3Config(state_size=32, head_dim=32),), 2)
 TOY_HYBRID = Shape(
     "toy hybrid",
     "",

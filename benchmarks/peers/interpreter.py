@@ -92,6 +92,7 @@ def repair() -> None:
 
     builder.cast_impl, builder.create_fp_to_fp = cast_impl, create_fp_to_fp
     builder.unary_op, builder.binary_op, builder.create_dot = unary_op, binary_op, create_dot
+    builder.get_bf16 = lambda self, value: _narrow(self.get_fp32(value))  # which 3.6 lacks
     interpreter._patch_lang_tensor = patch_lang_tensor
 
 

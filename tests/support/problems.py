@@ -217,7 +217,6 @@ SEQUENCE_PROBLEMS = {
     "conv": conv_problem,
     "ssd": ssd_problem,
     "wide-conv": partial(conv_problem, C=8, W=20, G=2),
-    "mamba3": mamba3_problem,
     "selective": selective_problem,
     "modal": modal_problem,
     "modal-fft": partial(modal_problem, method="fft"),

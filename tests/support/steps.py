@@ -38,7 +38,7 @@ STEP_PROBLEMS = {
     "ssd": ssd_problem(2, 3, dt_limit=(0.05, 0.2)),
     "ssd-plain": ssd_problem(2, 2, H=3, P=24, G=1, N=20, extras=False),
     "mamba3": mamba3_problem(2, 2, extras=False),
-    "mamba3-ranks": mamba3_problem(2, 2, P=20, G=2, N=130, F=33, R=3),
+    "mamba3-ranks": mamba3_problem(2, 2, H=1, P=20, N=130, F=33, R=3),
     "selective": selective_problem(2, 3),
     "modal-complex": modal_problem(2, 3),
     "modal-real": modal_problem(2, 2, C=20, G=20, pairs=False, extras=False),

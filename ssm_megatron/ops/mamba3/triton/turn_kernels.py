@@ -167,7 +167,8 @@ def sum_turned_gradients(
 
         # Loads stay out of the branch, so that they can start a turn of the loop ahead.
         steps = tabulated(span_entry(table, slot, ROWS, TILE), ROWS + 1, index[:, None], TILE)
-        before, entering = _turns_before(turns, turn_stride, span, earlier, head, f, F), tl.zeros([PART // 2], tl.float32)
+        before = _turns_before(turns, turn_stride, span, earlier, head, f, F)
+        entering = tl.zeros([PART // 2], tl.float32)
         written, read = _biased(B_tile, B_bias, head, n, R, N), _biased(C_tile, C_bias, head, n, R, N)
         for block in tl.static_range(BLOCKS):
             entering += tl.load(crossing + (slot * BLOCKS + block) * (BLOCK_N // 2) + f)
