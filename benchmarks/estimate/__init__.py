@@ -20,7 +20,8 @@ def every_case() -> list[Case]:
     convs += [conv.inner_conv(shapes.EVO2, kind) for kind in ("short", "medium")]
     scans = [shapes.NEMOTRON, shapes.MAMBA2, _RANK]
     lengths = (2048, 8192, 32768, 131072)
-    return [case for length in lengths for case in cases.at_length(length, scans, convs, shapes.EVO2, shapes.MAMBA1)]
+    found = [case for length in lengths for case in cases.at_length(length, scans, convs, shapes.EVO2, shapes.MAMBA1)]
+    return [*found, *(cases.mamba3_scan(shapes.MAMBA3, length) for length in (8192, 32768))]
 
 
 def _figures(case: Case, device: "Estimating") -> Iterator[Figure]:

@@ -106,7 +106,7 @@ class Mamba3(Mixer, settings=Mamba3Config):
     def _rate(self, A: Tensor) -> Tensor:
         if self.settings.A_activation == "softplus":
             return F.softplus(A).clamp(min=self.settings.A_floor)
-        return torch.where(A >= 0, 1 + A, 1 / (1 + A.abs())).clamp(min=self.settings.A_floor)
+        return torch.where(A >= 0, 1 + A, 1 / (1 - A.clamp(max=0))).clamp(min=self.settings.A_floor)
 
     def _keys(self, keys: Tensor, norm: Weights) -> Tensor:
         """The norm's gradient is summed over the heads of all ranks, in float32."""

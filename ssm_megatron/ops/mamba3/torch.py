@@ -46,12 +46,12 @@ class _Chunked(Chunked):
         self.own = self.trapezoid * self.dt
         steps = self.own + _shifted((1 - self.trapezoid) * self.dt, -1, chunks.last)
         phases, self.segment_angles = _phases(self.dt[..., None] * (self.angles / math.tau)[:, None], chunks)
-        self.cos, self.sin = phases.cos()[:, :, :, None], phases.sin_()[:, :, :, None]
+        self.cos, self.sin = phases.cos()[:, :, :, None], phases.sin()[:, :, :, None]
 
         self.keys, self.queries = self._turned(inputs.B, inputs.B_bias), self._turned(inputs.C, inputs.C_bias)
         self.own_scores = self.queries @ self.keys.mT  # [K,H,Q,R,R]
         token_of_row = torch.arange(size * ranks, device=steps.device) // ranks
-        self.unread = token_of_row[:, None] <= token_of_row
+        self.is_read = token_of_row < token_of_row[:, None]
         super().__init__(
             *(chunks, self.rows(inputs.x), self.keys.flatten(2, 3), self.queries.flatten(2, 3)),
             steps[..., None].expand(-1, -1, -1, ranks).flatten(2),
@@ -60,7 +60,7 @@ class _Chunked(Chunked):
         )
 
     def masked_(self, scores: Tensor) -> Tensor:
-        return scores.masked_fill_(self.unread, 0)
+        return torch.where(self.is_read, scores, scores.new_zeros(()), out=scores)
 
     def rows(self, tokens: Tensor) -> Tensor:
         """[B,L,R,H,P] to [K,QR,H,P]."""
@@ -76,7 +76,8 @@ class _Chunked(Chunked):
     def _turned(self, keys: Tensor, bias: Tensor | None) -> Tensor:
         """[B,L,R,G,N] to [K,H,Q,R,N]."""
         grouped = self.chunks.rows(keys, self.dtype).permute(0, 3, 1, 2, 4)[:, :, None]
-        keys = grouped.repeat(1, 1, self.dt.shape[1] // keys.shape[3], 1, 1, 1).flatten(1, 2)
+        by_member = grouped.expand(-1, -1, self.dt.shape[1] // keys.shape[3], -1, -1, -1)
+        keys = by_member.clone(memory_format=torch.contiguous_format).flatten(1, 2)
         return _turn_(keys if bias is None else keys.add_(bias[:, None]), self.cos, self.sin)
 
     def outputs(self, relay: Relay | None = None) -> Tensor:
@@ -88,9 +89,9 @@ class _Chunked(Chunked):
 
 def _shifted(values: Tensor, shift: int, edges: Tensor) -> Tensor:
     """[K,H,Q], one token later or earlier. The chunks at the `edges` of segments take nothing from their neighbours."""
-    moved = values.roll(shift, 2)
+    moved = torch.cat([values[:, :, -shift:], values[:, :, :-shift]], 2)
     wrapped = moved[:, :, 0 if shift > 0 else -1]
-    wrapped.copy_(wrapped.roll(shift, 0).index_fill_(0, edges, 0))
+    wrapped.copy_(torch.cat([wrapped[-shift:], wrapped[:-shift]]).index_fill_(0, edges, 0))
     return moved
 
 
@@ -99,12 +100,16 @@ def _phases(turns: Tensor, chunks: Chunking) -> tuple[Tensor, Tensor]:
 
     Whole turns are dropped at each stage, so the angle between two tokens is as accurate late in a segment as early.
     """
-    within = turns.sub_(turns.round()).cumsum(2)
+    within = _wrap_(turns).cumsum(2)
     before = torch.zeros_like(within[:, :, 0])
     for earlier, later, _ in chunks.links:
-        before[later] = (before[earlier] + within[earlier, :, -1]).frac_()
-    phases = within.add_(before[:, :, None]).frac_().mul_(math.tau)
+        before[later] = _wrap_(before[earlier] + within[earlier, :, -1])
+    phases = _wrap_(within.add_(before[:, :, None])).mul_(math.tau)
     return phases, phases[chunks.last, :, -1]
+
+
+def _wrap_(turns: Tensor) -> Tensor:
+    return turns.sub_(turns.round())
 
 
 def _pairs(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -186,7 +191,8 @@ def backward(
     _add_mixed(d_keys, (pairs * own).mT, data.queries)
     d_steps, d_log_decay = paths.d_steps.unflatten(2, (-1, data.ranks)).sum(3), paths.d_log_decay[..., :: data.ranks]
     d_own, d_late = d_steps + (pairs * data.own_scores).sum((3, 4)), _shifted(d_steps, 1, chunks.first)
-    d_dt = torch.lerp(d_late, d_own, data.trapezoid) + d_log_decay * data.A + (d_angles * data.angles[:, None]).sum(3)
+    d_dt = d_own * data.trapezoid + d_late * (1 - data.trapezoid) + d_log_decay * data.A
+    d_dt += (d_angles * data.angles[:, None]).sum(3)
 
     def of_keys(gradient: Tensor, like: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         gradient = _turn_(gradient, data.cos, -data.sin)
