@@ -49,8 +49,8 @@ class PredictingModel(StockModel):
             self._copy_embedding()
         if self.post_process:
             self.prediction = _List()
-            for specs in depths:
-                before = config.num_layers + sum(len(depth.layers) for depth in self.prediction)
+            for index, specs in enumerate(depths):
+                before = config.num_layers + sum(map(len, depths[:index]))
                 self.prediction.append(Depth(config, specs, before, options, self.pg_collection))
         if config.pipeline_model_parallel_size > 1 and not self.share_embeddings_and_output_weights:
             config.mtp_num_layers = len(depths)  # Megatron then adds the two copies' gradients, as it does tied ones'

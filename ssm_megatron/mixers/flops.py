@@ -16,7 +16,7 @@ from ssm_megatron.mixers.settings import MultiplyAdds
 
 
 class Model(Protocol):
-    """What is read of a recipe's `model` section."""
+    """What is read of a recipe's `model` section, beside its `prediction_settings()` if it has that method."""
 
     @property
     def hidden_size(self) -> int: ...
@@ -26,15 +26,13 @@ class Model(Protocol):
 
     def layer_settings(self) -> Sequence[Any]: ...
 
-    def prediction_settings(self) -> Sequence[Sequence[Any]]: ...
-
 
 def training_flops(model: Model, sequence_length: int, vocab_size: int | None = None) -> float:
     """For one token, forward and backward. Give `vocab_size` if the model leaves it to the tokenizer."""
     vocab_size = vocab_size or model.vocab_size
     if vocab_size is None:
         raise ValueError("the model has no vocab_size of its own, so give the tokenizer's")
-    size, depths = model.hidden_size, model.prediction_settings()
+    size, depths = model.hidden_size, getattr(model, "prediction_settings", list)()
     layers = itertools.chain(model.layer_settings(), *depths)
     in_layers = sum(sum(multiply_adds(layer, size, sequence_length)) for layer in layers)
     joins, outputs = len(depths) * 2 * size * size, (1 + len(depths)) * size * vocab_size

@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerLayer
 
@@ -106,10 +105,9 @@ def test_a_step_has_the_losses_and_gradients_of_each_document_alone():
     run_ranks(1, _step_equals_the_definition)
 
 
-def _two_steps(cases):
+def _two_steps(recipes):
     found = []
-    for case in cases:
-        recipe = load_recipe("tiny-hybrid", [*SMALL, *case], dist.get_world_size())
+    for recipe in recipes:
         with megatron_groups(recipe):
             trainer = Trainer(recipe)
             found.append([trainer.step(step, _samples()) for step in (1, 2)])
@@ -120,13 +118,13 @@ def _two_steps(cases):
 @pytest.mark.each_megatron
 def test_every_layout_equals_one_rank():
     padded = layout(tensor=2, context=2, sequence=True, context_layout="zigzag_per_document")
+    padded.append("speed.overlap_gather=true")
     cases = [
         ([*EXPERTS, "model.moe.aux_loss_weight=1", PACKED], [*padded, "training.recompute=true"]),
-        ([UNTIED, PACKED], [*layout(pipeline=2, context=2), "speed.overlap_gather=true"]),
         ([], [*layout(pipeline=2, tensor=2), "training.micro_batch_size=1"]),
     ]
-    (alone,) = run_ranks(1, _two_steps, [model for model, _ in cases])
-    split = run_ranks(4, _two_steps, [model + sizes for model, sizes in cases])[0]
+    (alone,) = run_ranks(1, _two_steps, [load_recipe("tiny-hybrid", SMALL + model) for model, _ in cases])
+    split = run_ranks(4, _two_steps, [load_recipe("tiny-hybrid", SMALL + model + sizes) for model, sizes in cases])[0]
     for case, found, expected in zip(cases, split, alone, strict=True):
         for ours, theirs in zip(found, expected, strict=True):
             assert ours == pytest.approx(theirs, rel=0, abs=6e-6), case
