@@ -32,7 +32,8 @@ def training_flops(model: Model, sequence_length: int, vocab_size: int | None = 
     vocab_size = vocab_size or model.vocab_size
     if vocab_size is None:
         raise ValueError("the model has no vocab_size of its own, so give the tokenizer's")
-    size, depths = model.hidden_size, getattr(model, "prediction_settings", list)()
+    size = model.hidden_size
+    depths = model.prediction_settings() if hasattr(model, "prediction_settings") else ()
     layers = itertools.chain(model.layer_settings(), *depths)
     in_layers = sum(sum(multiply_adds(layer, size, sequence_length)) for layer in layers)
     joins, outputs = len(depths) * 2 * size * size, (1 + len(depths)) * size * vocab_size

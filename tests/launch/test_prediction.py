@@ -101,6 +101,7 @@ def _step_equals_the_definition():
 
 
 @pytest.mark.slow
+@pytest.mark.each_megatron
 def test_a_step_has_the_losses_and_gradients_of_each_document_alone():
     run_ranks(1, _step_equals_the_definition)
 
@@ -115,7 +116,6 @@ def _two_steps(recipes):
 
 
 @pytest.mark.slow
-@pytest.mark.each_megatron
 def test_every_layout_equals_one_rank():
     padded = layout(tensor=2, context=2, sequence=True, context_layout="zigzag_per_document")
     padded.append("speed.overlap_gather=true")
@@ -135,6 +135,7 @@ def _measured(counted, weighed):
 
 
 @pytest.mark.slow
+@pytest.mark.each_megatron
 def test_the_plan_is_that_of_real_ranks(capsys):
     common = [*SMALL, *layout(pipeline=2), "kernels.backend=torch"]
     counted = [*common, *EXPERTS, UNTIED]
