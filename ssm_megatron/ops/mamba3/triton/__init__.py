@@ -39,6 +39,9 @@ _STEP_ELEMENTS = 4096  # of the state, in a decode step's tile
 class _Launcher:
     """The buffers and arguments that the kernels have in common."""
 
+    table: Tensor
+    turns: Tensor
+
     def __init__(self, inputs: Mamba3Inputs, options: Mamba3Options, segments: Segments, kept: Any = None) -> None:
         self.segments, self.device = segments, inputs.x.device
         self.ranks, self.heads, self.head_dim = inputs.x.shape[2:]
@@ -61,7 +64,7 @@ class _Launcher:
         self.splits = tiles.mamba3_splits(self.spans.chunks * self.groups * self.parts, self.heads // self.groups)
         self.sizes = {"H": self.heads, "R": self.ranks, "ROWS": own.table_rows, "TILE": own.rows}
 
-        self.table, self.turns = kept or self._tabulate()
+        self.table, self.turns = self._tabulate() if kept is None else kept
         self.keys = self.x.new_empty(self.spans.chunks, self.heads, 2, own.rows, own.state, dtype=dtype)
         self.by_split(turn_keys, [], self.keys)
 
