@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from ssm_megatron import ops
@@ -11,9 +10,9 @@ from ssm_megatron.mixers import cached_ops
 from ssm_megatron.mixers.base import Mixer, Projections, Weights, float32_parameter, project
 from ssm_megatron.mixers.dynamics import widened
 from ssm_megatron.mixers.mamba2.settings import Mamba2Config
-from ssm_megatron.mixers.parameters import Fill, ParameterSpec, Split, constant, log_uniform_steps, uniform
+from ssm_megatron.mixers.parameters import ParameterSpec, Split, constant, log_of_uniform, log_uniform_steps, uniform
 from ssm_megatron.ops.backends.splitting import Parts, split
-from ssm_megatron.parallel.tensor import gather_from_neighbours
+from ssm_megatron.parallel.tensor import join_with_neighbours
 
 
 class Mamba2(Mixer, settings=Mamba2Config):
@@ -49,7 +48,7 @@ class Mamba2(Mixer, settings=Mamba2Config):
             "conv1d.weight": ParameterSpec(self.convolved, conv_fill),
             "conv1d.bias": ParameterSpec(self.convolved, conv_fill),
             "dt_bias": ParameterSpec(by_head, log_uniform_steps(*settings.dt_init_range), dynamics=True),
-            "A_log": ParameterSpec(by_head, _log_of_uniform(*settings.A_init_range), dynamics=True),
+            "A_log": ParameterSpec(by_head, log_of_uniform(*settings.A_init_range), dynamics=True),
             "D": ParameterSpec(by_channel if settings.D_per_channel else by_head, constant(1), dynamics=True),
             "norm.weight": ParameterSpec(by_channel, constant(1)),
             "out_proj.weight": ParameterSpec(self.columns, projections.row_fill),
@@ -119,11 +118,6 @@ class Mamba2(Mixer, settings=Mamba2Config):
         if self.tp_group is None or self.ranks_per_group == 1:
             return split(xBC, [x_size, keys, keys])
         (x, BC), (dx, _) = split(xBC, [x_size, 2 * keys])
-        shares = gather_from_neighbours(BC, self.tp_group, self.ranks_per_group)
-        BC = rearrange(shares, "rank b l (part n) -> b l (part rank n)", part=2)
+        BC = join_with_neighbours(BC, self.tp_group, self.ranks_per_group, parts=2)
         (B, C), (dB, dC) = split(BC, [keys * self.ranks_per_group] * 2)
         return (x, B, C), (dx, dB, dC)
-
-
-def _log_of_uniform(low: float, high: float) -> Fill:
-    return lambda tensor, generator: tensor.uniform_(low, high, generator=generator).log_()
