@@ -10,12 +10,13 @@ from benchmarks import peers
 from benchmarks.compiled.offline import OfflineDriver
 from benchmarks.estimate import h100, launches
 from benchmarks.gpu.device import Call, Device, Gpu, Time
-from benchmarks.peers import interpreter
+from benchmarks.peers import fla, interpreter
 from ssm_megatron.ops.backends.triton import platform
 
 
 def pretend_h100() -> None:
     """For the rest of the process."""
+    fla.describe_h100(h100.MOST_SHARED)
     peers.fla_conv()  # it asks the real driver about the device when it is imported
     interpreter.stand_in_for_cuda(peers.mamba_ssm().modules.values())
     interpreter.PROPERTIES = SimpleNamespace(multi_processor_count=h100.MULTIPROCESSORS)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks import peers
 from benchmarks.figures import Figure
-from benchmarks.gpu import conv, modal, selective
+from benchmarks.gpu import conv, delta, modal, selective
 from benchmarks.gpu.device import Call, Device, Time
 from benchmarks.gpu.problem import step_biases, timed
 from benchmarks.gpu.shapes import Shape
@@ -74,6 +74,25 @@ def modal_step(device: Device, shape: Shape, batch: int) -> Steps:
     step = partial(ops.modal_update, x=x, log_poles=shared["log_poles"], residues=shared["residues"], D=shared["D"])
     state = device.randn(batch, channels, settings.modes, dtype=torch.float32)
     return Steps(state, partial(step, backend="triton"), partial(step, backend="torch"), note="mamba-ssm has none")
+
+
+def delta_step(device: Device, shape: Shape, batch: int) -> Steps:
+    tokens, step = delta.tokens(device, shape, batch), peers.fla_delta().step
+    with_length = {"g" if name == "log_decay" else name: tensor[:, None] for name, tensor in tokens.items()}
+
+    def theirs(state: Tensor) -> Tensor:
+        y, leaving = step(**with_length, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True)
+        state.copy_(leaving)
+        return y[:, 0]
+
+    heads, values = tokens["v"].shape[1:]
+    return Steps(
+        device.randn(batch, heads, tokens["k"].shape[-1], values, dtype=torch.float32),
+        partial(ops.delta_rule_update, **tokens, normalize_qk=True, backend="triton"),
+        theirs,
+        delta.PEER,
+        "theirs makes a new state, which is then copied into the cache",
+    )
 
 
 def measure(

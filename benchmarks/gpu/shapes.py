@@ -5,6 +5,7 @@ from typing import Any
 
 from ssm_megatron.mixers import (
     AttentionConfig,
+    GatedDeltaConfig,
     HyenaConfig,
     Mamba1Config,
     Mamba2Config,
@@ -64,7 +65,13 @@ EVO2 = Shape(
     ),
     64,
 )
+# The delta-rule layers alone.
+QWEN3_NEXT = Shape("Qwen3-Next", "", 2048, 151936, (GatedDeltaConfig(value_heads=32),), 36)
+KIMI_LINEAR = Shape("Kimi Linear", "", 2304, 163840, (GatedDeltaConfig(key_heads=32, decay="channel"),), 20)
 
+TOY_DELTA = Shape(
+    "toy delta rule", "", 16, 256, (GatedDeltaConfig(key_heads=1, key_head_dim=16, value_head_dim=16),), 2
+)
 TOY_MAMBA1 = Shape("toy Mamba", "", 8, 256, (Mamba1Config(state_size=4),), 2)
 TOY_MAMBA2 = Shape("toy Mamba-2", "", 16, 256, (Mamba2Config(state_size=16, head_dim=16),), 2)
 TOY_RECIPE = Shape("tiny-mamba2", "tiny-mamba2", 128, 256, (Mamba2Config(state_size=32, head_dim=32),), 2)

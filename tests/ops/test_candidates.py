@@ -6,7 +6,7 @@ from triton.runtime.errors import OutOfResources
 
 from benchmarks.compiled.candidates import each_candidate
 from ssm_megatron.ops.norm.triton.norm_kernels import norm_forward
-from support.ahead_of_time import SMALL, compiled, described, kernels_in_source, layers
+from support.ahead_of_time import SMALL, compiled, delta_layers, described, kernels_in_source, layers
 from support.problems import TOLERANCE, assert_agree, conv_problem
 from support.steps import STEP_PROBLEMS, check_steps
 from support.targets import needs_interpreter
@@ -40,9 +40,14 @@ def test_the_interpreter_checks_every_kernel_with_the_tiles_that_a_gpu_gets(gpu_
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layer", range(7), ids=["ssd", "conv", "norm", "selective", "modal", "wide-conv", "conv-9"])
+@pytest.mark.parametrize(
+    "layer",
+    range(9),
+    ids=["ssd", "conv", "norm", "selective", "modal", "wide-conv", "conv-9", "delta", "delta-channel"],
+)
 def test_every_candidate_on_a_gpu(layer):
-    problem = [*layers(1100, states=True), conv_problem(1, 1100, C=256, W=9)][layer].rounded(torch.bfloat16)
+    problem = [*layers(1100, states=True), conv_problem(1, 1100, C=256, W=9), *delta_layers(1100, 512)][layer]
+    problem = problem.rounded(torch.bfloat16)
     truth = problem.rounded(torch.float64).solve("torch", "cuda")
 
     def fault(index):

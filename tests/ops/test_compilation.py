@@ -18,9 +18,11 @@ def test_every_kernel_compiles_and_fits(target):
     triton = "oldest" if target in ON_THE_OLDEST else "newest"
     if not os.environ.get("CI") and not TRITONS[triton].exists():
         pytest.skip(".ci/run sets up this environment")
-    reports = compiled(triton, target, "kernels")
+    with_delta = target == "sm_90"  # its kernels take half a minute for each target
+    reports = compiled(triton, target, "kernels" if with_delta else "kernels-but-delta")
+    left_out = {name for name in kernels_in_source() if name.startswith("delta_") and not with_delta} - {"delta_step"}
     assert [report for report in reports if "fault" in report] == []
-    assert {report["kernel"] for report in reports} == kernels_in_source()
+    assert {report["kernel"] for report in reports} == kernels_in_source() - left_out
     assert [report for report in reports if "DTYPE" in report and not report["matmul"]] == []
     if triton == "oldest":
         assert reports[0]["triton"].startswith(

@@ -15,6 +15,7 @@ from support.problems import (
     TOLERANCE,
     assert_agree,
     conv_problem,
+    delta_problem,
     modal_problem,
     norm_problem,
     selective_problem,
@@ -68,6 +69,8 @@ def test_many_programs_at_once(dtype):
         conv_problem(C=256, G=16, W=128, documents=documents),
         ssd_problem(H=16, P=64, G=2, N=128, documents=documents),
         conv_problem(C=1280, documents=documents),
+        delta_problem(H=4, V=128, G=2, K=128, documents=documents),
+        delta_problem(H=2, V=128, G=2, K=128, decay="channel", documents=documents),
     ):
         problem = problem.rounded(dtype)
         truth = problem.rounded(torch.float64).solve("torch", "cuda")

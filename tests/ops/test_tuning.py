@@ -13,12 +13,13 @@ from ssm_megatron.errors import SettingsError
 from ssm_megatron.ops.backends import BackendError, choices
 from ssm_megatron.ops.backends.triton import trials, tuning
 from ssm_megatron.ops.conv.triton.tiles import ConvTrial
+from ssm_megatron.ops.delta.triton.tiles import DeltaTrial
 from ssm_megatron.ops.modal.triton.tiles import ModalTrial
 from ssm_megatron.ops.norm import triton as norm
 from ssm_megatron.ops.norm.triton import tiles
 from ssm_megatron.ops.selective.triton.tiles import SelectiveTrial
 from ssm_megatron.ops.ssd.triton.tiles import SsdTrial
-from support.problems import conv_problem, modal_problem, norm_problem, selective_problem, ssd_problem
+from support.problems import conv_problem, delta_problem, modal_problem, norm_problem, selective_problem, ssd_problem
 from support.targets import needs_interpreter, triton_targets
 
 CPU = ("triton", "cpu")
@@ -233,12 +234,13 @@ def test_only_a_real_gpu_has_a_timer(device, monkeypatch):
 
 def _shape(trial, problem, **options):
     problem = problem.rounded(torch.bfloat16)
-    return trials.Shape.of(trial, problem.tokens | problem.shared, options)
+    return trials.Shape.of(trial, {"x": problem.tokens.pop(problem.main)} | problem.tokens | problem.shared, options)
 
 
 TRIALS = [
     _shape(SsdTrial, ssd_problem(H=1, G=1, states=False), dt_softplus=True),
     _shape(SelectiveTrial, selective_problem(states=False, extras=False), dt_softplus=False),
+    _shape(DeltaTrial, delta_problem(H=1, states=False), normalize_qk=True),
     _shape(ModalTrial, modal_problem(states=False)),
     _shape(ConvTrial, conv_problem(states=False), silu=True),
     _shape(ConvTrial, conv_problem(W=12, G=1, states=False), silu=True),

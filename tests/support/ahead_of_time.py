@@ -26,12 +26,14 @@ from benchmarks.compiled.candidates import each_candidate
 from benchmarks.compiled.offline import compile_instead_of_launching
 from ssm_megatron import ops
 from ssm_megatron.ops.backends.triton.platform import ASCEND, MAX_STATE_SIZE
+from ssm_megatron.ops.delta.triton.tiles import delta_tiles
 from ssm_megatron.ops.norm.interface import NormOptions
 from ssm_megatron.ops.norm.triton import gated_rms_norm
 from ssm_megatron.ops.ssd.triton import tiles
 from support.problems import (
     SEQUENCE_PROBLEMS,
     conv_problem,
+    delta_problem,
     mamba3_problem,
     modal_problem,
     norm_problem,
@@ -65,6 +67,7 @@ GPU_ONLY |= {"sum_turned_gradients", "gather_token_gradients", "mamba3_step"}
 SMALL = {name: make(documents=[21, 0, 2]) for name, make in SEQUENCE_PROBLEMS.items() if name != "modal-fft"}
 SMALL |= {"conv-9": conv_problem(W=9, documents=[21, 0, 2]), "norm": norm_problem()}
 SMALL |= {"mamba3": mamba3_problem(1, 3, H=1)}
+SMALL |= {"delta-channel": delta_problem(1, 66, H=1, decay="channel", chunk_size=64)}
 
 _TENSOR_MEMORY_COLUMNS, _MOST_THREADS = 512, 1024
 
@@ -78,6 +81,11 @@ def kernels_in_source():
 def every_ssd_tile():
     sizes = (16, 32, 64, 128) if ASCEND else (64, 128, MAX_STATE_SIZE)
     return [tiles.ssd_tiles(size, dtype) for size in sizes for dtype in (torch.float32, torch.float16, torch.bfloat16)]
+
+
+def every_delta_tile():
+    sizes = (16, 128) if ASCEND else (64, 128, MAX_STATE_SIZE)
+    return [delta_tiles(size, dtype) for size in sizes for dtype in (torch.float32, torch.bfloat16)]
 
 
 def launch(problem, dtype):
@@ -106,6 +114,12 @@ def layers(length, states=False):
     ]
 
 
+def delta_layers(length, chunk_size=None):
+    """The heads of Qwen3-Next and of Kimi Linear."""
+    sizes = {"H": 16, "V": 128, "K": 128, "chunk_size": chunk_size}
+    return [delta_problem(1, length, G=8, **sizes), delta_problem(1, length, G=16, decay="channel", **sizes)]
+
+
 def shipped(length=1024):
     for problem in layers(length):
         launch(problem, torch.bfloat16)
@@ -117,11 +131,14 @@ def many_lengths():
         shipped(length + length // 20)
 
 
-def every_kernel():
+def every_kernel(with_delta=True):
     for problem in (*layers(1024, states=True), conv_problem(C=64, W=9)):
+        launch(problem, torch.bfloat16)
+    for problem in delta_layers(128, 64) * with_delta:
         launch(problem, torch.bfloat16)
     launch(mamba3_problem(1, 128, H=16, P=64, N=32, F=8), torch.bfloat16)
     step(mamba3_problem(2, 1, H=16, P=64, N=128, F=32), torch.bfloat16)
+    step(delta_problem(2, 1, H=16, V=128, G=8, K=128), torch.bfloat16)
     step(conv_problem(2, 1, C=1280), torch.bfloat16)
     step(ssd_problem(2, 1, H=16, P=64, G=1, N=128), torch.bfloat16)
     step(selective_problem(2, 1, C=256, G=1, N=16), torch.bfloat16)
@@ -139,6 +156,9 @@ def every_shape():
     for tile in every_ssd_tile():
         if tile.dtype != torch.float16:  # the gate's tiles take shared memory too
             launch(ssd_problem(1, 64, 2, tile.head, 1, tile.state), tile.dtype)
+    for tile, decay in itertools.product(every_delta_tile(), ("head", "channel")):
+        launch(delta_problem(1, 128, 4, 128, 2, tile.keys, decay=decay, chunk_size=64), tile.dtype)
+    launch(delta_problem(2, 64, H=3, V=80, K=20, states=False, extras=False), torch.float16)
     launch(ssd_problem(2, 64, H=3, P=80, G=1, N=20, states=False), torch.float16)
     for dtype in (torch.float32, torch.bfloat16):
         for state_size, ranks in ((32, 3), (128, None), (128, 4), (MAX_STATE_SIZE, None)):
@@ -171,6 +191,7 @@ SCENARIOS = {
     "candidates": lambda note: each_candidate(lambda index: note(index) or every_kernel()),
     "defaults": lambda note: every_shape(),
     "kernels": lambda note: each_candidate(lambda index: note(index) or every_kernel()),  # one launch of each
+    "kernels-but-delta": lambda note: each_candidate(lambda index: note(index) or every_kernel(with_delta=False)),
     "largest": lambda note: largest_tiles(),
     "shipped": lambda note: shipped(),
     "lengths": lambda note: many_lengths(),
@@ -208,7 +229,7 @@ def work(target, scenario):
     def run(kernel, *arguments, grid, **options):
         if scenario == "launches":
             show(described(kernel, grid, options))
-        elif scenario != "kernels" or kernel.__name__ not in names:
+        elif not scenario.startswith("kernels") or kernel.__name__ not in names:
             names.add(kernel.__name__)
             try:
                 compile_only(kernel, *arguments, grid=grid, **options)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from ssm_megatron.ops.backends.triton import platform
+from ssm_megatron.ops.delta.triton import npu as delta_npu
 from ssm_megatron.ops.modal.triton import npu as modal_npu
 from ssm_megatron.ops.norm.interface import NormOptions
 from ssm_megatron.ops.norm.triton import gated_rms_norm
@@ -20,6 +21,7 @@ from support.problems import (
     TOLERANCE,
     assert_agree,
     conv_problem,
+    delta_problem,
     modal_problem,
     norm_problem,
     selective_problem,
@@ -32,7 +34,7 @@ pytestmark = pytest.mark.skipif(not platform.ASCEND, reason="needs triton-ascend
 
 TARGET = Target("triton", "cpu")
 LIVE_BYTES = 96 * 1024
-LARGEST = {"ssd": ssd_npu.MAX_STATE_SIZE, "modal": modal_npu.MAX_STATE_SIZE}
+LARGEST = {"ssd": ssd_npu.MAX_STATE_SIZE, "modal": modal_npu.MAX_STATE_SIZE, "delta": delta_npu.MAX_STATE_SIZE}
 FLOAT, HALF, BFLOAT = torch.float32, torch.float16, torch.bfloat16
 
 # Several chunks, several blocks of channels with a ragged last one, states, and every optional argument.
@@ -56,13 +58,30 @@ OPERATORS = {
         partial(modal_problem, C=18, G=6, N=LARGEST["modal"] - 24, documents=[5, 0]),
         {"tabulate_modes", "modal_walk", "modal_gradients", "carry_states"},
     ),
+    "delta": (
+        partial(delta_problem, H=2, V=20, G=2, K=LARGEST["delta"] - 8, chunk_size=16, documents=[18, 0]),
+        {
+            "delta_prepare",
+            "delta_walk",
+            "delta_walk_back",
+            "delta_link",
+            "delta_score_gradients",
+            "delta_key_gradients",
+        },
+    ),
+    "delta-channel": (
+        partial(delta_problem, H=2, V=20, G=2, K=LARGEST["delta"] - 56, decay="channel", documents=[18]),
+        {"delta_prepare", "delta_decay_channels", "delta_walk", "delta_walk_back"}
+        | {"delta_channel_gradients", "delta_join_shares"},
+    ),
 }
-STEP_KERNELS = {"conv_step", "scan_step", "modal_step"}
+STEP_KERNELS = {"conv_step", "scan_step", "modal_step", "delta_step"}
 STEPS = {
     "conv": conv_problem(2, 2, C=70, G=2, W=20),
     "ssd": ssd_problem(2, 2, H=2, P=20, G=1, N=LARGEST["ssd"] - 8),
     "selective": selective_problem(2, 2, C=20, G=1, N=16),
     "modal": modal_problem(2, 2, C=18, G=6, N=LARGEST["modal"] - 24),
+    "delta": delta_problem(2, 2, V=20, K=LARGEST["delta"] - 8, decay="channel"),
 }
 VARIANTS = {
     "ssd-bare": (ssd_problem(1, 32, 2, 64, 1, 128, states=False, extras=False), HALF),

@@ -17,7 +17,15 @@ from ssm_megatron.ops.backends import Request
 from ssm_megatron.ops.backends.triton import platform
 from ssm_megatron.ops.norm.triton.norm_kernels import norm_forward
 from support.ahead_of_time import GPU_ONLY, kernels_in_source
-from support.problems import boundaries, conv_problem, modal_problem, norm_problem, selective_problem, ssd_problem
+from support.problems import (
+    boundaries,
+    conv_problem,
+    delta_problem,
+    modal_problem,
+    norm_problem,
+    selective_problem,
+    ssd_problem,
+)
 
 pytestmark = pytest.mark.skipif(not platform.ASCEND, reason="needs triton-ascend; see .ci/triton-ascend")
 lowered = pytest.mark.skipif(platform.INTERPRETED, reason="needs TRITON_INTERPRET=0")
@@ -34,7 +42,7 @@ def test_it_takes_an_npu_and_no_gpu():
         assert "float64" in declines(operator, dtype=torch.float64)
 
 
-@pytest.mark.parametrize(("operator", "largest"), [("ssd", 128), ("modal_conv", 64)])
+@pytest.mark.parametrize(("operator", "largest"), [("ssd", 128), ("modal_conv", 64), ("delta_rule", 128)])
 def test_it_declines_states_that_do_not_fit(operator, largest):
     assert declines(operator, state_size=largest) is None
     assert f"on-chip memory is {largest}, not {largest + 1}" in declines(operator, state_size=largest + 1)
@@ -75,6 +83,8 @@ def test_a_million_tokens_stay_within_the_grid(documents, monkeypatch):
             ssd_problem(1, 1, H=128, P=64, G=8, N=128, **packed),
             selective_problem(1, 1, C=8192, G=1, N=16, **packed),
             modal_problem(1, 1, C=8192, G=8192, N=16, **packed),
+            delta_problem(1, 1, H=32, V=128, G=16, K=128, chunk_size=2**17, **packed),
+            delta_problem(1, 1, H=32, V=128, G=32, K=128, decay="channel", **packed),
             conv_problem(1, 1, C=10240, **packed),
             conv_problem(1, 1, C=8192, G=512, W=128, **packed),
             norm_problem((1, 1, 8192), group_size=1024),

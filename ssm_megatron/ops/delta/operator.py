@@ -15,8 +15,8 @@ from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, Placement
 from ssm_megatron.parallel.transitions import Dense
 
-DELTA_RULE = Operator("delta_rule", __package__, ("reference", "torch"))
-DELTA_RULE_UPDATE = Operator("delta_rule_update", __package__, ("torch",))
+DELTA_RULE = Operator("delta_rule", __package__)
+DELTA_RULE_UPDATE = Operator("delta_rule_update", __package__, ("torch", "triton"))
 
 
 def _empty_state(sequences: int, k: Tensor, v: Tensor, **others: Any) -> Tensor:

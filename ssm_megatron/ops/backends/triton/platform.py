@@ -71,6 +71,16 @@ def launches_on(device: torch.device) -> bool:
     return platforms.of(device).has_values
 
 
+def shared_kib(device: torch.device) -> int:
+    """The shared memory that one program may take. Where nothing is compiled, that of an H100."""
+    if ASCEND or INTERPRETED or not launches_on(device):
+        return 227
+    target = triton.runtime.driver.active.get_current_target()
+    if target.backend != "cuda":
+        return 64
+    return 227 if 90 <= target.arch < 120 else 163 if target.arch == 80 else 99
+
+
 @contextlib.contextmanager
 def _without_thread_transposes() -> Iterator[None]:
     """On gfx942, that pass of Triton 3.6 fails on a product whose operand is scaled by a loaded row."""

@@ -84,6 +84,8 @@ class ScanTrial(Trial):
 
 
 class _Relay:
+    is_local, result = False, None  # so that the summaries are checked too
+
     def __init__(self, given: Tensor | None) -> None:
         self.given, self.wants_summary = given, given is not None
         self.summary: Tensor | None = None

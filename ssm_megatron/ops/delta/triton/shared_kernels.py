@@ -1,0 +1,156 @@
+"""What the delta rule's kernels have in common: the mathematics of a tile, and the layout of its tables.
+
+A tile is up to 64 tokens of one head, and its slot is `tile * H + head`. Token j writes and token i reads. With S the
+entering state, D[i,j] the decay from j to i, and q and k already normed and scaled:
+
+    X = (I + L)^-1,  L[i,j] = k[i].k[j] D[i,j] beta[j] for j < i
+    E = X (v - opening k S)                the errors: what each token's value differs by from the state's guess
+    y = opening q S + P E,  P[i,j] = q[i].k[j] D[i,j] beta[j] for j <= i
+    S = total S + (closing beta k)' E
+
+`opening` is the decay from the tile's start up to and with a token, `closing` from after it to the tile's end, and
+`total` their product. Products take q and k as they are stored, and norms and decays scale the results. A decay for
+each key channel cannot be taken out of a product, so then the walks take decayed copies of q and k.
+
+No product takes the transpose of another's result, which Triton 3.4 to 3.7.0 can miscompile on Hopper.
+"""
+# mypy: allow-untyped-defs
+
+import triton.language as tl
+
+from ssm_megatron.ops.backends.triton.shared_kernels import (
+    LOG2_E,
+    helper,
+    load_tile,
+    matmul,
+    program_index,
+    rounded,
+    spare,
+    store_tile,
+)
+from ssm_megatron.ops.delta.interface import NORM_EPS
+
+# The rows of `factors` [slots,FACTORS,TILE]. The norms are factors too, and the query's includes the scale. *_IN is a
+# norm times the opening decay, KEY_OUT the key's norm times the closing one, and WRITTEN that times beta. COARSE plus
+# FINE is the opening decay's logarithm in base 2. REMEMBERS is 0 at a token that forgets everything, and else 1.
+BETA, KEY_NORM, QUERY_NORM, KEY_IN, QUERY_IN, KEY_OUT, WRITTEN, TOTAL, COARSE, FINE, REMEMBERS, FACTORS = (
+    tl.constexpr(row) for row in range(12)
+)
+# The parts of `squares` [slots,parts,TILE,TILE]: P, X, and in bfloat16 what rounding took from X.
+MIXING, INVERSE, REMAINDER = (tl.constexpr(part) for part in range(3))
+# The parts of `decayed` [slots,COPIES,TILE,BLOCK_K].
+OPENED_QUERIES, OPENED_KEYS, CLOSED_KEYS, COPIES = (tl.constexpr(part) for part in range(4))
+
+FORGETS = tl.constexpr(-160.0)  # a log decay in base 2 that leaves nothing in float32
+_EPS = tl.constexpr(NORM_EPS)
+
+
+@helper
+def position(first_program, heads, BLOCKS: tl.constexpr):
+    """The tile or chunk, the head, and the block of its channels. Heads vary fastest: they share q and k in cache."""
+    program = program_index(first_program)
+    return (program // (BLOCKS * heads)).to(tl.int64), program // BLOCKS % heads, program % BLOCKS
+
+
+@helper
+def _inside(first, end, channels, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """Unlike `tile_mask` it always checks the channels, since a block of a padded buffer may lie wholly past SIZE."""
+    return (tl.arange(0, TILE) < end - first)[:, None] & (channels < SIZE)[None, :]
+
+
+@helper
+def tokens(pointer, first, end, token_stride, channels, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """[TILE,channels], and zero from token `end` and channel SIZE on."""
+    index = tl.arange(0, TILE)
+    return load_tile(pointer, first, token_stride, index, channels, _inside(first, end, channels, SIZE, TILE))
+
+
+@helper
+def store_tokens(pointer, first, end, token_stride, channels, values, SIZE: tl.constexpr, TILE: tl.constexpr):
+    index = tl.arange(0, TILE)
+    store_tile(pointer, first, token_stride, index, channels, _inside(first, end, channels, SIZE, TILE), values)
+
+
+@helper
+def each_token(pointer, first, token_stride, index):
+    return pointer + tl.cast(first, tl.int64) * token_stride + index * token_stride
+
+
+@helper
+def block_of(buffer, slot, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Pointers into a buffer [slots,ROWS,COLUMNS]. Those between the kernels are padded, and need no masks."""
+    return buffer + slot * (ROWS * COLUMNS) + (rows[:, None] * COLUMNS + columns[None, :])
+
+
+@helper
+def state_block(states, slot, n, p, K: tl.constexpr, STRIDE: tl.constexpr, columns):
+    """Pointers into [slots,K,STRIDE], and the mask of the first `columns`."""
+    return block_of(states, slot, n, p, K, STRIDE), (n < K)[:, None] & (p < columns)[None, :]
+
+
+@helper
+def square(squares, slot, PART: tl.constexpr, TILE: tl.constexpr):
+    parts: tl.constexpr = 2 if squares.dtype.element_ty == tl.float32 else 3
+    return block_of(squares, slot * parts + PART, tl.arange(0, TILE), tl.arange(0, TILE), TILE, TILE)
+
+
+@helper
+def factor(factors, slot, ROW: tl.constexpr, index, TILE: tl.constexpr):
+    return tl.load(factors + slot * (FACTORS * TILE) + ROW * TILE + index)
+
+
+@helper
+def inverse_norm(sum_of_squares):
+    return 1 / tl.sqrt(sum_of_squares + _EPS)
+
+
+@helper
+def before_norm(gradient, stored):
+    """The gradient of q or k, from the one that takes its norm for a constant."""
+    stored = stored.to(tl.float32)
+    along = tl.sum(gradient * stored, 1) / (tl.sum(stored * stored, 1) + _EPS)
+    return gradient - stored * along[:, None]
+
+
+@helper
+def in_base_2(log_decay):
+    log_decay = log_decay.to(tl.float32)
+    return tl.where(log_decay < FORGETS / LOG2_E, FORGETS, log_decay * LOG2_E)
+
+
+@helper
+def between(coarse, fine, i, j):
+    """D, from the two parts of a running log decay."""
+    log_decay = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
+    return tl.exp2(tl.where(j <= i, log_decay, float("-inf")))
+
+
+@helper
+def across_halves(i, j, size):
+    """Whether i and j lie in different halves of one aligned run of 2 * size tokens. Any two do at exactly one size."""
+    return ((i ^ j) >= size) & ((i ^ j) < 2 * size)
+
+
+@helper
+def remainder(values, DTYPE: tl.constexpr):
+    return values - rounded(values, DTYPE).to(tl.float32)
+
+
+@helper
+def fine_matmul(a, b, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+    """In bfloat16, three products that keep 16 bits of each operand."""
+    product = matmul(spare(a), b, DTYPE, PRECISION)
+    if DTYPE != tl.float32:
+        product += matmul(remainder(a, DTYPE), b, DTYPE, PRECISION)
+        product += matmul(a, remainder(b, DTYPE), DTYPE, PRECISION)
+    return product
+
+
+@helper
+def decay_over(chosen, log_decay, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+    """For each row of the mask `chosen`, each channel's decay over those tokens. No term of such a sum cancels."""
+    ones = tl.where(chosen, 1.0, 0.0)
+    total = matmul(spare(ones), log_decay, DTYPE, PRECISION)
+    if DTYPE != tl.float32:
+        total += matmul(ones, remainder(log_decay, DTYPE), DTYPE, PRECISION)
+    return tl.exp2(total)
