@@ -15,6 +15,7 @@ with_decay = pytest.mark.parametrize("decay", ["head", "channel"])
 
 
 @pytest.mark.slow
+@pytest.mark.thorough("*x64-*", "*x256-*", "*-channel-*")
 @triton_targets
 @with_decay
 @pytest.mark.parametrize("tile", every_delta_tile(), ids=lambda t: f"{t.tokens}x{t.keys}-{t.dtype}")
