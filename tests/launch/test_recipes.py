@@ -55,7 +55,7 @@ def test_weighted_paths(paths):
     [
         ("paralel.tensor=2", "command line: unknown key paralel.tensor; did you mean parallel.tensor?"),
         ("model.mamba2.state_szie=2", "did you mean model.mamba2.state_size?"),
-        ("model.state_size=2", "did you mean model.mamba1.state_size or model.mamba2.state_size?"),
+        ("model.state_size=2", "did you mean model.mamba1.state_size or model.mamba2.state_size or model.mamba3."),
         ("lr=1", "did you mean training.lr?"),
         ("training.steps", "not of the form key=value"),
         ("training.steps=many", "training.steps: should be a valid integer"),
