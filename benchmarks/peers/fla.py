@@ -55,6 +55,7 @@ def fla_delta() -> SimpleNamespace:
     modules = [module for name, module in sys.modules.items() if name.startswith(_DELTA_PACKAGES)]
     if interpreter.active():
         interpreter.adapt(modules)
+        interpreter.let_counters_be_cast(modules)
     return SimpleNamespace(
         gated=ops.chunk_gated_delta_rule,
         by_channel=ops.chunk_kda,

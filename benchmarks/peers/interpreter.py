@@ -39,6 +39,17 @@ def stand_in_for_cuda(modules: Iterable[ModuleType]) -> None:
             vars(module)["torch"] = _Except(torch, cuda=cuda)
 
 
+def let_counters_be_cast(modules: Iterable[ModuleType]) -> None:
+    """A compiled loop counts in a tensor, which has `to`. An interpreted one counts in an int."""
+    for module in modules:
+        vars(module)["range"] = lambda *bounds: [_Counter(count) for count in range(*bounds)]
+
+
+class _Counter(int):
+    def to(self, dtype: Any) -> int:
+        return int(self)
+
+
 def autotuned(modules: Iterable[ModuleType]) -> Iterator[Any]:
     for module in modules:
         for kernel in vars(module).values():
