@@ -74,14 +74,20 @@ def test_only_a_gpu_that_would_idle_gets_chunks():
 
 @triton_targets
 @with_decay
-def test_repeated_keys_stay_stable_in_bfloat16(target, decay):
-    """The worst case, where roundings add up without fading. docs/devices.md gives this bound."""
+@pytest.mark.parametrize("beta", [1, 1.99])
+def test_repeated_keys_in_bfloat16(target, decay, beta):
+    """The worst case, where roundings add up without fading. It must not exceed the error that the docs warn of."""
     problem = delta_problem(1, 256, 1, 32, 1, 32, decay=decay)
     problem.tokens["k"] = problem.tokens["k"][:, :1] + 0.05 * problem.tokens["k"]
-    problem.tokens["beta"].fill_(1.99)
+    problem.tokens["beta"].fill_(beta)
     problem.tokens["log_decay"] *= 0.1
     problem = problem.rounded(torch.bfloat16)
-    assert_agree(problem.solve(*target), problem.truth(), 6e-2)
+    found, truth = problem.solve(*target), problem.truth()
+    assert_agree(found, truth, 6e-2)
+    try:
+        assert_agree(found, truth, 2e-2)
+    except AssertionError as error:
+        pytest.xfail(f"a known miss of bfloat16's tolerance: {error}")
 
 
 @triton_targets

@@ -101,7 +101,7 @@ def test_a_breach_of_a_limit_names_it_and_the_switch():
             "head size of at most 768, not 769; set kernels.npu.fusion_attention to false",
         ),
         (lambda: attend(4, heads=257), "at most 256 heads"),
-        (lambda: fused._fused_attention(long, long, long, 0), "1 to 1,048,576 keys"),
+        (lambda: fused._fused_attention(long, long, long, 0, None), "1 to 1,048,576 keys"),
         (lambda: swiglu(torch.ones([2] * 9), "npu"), "1 to 8 dimensions"),
         (lambda: rms_norm(torch.ones(2, 4), torch.ones(2, 4), 0), "a gamma of"),
         (lambda: ssd_problem().solve("npu"), "no float64"),
