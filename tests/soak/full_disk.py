@@ -32,7 +32,7 @@ def main() -> None:
 def fill_up(root, settings, thorough):
     """Gives a run too little room again and again, and then enough. Returns the files that could not be written."""
     run_job(reference := root / "reference", settings)
-    pages = sum(-(-path.stat().st_size // PAGE) for path in checkpoint_of(reference, 48).iterdir())
+    pages = sum(map(_pages, checkpoint_of(reference, 48).iterdir()))
     with small_disk(root / "disk") as disk:
         folder = disk / "run"
 
@@ -47,11 +47,20 @@ def fill_up(root, settings, thorough):
 
         files = [refused(free) for free in ([0, 1, 3, 8] if thorough else [3])]
         run_job(folder, [*settings, "training.time_limit_minutes=1e-9"], status=75)  # saves step 1
-        rooms = [0, 1, 2, 3, pages // 4, pages // 2, *range(pages - 8, pages)] if thorough else [2, pages // 2]
+        # With no earlier recipe to set aside, this much room holds the new one and the events, but no more metrics.
+        (folder / "recipe.yaml").unlink()
+        tight = _pages(reference / "recipe.yaml") + 1
+        rooms = [tight, pages // 2]
+        if thorough:
+            rooms = [*range(tight + 1), pages // 4, pages // 2, *range(pages - 8, pages)]
         files += [refused(free) for free in rooms]
         run_job(folder, settings)
         assert_identical(folder, reference)
     return files
+
+
+def _pages(path):
+    return -(-path.stat().st_size // PAGE)
 
 
 @contextlib.contextmanager
