@@ -29,6 +29,8 @@ _PAGES = {
     "alltoall_base_": ("HcclAlltoAllV", "f32 f16 bf16 i32 i64 u8"),
     "arange": ("torch.arange", "f32 f16 bf16 i32 i64"),
     "baddbmm": ("torch.baddbmm", "f32 f16 bf16"),
+    "bitwise_and": ("torch.bitwise_and", "i32 i64 bool u8"),
+    "bitwise_not": ("torch.bitwise_not", "i32 i64 bool u8"),
     "bitwise_or": ("torch.bitwise_or", "i32 i64 bool u8"),
     "bmm": ("torch.bmm", "f32 f16"),
     "cat": ("torch.cat", "f32 f16 bf16 i32 i64 bool u8"),
