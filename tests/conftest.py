@@ -1,8 +1,10 @@
 import argparse
+import gc
 import importlib.util
 import json
 import os
 import sys
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ NEED_MEGATRON = ("convert", "docs", "launch", "mcore", "patches", "platforms")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("SSM_MEGATRON_TUNING", "off")  # or each shape would pay for it on a GPU
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # with torch imported, the default of 700 costs a tenth of the time
 torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 pytest.register_assert_rewrite("support")
@@ -25,6 +28,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser, pluginmanager):
     parser.addoption("--all", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--no-thorough", action="store_true", help="leave out the tests and cases marked thorough")
     # No other hook comes before the conftest files further down, which import the kernels.
     importlib.import_module("support.gpus").choose_devices(pluginmanager)
     if not torch.cuda.is_available():
@@ -45,9 +49,18 @@ def pytest_collection_modifyitems(config, items):
     is_plain = config.args_source is config.ArgsSource.TESTPATHS and not (
         config.option.keyword or config.option.markexpr
     )
-    if is_plain and not config.option.all:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    is_quick = is_plain and not config.option.all
+
+    def is_left_out(item):
+        return (is_quick and item.get_closest_marker("slow")) or (config.option.no_thorough and _is_thorough(item))
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
+def _is_thorough(item):
+    marks = item.iter_markers("thorough")
+    return any(not mark.args or any(fnmatchcase(item.callspec.id, ids) for ids in mark.args) for mark in marks)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -10,6 +10,7 @@ from benchmarks import figures
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_section_runs_and_sends_far_fewer_bytes_than_stock_megatron(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "context", "--toy", "--here", "--output", tmp_path]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=600)

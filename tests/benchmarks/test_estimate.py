@@ -90,6 +90,7 @@ def test_a_loop_that_data_ends_is_refused(found):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_rehearsal(tmp_path):
     done = _python("-m", "benchmarks", "estimate", "--toy", "--here", "--output", str(tmp_path))
     assert done.returncode == 0, done.stderr

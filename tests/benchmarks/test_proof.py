@@ -49,6 +49,7 @@ def test_operators_stage(rehearse):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_speed_stage(rehearse):
     found = figures.read(rehearse("speed")[0])
     assert [figure for figure in found if figure.ours is None] == []
@@ -57,6 +58,7 @@ def test_speed_stage(rehearse):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_training_stage(rehearse):
     results, text = rehearse("training")
     found = {(figure.name, figure.case): figure for figure in figures.read(results)}

@@ -34,6 +34,7 @@ def whole_run(tmp_path_factory):
 @pytest.mark.parametrize(
     "sizes", [{}, {"tensor": 4, "sequence": True}, {"context": 2, "pipeline": 2}], ids=lambda sizes: str(list(sizes))
 )
+@pytest.mark.thorough("*tensor*")
 def test_resumes_in_another_layout(whole_run, tmp_path, sizes):
     folder = stopped_copy(whole_run, tmp_path / "run")
     assert_same_run(run(folder, *EVERY_OPTION, *layout(**sizes)), metrics(whole_run))

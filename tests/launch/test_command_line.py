@@ -30,6 +30,7 @@ assert not {"torch", "megatron"} & sys.modules.keys()
 @pytest.mark.slow
 def test_main_job_under_torchrun_on_triton(tmp_path):
     short = [*QUICK, "training.steps=2", "training.global_batch_size=1", "training.micro_batch_size=1"]
+    short += ["model.hidden_size=32", "training.validation_samples=1"]
     job = ["parallel.tensor=2", "parallel.context=2", "kernels.backend=triton", f"output={tmp_path / 'job'}"]
     result = command("train", "tiny-mamba2", *short, *job, torchrun=4)
     assert result.returncode == 0, result.stderr

@@ -35,6 +35,7 @@ def test_layout_equals_one_rank(one_rank, tmp_path, settings):
 @pytest.mark.slow
 @needs_interpreter
 @pytest.mark.parametrize("recipe", ["tiny-mamba2", "tiny-hybrid"])
+@pytest.mark.thorough("tiny-hybrid")
 def test_triton_equals_torch(tmp_path, short_documents, recipe):
     small = ["model.hidden_size=32", "training.global_batch_size=1", "training.micro_batch_size=1"]
     small.append("training.validation_samples=1")
@@ -63,6 +64,7 @@ def packed(tmp_path_factory, short_documents):
     ],
     ids=lambda settings: ",".join(setting.partition(".")[2] for setting in settings),
 )
+@pytest.mark.thorough("tensor=4", "tensor=2,context=2,sequence=true", "pipeline=2,data=2")
 def test_packed_hybrid_equals_one_rank(packed, short_documents, tmp_path, settings):
     passes = [] if "parallel.data=2" in settings else [TWO_PASSES]
     found = run(tmp_path, *PACKED, f"data.path={short_documents}", *passes, *settings, recipe="tiny-hybrid")

@@ -121,6 +121,7 @@ def _replicated_after_training(trainer, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sequence", [False, True])
+@pytest.mark.thorough("False")
 def test_replicated_weights_stay_identical(tmp_path, sequence):
     settings = [
         "training.steps=20",

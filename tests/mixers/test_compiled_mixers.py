@@ -49,6 +49,7 @@ def test_one_graph_serves_every_length(name):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @needs_interpreter
 @torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})  # less for g++
 def test_inductor_around_triton_kernels():

@@ -13,6 +13,7 @@ ON_THE_OLDEST = ("sm_90", "sm_100", "gfx942")
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.thorough("sm_80", "sm_120")
 def test_every_kernel_compiles_and_fits(target):
     triton = "oldest" if target in ON_THE_OLDEST else "newest"
     if not os.environ.get("CI") and not TRITONS[triton].exists():
@@ -28,6 +29,7 @@ def test_every_kernel_compiles_and_fits(target):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_largest_tiles_fit_the_least_shared_memory():
     reports = compiled("newest", "sm_89", "largest")
     assert reports and [report for report in reports if "fault" in report] == []

@@ -33,6 +33,7 @@ def call(problem, target, tokens=slice(None), rows=slice(None), **changes):
 @every_operator
 @every_dtype
 @pytest.mark.parametrize("everything", [True, False], ids=["every-option", "bare"])
+@pytest.mark.thorough("bare-torch.*float16-*-triton")
 def test_matches_float64(target, make, dtype, everything):
     make(1 if everything else 2, 70 if dtype == torch.float16 else 150, states=everything, extras=everything).check(
         target, dtype
@@ -152,6 +153,7 @@ def test_any_strides(target, make, restride):
 @pytest.mark.slow
 @fast_targets
 @every_operator
+@pytest.mark.thorough("*-triton")
 @given(data=st.data())
 def test_random_packing_and_padding(target, make, data):
     lengths = data.draw(st.lists(st.integers(0, 70), min_size=1, max_size=3))

@@ -42,6 +42,7 @@ def _layouts_equal_one_rank(backend):
 @pytest.mark.slow
 @cpu_backends
 @pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.thorough("3-triton")
 def test_layouts_equal_one_rank(backend, ranks):
     run_ranks(ranks, _layouts_equal_one_rank, backend)
 
@@ -71,6 +72,7 @@ def _random_cases(backend, count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
+@pytest.mark.thorough("1", "4", "5")
 def test_random_layouts_documents_and_masks(ranks):
     run_ranks(ranks, _random_cases, "torch", 25)
 
@@ -220,6 +222,7 @@ def _uneven_ranks(backend):
 
 @pytest.mark.slow
 @cpu_backends
+@pytest.mark.thorough("triton")
 def test_every_rank_joins_every_exchange(backend):
     run_ranks(2, _uneven_ranks, backend)
 

@@ -23,6 +23,7 @@ one_rank = functools.cache(train)
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_run_under_torchrun_gives_one_ranks_loss(tmp_path):
     (tmp_path / "script.py").write_text(  # saving spawns a process, which imports the script again
         f"import sys\nimport mamba_ssm\nsys.path.append({str(EXAMPLES)!r})\n"

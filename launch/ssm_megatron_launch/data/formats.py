@@ -93,11 +93,11 @@ def _is_fasta(lines: list[str], is_hinted: bool) -> bool:
     """A quotation also starts with '>', so without a hint the other lines must look like nothing but a sequence."""
     lines = [line for line in lines if not line.startswith((";", "#", "//", "ORIGIN"))]
     body = [line for line in lines if not line.startswith(">")]
+    if len(body) == len(lines) and not is_hinted:
+        return False
     letters = re.sub(r"[\s\d]", "", "".join(body))
     if is_hinted and lines and lines[0].startswith(">") and letters.isascii():
         return True
-    if len(body) == len(lines) and not is_hinted:
-        return False
     if are_nucleotides(letters):
         return len(letters) >= (4 if letters.isupper() else 12)
     if 2 * sum(len(line) for line in body if _SEQUENCE_LINE.fullmatch(line)) > sum(map(len, body)):

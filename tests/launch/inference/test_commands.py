@@ -29,6 +29,7 @@ def printed(*words):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_file_of_prompts_on_ranks_that_the_command_starts(hybrid, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_bytes(b"\xef\xbb\xbfdef main():\r\n\r\nimport\r\nx")
     options = ["--prompts", prompts, "--max-new-tokens", 5, "--top-p", 0.9, "--seed", 3, "--stop-tokens", ""]

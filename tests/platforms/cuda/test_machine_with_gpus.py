@@ -36,6 +36,7 @@ def test_crashes_on_a_gpu():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_one_run_holds_the_tests_for_the_cpu_and_those_for_a_gpu(tmp_path):
     shutil.copy(TESTS / "conftest.py", tmp_path)
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu")
