@@ -74,6 +74,7 @@ def test_parameters_and_traffic_are_those_of_real_ranks(plan):
 @pytest.mark.slow
 def test_memory_is_near_that_of_real_ranks(plan):
     common = ["kernels.backend=torch", "model.layers=M-*-", "data.sequence_length=512", *layout(pipeline=2)]
+    common.append("speed.fused_activation=false")  # a plan is for GPUs, where it would be on
     cases = [common, [*common, "training.recompute=true"]]
     measured = run_ranks(2, _on_each, real_memory, [load_recipe("tiny-hybrid", case) for case in cases])
     for case, ranks in zip(cases, zip(*measured, strict=True), strict=True):

@@ -141,6 +141,7 @@ def test_the_plan_is_that_of_real_ranks(capsys):
     counted = [*common, *EXPERTS, UNTIED]
     weighed = [*common, "model={layers: -M, hidden_size: 64, mlp: {size: 256}}", "data.sequence_length=256"]
     weighed.append("model.prediction.layers=[mlp, mlp]")
+    weighed.append("speed.fused_activation=false")  # a plan is for GPUs, where it would be on
     ranks = run_ranks(2, _measured, *(load_recipe("tiny-hybrid", case) for case in (counted, weighed)))
     plans = []
     for case in (counted, weighed):
