@@ -63,6 +63,17 @@ def _is_thorough(item):
     return any(not mark.args or any(fnmatchcase(item.callspec.id, ids) for ids in mark.args) for mark in marks)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    """What a test or a fixture draws depends neither on chance nor on what its worker ran before."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

@@ -66,7 +66,8 @@ def test_always_serves_ours_and_leaves_the_rest_of_the_real_package(real):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the original's kernels take CPU tensors only there")
 def test_the_real_fused_mixer_trains_on_our_convolution(real):
     original_mamba.allow_cpu_tensors([m for name, m in sys.modules.items() if name.startswith("mamba_ssm.ops.triton.")])
-    mixers = [kind(8, d_state=4, headdim=16, chunk_size=16) for kind in (real.Mamba2, MODULES["mamba_ssm"]["Mamba2"])]
+    # With one head, a gradient of D is a single sum, whose terms can cancel to little more than their rounding.
+    mixers = [kind(8, d_state=4, headdim=8, chunk_size=16) for kind in (real.Mamba2, MODULES["mamba_ssm"]["Mamba2"])]
     mixers[1].load_state_dict(mixers[0].state_dict())
     x = torch.randn(1, 7, 8)
     with patches.apply():

@@ -91,6 +91,7 @@ def _begin(environment, transformer_engine, target, rank, arguments):
     os.environ.update(environment)
     importlib.import_module("support.interpreter")
     torch.set_num_threads(1)
+    torch.default_generator.manual_seed(rank)  # ranks differ, as they do in a real job, but runs do not
     if environment.get(WITH_NPU_OPERATORS):
         sys.modules["torch_npu"] = importlib.import_module("support.ascend.operators").torch_npu()
     if writer := sys.modules.get(servers.WRITER):
