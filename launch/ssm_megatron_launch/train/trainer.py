@@ -2,18 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
@@ -21,10 +18,11 @@ from torch import Tensor
 from ssm_megatron import platforms
 from ssm_megatron.mcore import update_router_biases
 from ssm_megatron.mcore.checkpoints import Snapshot, load_state
-from ssm_megatron_launch.data.batches import MicroBatch, micro_batches
+from ssm_megatron_launch.data.batches import micro_batches
 from ssm_megatron_launch.job.model import load_weights, model_of, transformer_config
 from ssm_megatron_launch.job.switches import choose_switches
 from ssm_megatron_launch.recipes import Recipe
+from ssm_megatron_launch.train.forward import forward_step
 from ssm_megatron_launch.train.overlap import prepare_overlapped_gather, start_userbuffers
 from ssm_megatron_launch.train.pipeline import schedule_arguments
 from ssm_megatron_launch.train.schedule import scheduler_of
@@ -167,7 +165,7 @@ class Trainer:
         rows, length = recipe.training.micro_batch_size, recipe.data.sequence_length
         count = -(-samples // (rows * recipe.parallel.data))
         sums = get_forward_backward_func()(
-            forward_step_func=self._forward,
+            forward_step_func=functools.partial(forward_step, recipe),
             model=self.model,
             num_microbatches=count,
             seq_length=rows * length if recipe.data.pack else length,
@@ -177,31 +175,6 @@ class Trainer:
         )
         # Only the last stage has losses, and its tensor-parallel ranks count equally in both sums.
         return torch.stack([torch.zeros(4, device=self.device), *sums]).to(platforms.current().widest_float).sum(0)
-
-    def _forward(self, batches: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-        batch, packing = next(batches), None
-        if batch.cu_seqlens is not None:
-            packing = PackedSeqParams(qkv_format="thd", cu_seqlens_q=batch.cu_seqlens, cu_seqlens_kv=batch.cu_seqlens)
-
-        options = {"labels": batch.labels, "packed_seq_params": packing, "padding_mask": batch.is_padding}
-        if self.recipe.model.prediction and self.module.training:  # validation scores only the next token
-            options["further_labels"] = batch.further_labels
-        return model(batch.tokens, None, None, **options), functools.partial(self._loss, batch)
-
-    def _loss(self, batch: MicroBatch, losses: Tensor) -> tuple[Tensor, Tensor]:
-        """Every training micro-batch has the same number of tokens, however unevenly its ranks hold them.
-
-        Prediction's losses are divided by that number too. Their own count would depend on how samples are batched.
-        """
-        recipe, prediction = self.recipe, self.recipe.model.prediction
-        tokens = recipe.training.micro_batch_size * recipe.data.sequence_length
-        if prediction is None or not self.module.training:
-            total = (losses * batch.scored).sum()
-            return total / tokens, F.pad(torch.stack([total.detach(), batch.scored.sum()]), (0, 2))
-        assert batch.further_scored is not None
-        total, further = (losses[0] * batch.scored).sum(), (losses[1:] * batch.further_scored).sum()
-        sums = torch.stack([total, batch.scored.sum(), further, batch.further_scored.sum()]).detach()
-        return (total + prediction.loss_weight / prediction.depth * further) / tokens, sums
 
     def _seed(self, step: int) -> None:
         """Ranks that hold the same tokens must drop the same values, and all others different ones."""
