@@ -12,6 +12,7 @@ nav:
       - long-context.md
       - devices.md
       - clusters.md
+      - scale.md
       - using.md
       - grafting.md
       - operators.md

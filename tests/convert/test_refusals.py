@@ -14,7 +14,7 @@ from ssm_megatron.convert.blocks import blocks_of
 from ssm_megatron_launch import convert, load_model
 from ssm_megatron_launch.conversion.families import family_for_export
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import Model
+from ssm_megatron_launch.recipes.sections.model import Model
 from support import original_formats
 from support.families import edit_config, tiny_model
 

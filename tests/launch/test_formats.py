@@ -16,7 +16,7 @@ from ssm_megatron_launch.data.corpus import find_corpora
 from ssm_megatron_launch.data.documents import read_documents, read_records
 from ssm_megatron_launch.data.indexed import write_index
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import Data
+from ssm_megatron_launch.recipes.sections.data import Data
 
 FASTA, JSONL = ">chr1\nACGT\n", '{"text": "one"}\n{"text": "two"}\n'
 FASTQ = "@r1 x\nacgt\n+\n@III\n@r2\nGGN\n+r2\n+I>\n"

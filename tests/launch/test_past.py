@@ -18,7 +18,7 @@ from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.monitoring.metrics import MetricsFile
 from ssm_megatron_launch.monitoring.traces import traced
 from ssm_megatron_launch.recipes import load_recipe
-from ssm_megatron_launch.recipes.schema import Training
+from ssm_megatron_launch.recipes.sections.training import Training
 from ssm_megatron_launch.recipes.stored import checkpoint_of, saved_steps
 from ssm_megatron_launch.train.notices import notices
 from support.ranks import run_ranks

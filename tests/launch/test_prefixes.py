@@ -19,7 +19,7 @@ from ssm_megatron_launch.data.indexed import MappedTokens
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
-from ssm_megatron_launch.recipes.schema import Data
+from ssm_megatron_launch.recipes.sections.data import Data
 from ssm_megatron_launch.recipes.tokenizers import load_tokenizer
 from ssm_megatron_launch.train.loop import train
 from support.ranks import run_ranks

@@ -18,7 +18,7 @@ from ssm_megatron_launch.data import cache, publishing
 from ssm_megatron_launch.data.corpus import find_corpora
 from ssm_megatron_launch.data.preparation import prepare
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import Data
+from ssm_megatron_launch.recipes.sections.data import Data
 
 LINES = [f"document {number} " * 9 for number in range(2000)]
 TOKENS = [token for line in LINES for token in (*line.encode(), 255)]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ssm_megatron_launch.recipes.schema import Training
+from ssm_megatron_launch.recipes.sections.training import Training
 
 
 @dataclass(frozen=True)

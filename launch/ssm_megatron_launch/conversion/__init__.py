@@ -23,7 +23,7 @@ from ssm_megatron_launch.conversion.sources import Source, open_source, warn_of_
 from ssm_megatron_launch.conversion.tokenizers import imported_reading, warn_of_forced_class, write_tokenizer
 from ssm_megatron_launch.conversion.trained_tokenizers import rewrite_as_trained
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import DTYPES
+from ssm_megatron_launch.recipes.sections.numbers import DTYPES
 from ssm_megatron_launch.recipes.stored import DESCRIPTION, DESCRIPTION_VERSION, Description
 
 _log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.settings import check_same, resolved
 from ssm_megatron.settings.keys import validated
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import Model
+from ssm_megatron_launch.recipes.sections.model import Model
 
 _EXPORTED = {name: family for name, family in FAMILIES.items() if family.architecture}
 _OF_WRAPPERS = {family.wrapper: name for name, family in FAMILIES.items() if family.wrapper}

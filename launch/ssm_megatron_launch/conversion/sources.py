@@ -13,7 +13,8 @@ from ssm_megatron.convert.translation import read_family
 from ssm_megatron.convert.weight_files import WeightFiles
 from ssm_megatron_launch.conversion.families import family_of, model_from
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import Model, Precision
+from ssm_megatron_launch.recipes.sections.model import Model
+from ssm_megatron_launch.recipes.sections.numbers import Precision
 from ssm_megatron_launch.recipes.stored import DESCRIPTION, StoredModel, generation_options, open_stored
 
 _log = logging.getLogger(__name__)

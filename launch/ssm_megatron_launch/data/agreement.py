@@ -16,7 +16,7 @@ from ssm_megatron_launch.data.record import (
     vocabulary_digest,
 )
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import Data
+from ssm_megatron_launch.recipes.sections.data import Data
 from ssm_megatron_launch.recipes.tokenizers import Tokenizer, load_tokenizer
 
 _logger = logging.getLogger(__name__)

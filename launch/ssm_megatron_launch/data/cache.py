@@ -20,7 +20,7 @@ from ssm_megatron_launch.data.preparation import token_type, write_tokens
 from ssm_megatron_launch.data.publishing import clear_workspaces, workspace, write_lock
 from ssm_megatron_launch.data.sequences import has_annotations
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import Data
+from ssm_megatron_launch.recipes.sections.data import Data
 
 # Part of the cache key, so a new way of preparing never reads an old folder. Checkpoints record that key, so raising
 # this also stops every run on raw files from resuming.

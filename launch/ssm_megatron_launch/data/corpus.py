@@ -16,7 +16,7 @@ from ssm_megatron_launch.data.documents import name_files, with_formats
 from ssm_megatron_launch.data.formats import SEQUENCE_FORMATS
 from ssm_megatron_launch.data.indexed import check_range
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import Data
+from ssm_megatron_launch.recipes.sections.data import Data
 
 STANDARD_LIBRARY = "builtin:python-stdlib"
 _SPLIT_SLACK = 2  # the factor by which a held-out share may miss its fraction without a warning

@@ -14,7 +14,7 @@ from ssm_megatron_launch.doctor.results import Outcome, outcome_table, worst_of_
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.device import join_job
 from ssm_megatron_launch.job.kernel_options import checked_kernels, parse_switches
-from ssm_megatron_launch.recipes.schema import DTYPES
+from ssm_megatron_launch.recipes.sections.numbers import DTYPES
 
 __all__ = ["examine", "self_test"]
 

@@ -7,7 +7,7 @@ from ssm_megatron import platforms
 from ssm_megatron.settings.keys import checked_keys, validated
 from ssm_megatron.settings.reading import merge, parse_override
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import Kernels
+from ssm_megatron_launch.recipes.sections.execution import Kernels
 
 
 def parse_switches(words: Sequence[str]) -> dict[str, Any]:

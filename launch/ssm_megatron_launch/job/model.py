@@ -19,7 +19,8 @@ from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron_launch.data.batches import pads_documents
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
-from ssm_megatron_launch.recipes.schema import DTYPES, Kernels, Parallel
+from ssm_megatron_launch.recipes.sections.execution import Kernels, Parallel
+from ssm_megatron_launch.recipes.sections.numbers import DTYPES
 
 
 def transformer_config(recipe: Recipe, switches: Collection[str] = ()) -> TransformerConfig:

@@ -19,7 +19,7 @@ from ssm_megatron_launch.job.vocabulary import without_idle_rows
 from ssm_megatron_launch.monitoring import check_monitoring
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import check_vocabulary, vocab_size
-from ssm_megatron_launch.recipes.schema import Model
+from ssm_megatron_launch.recipes.sections.model import Model
 from ssm_megatron_launch.recipes.stored import StoredModel, open_stored
 
 # What continued training may change, beside the keys that each kind of layer names.

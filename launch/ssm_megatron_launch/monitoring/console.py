@@ -7,7 +7,7 @@ from rich.table import Column
 
 from ssm_megatron_launch.monitoring.metrics import Figures
 from ssm_megatron_launch.monitoring.units import format_bytes, format_duration, format_flops
-from ssm_megatron_launch.recipes.schema import Training
+from ssm_megatron_launch.recipes.sections.training import Training
 
 
 class Console:

@@ -10,7 +10,7 @@ from ssm_megatron.storage.files import write_atomically
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.monitoring.metrics import Figures
 from ssm_megatron_launch.recipes import Recipe
-from ssm_megatron_launch.recipes.schema import Wandb
+from ssm_megatron_launch.recipes.sections.records import Wandb
 
 _VERSION = 1
 

@@ -15,7 +15,8 @@ from ssm_megatron.settings.reading import read_yaml
 from ssm_megatron.storage.files import DamagedError, reading
 from ssm_megatron.storage.manifest import verify
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.schema import Model, Precision
+from ssm_megatron_launch.recipes.sections.model import Model
+from ssm_megatron_launch.recipes.sections.numbers import Precision
 from ssm_megatron_launch.recipes.tokenizers import JsonTokenizer, Tokenizer, load_tokenizer
 
 _log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.device import join_job
 from ssm_megatron_launch.job.preflight import Job, check_devices, plan_job
 from ssm_megatron_launch.recipes import Recipe, load_recipe
-from ssm_megatron_launch.recipes.schema import Parallel
+from ssm_megatron_launch.recipes.sections.execution import Parallel
 from ssm_megatron_launch.train.agreement import job_facts, require_agreement, setup_facts
 from ssm_megatron_patches.optional import hide_broken_packages, hide_unusable_apex
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-from ssm_megatron_launch.recipes.schema import Training
+from ssm_megatron_launch.recipes.sections.training import Training
 
 
 def scheduler_of(optimizer: Any, training: Training, warmup_steps: int) -> OptimizerParamScheduler:

@@ -1,0 +1,71 @@
+"""The keys under `data`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+
+from ssm_megatron.errors import UserError
+from ssm_megatron.settings.keys import Section
+from ssm_megatron_launch.recipes.sections.numbers import Finite, Fraction
+from ssm_megatron_launch.recipes.tokenizers import Tokenizer, load_tokenizer
+
+
+class Source(Section):
+    path: str = Field(min_length=1)
+    """A raw file or a `.bin/.idx` prefix."""
+    weight: Annotated[PositiveFloat, Finite] | None = None
+    """Its share of the samples. Give a weight to every path or to none."""
+
+
+class Data(Section):
+    path: tuple[Source, ...] = Field(min_length=1)
+    """Raw files or `.bin/.idx` prefixes: one, a list, or a list with weights; see [data](data.md)."""
+    tokenizer: str = Field("bytes", min_length=1)
+    """`bytes` is UTF-8 bytes, with 255 as the end of a document. Otherwise a `tokenizer.json`, its folder, or a Hugging
+    Face name."""
+    eod_token: str | None = None
+    """The token that ends a document; by default `eos_token` in `tokenizer_config.json`, or else a usual name such as
+    `</s>`."""
+    bos_token: str | None = None
+    """A token to put before each document. `init_from` brings that of a model which was trained with one."""
+    split_special_tokens: bool = True
+    """Encode a special token that a text spells out, such as `<|im_end|>`, as ordinary text. With false it is that
+    one token."""
+    format: Literal["auto", "text", "jsonl", "fasta", "fastq"] = "auto"
+    """How raw files are read; by default [as their names and contents say](data.md#formats)."""
+    text_key: str = "text"
+    """The key of a JSONL line that holds its text."""
+    sequence_length: PositiveInt
+    """Tokens in a sample."""
+    validation_fraction: Fraction = 0.1
+    """The part held out, from the end. 0 turns validation off."""
+    pack: bool = False
+    """Reset the state at each document's end."""
+
+    def load_tokenizer(self) -> Tokenizer:
+        try:
+            return load_tokenizer(self.tokenizer, self.eod_token, self.split_special_tokens, self.bos_token)
+        except UserError as error:
+            keys = [f"data.{key}" for key in ("tokenizer", "eod_token", "bos_token") if getattr(self, key) is not None]
+            raise UserError(f"{' and '.join(keys)}: {error}") from None
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _expand_sources(cls, value: Any) -> Any:
+        """Takes one path, a list of paths or of {path, weight}, or Megatron's list of weight, path, weight, ..."""
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if items and len(items) % 2 == 0 and all(isinstance(item, int | float) for item in items[::2]):
+            return [{"weight": weight, "path": path} for weight, path in zip(items[::2], items[1::2], strict=True)]
+        return [item if isinstance(item, dict | Source) else {"path": item} for item in items]
+
+    @field_validator("path")
+    @classmethod
+    def _check_weights(cls, sources: tuple[Source, ...]) -> tuple[Source, ...]:
+        if len({source.weight is None for source in sources}) > 1:
+            raise ValueError("give a weight to every path or to none")
+        return sources

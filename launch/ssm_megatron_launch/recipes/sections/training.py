@@ -1,0 +1,68 @@
+"""The keys under `training`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from ssm_megatron.settings.keys import Section
+from ssm_megatron_launch.recipes.sections.numbers import Finite, Fraction, Precision
+
+
+class Training(Section):
+    steps: PositiveInt
+    """Optimizer steps in the whole run."""
+    global_batch_size: PositiveInt
+    """Sequences in a step. Gradients accumulate over its micro-batches."""
+    micro_batch_size: PositiveInt = 1
+    """Sequences that a replica runs at once."""
+    lr: Annotated[PositiveFloat, Finite]
+    """The peak learning rate of AdamW."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """The learning rate's course after the warm-up."""
+    final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """Where `cosine` and `linear` end, over `lr`."""
+    warmup_fraction: Fraction = 0.05
+    """The part of the steps that is warm-up. A run that is made longer keeps the warm-up that it had."""
+    warmup_steps: NonNegativeInt | None = None
+    """Replaces `warmup_fraction`."""
+    weight_decay: Annotated[NonNegativeFloat, Finite] = 0.1
+    """Not applied to norms, biases, `A_log`, `D`, `dt_bias`, or modal and implicit filters."""
+    adam_betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's two decay rates."""
+    adam_eps: Annotated[PositiveFloat, Finite] = 1e-8
+    """AdamW's epsilon."""
+    clip_norm: PositiveFloat = 1.0
+    """The largest gradient norm. `.inf` turns clipping off."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Sets initial values, data order and dropout."""
+    precision: Precision = "fp32"
+    """`fp16` comes with dynamic loss scaling."""
+    recompute: bool = False
+    """Keep only each layer's input, and run the layer again in backward."""
+    validate_every: PositiveInt | None = None
+    """Steps between validations. The last step always has one."""
+    validation_samples: PositiveInt | None = None
+    """Score only this many sequences, evenly spread; by default all."""
+    log_every: PositiveInt = 10
+    """Steps between plain lines of output."""
+    max_skipped_steps: NonNegativeInt = 10
+    """Steps in a row that may be skipped, for a loss or gradient that is not finite, before the run stops."""
+    time_limit_minutes: Annotated[PositiveFloat, Finite] | None = None
+    """After this long, save at the next step and exit with status 75."""
+
+    @property
+    def warmup(self) -> int:
+        return int(self.warmup_fraction * self.steps) if self.warmup_steps is None else self.warmup_steps
+
+    @model_validator(mode="after")
+    def _check_warmup(self) -> Self:
+        if self.warmup >= self.steps:
+            raise ValueError(f"warmup_steps={self.warmup} must be below steps={self.steps}")
+        return self
