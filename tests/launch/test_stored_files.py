@@ -20,6 +20,7 @@ from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.recipes.stored import checkpoint_of, open_stored
+from ssm_megatron_launch.train.state import sharded_state
 from ssm_megatron_launch.train.trainer import Trainer
 from support.ranks import run_ranks
 
@@ -55,13 +56,13 @@ def _rewrite_with_megatron(checkpoint):
     """As earlier releases saved."""
     with megatron_groups(recipe := load_recipe(checkpoint / "recipe.yaml")):
         trainer = Trainer(recipe)
-        state = dist_checkpointing.load(trainer._sharded_state(is_loading=True), str(checkpoint))
+        state = dist_checkpointing.load(sharded_state(trainer, is_loading=True), str(checkpoint))
         trainer.module.load_state_dict(state["model"])
         trainer.optimizer.load_state_dict(state["optimizer"])
         for path in checkpoint.iterdir():
             if path.name not in ("recipe.yaml", "checkpoint.json"):
                 path.unlink()
-        dist_checkpointing.save(trainer._sharded_state(is_loading=False), str(checkpoint))
+        dist_checkpointing.save(sharded_state(trainer, is_loading=False), str(checkpoint))
     description = json.loads((checkpoint / "checkpoint.json").read_text())
     del description["skipped_steps"], description["corpora"][0]["digest"]
     (checkpoint / "checkpoint.json").write_text(json.dumps(description))

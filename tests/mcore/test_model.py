@@ -16,6 +16,7 @@ from ssm_megatron.storage.writing import write_index
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.model import count_parameters, transformer_config
 from ssm_megatron_launch.recipes import load_recipe, shipped_recipes
+from ssm_megatron_launch.train import state
 from ssm_megatron_launch.train.trainer import Trainer
 from support.mixers import VARIANTS, build, randomized
 from support.problems import assert_agree
@@ -155,10 +156,10 @@ def test_weight_decay_spares_the_dynamics():
 
 def _save_before_any_step(trainer, folder):
     trainer.module.decoder.layers[0].mixer.dt_bias.data.fill_(0.125)
-    snapshot = trainer.snapshot(copy=False)
+    snapshot = state.snapshot(trainer, copy=False)
     write_index(folder, snapshot.write(folder), snapshot.common)
     fresh = Trainer(trainer.recipe)
-    fresh.load(folder)
+    state.load(fresh, folder)
     return fresh.module.decoder.layers[0].mixer.dt_bias.tolist()
 
 

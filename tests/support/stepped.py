@@ -11,6 +11,7 @@ from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import check_layout
 from ssm_megatron_launch.recipes.stored import open_stored
+from ssm_megatron_launch.train.state import start_from
 from ssm_megatron_launch.train.trainer import Trainer
 from support.converted import VOCABULARY
 
@@ -54,7 +55,7 @@ def _place(shard):
 def _gradients(recipe, folder):
     """This rank's, each with its key in a checkpoint and its place in the whole tensor."""
     trainer = Trainer(recipe)
-    trainer.start_from(folder)
+    start_from(trainer, folder)
     before = _shards(trainer.module)
     rows = zip(TOKENS, LABELS, strict=True)
     trainer.step(1, [{"tokens": row, "labels": labels, "loss_mask": torch.ones_like(row)} for row, labels in rows])

@@ -11,7 +11,7 @@ from ssm_megatron_launch.checkpointing.run_folder import RunFolder
 from ssm_megatron_launch.cluster.exits import say
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.preflight import Job
-from ssm_megatron_launch.train import tuning
+from ssm_megatron_launch.train import state, tuning
 from ssm_megatron_launch.train.trainer import Trainer
 
 
@@ -41,7 +41,7 @@ def restore(trainer: Trainer, job: Job, consensus: Consensus) -> int:
         with consensus.together():
             verify(job.initial.folder, optimizer=False, rank=dist.get_rank(), ranks=dist.get_world_size())
         with consensus.together():
-            trainer.start_from(job.initial.folder)
+            state.start_from(trainer, job.initial.folder)
     return 0
 
 
@@ -53,7 +53,7 @@ def _load(trainer: Trainer, folder: RunFolder, step: int, consensus: Consensus) 
         chosen = tuning.read(checkpoint)
     with consensus.together():
         try:
-            trainer.load(checkpoint)
+            state.load(trainer, checkpoint)
         except DamagedError as error:
             if has_manifest(checkpoint):  # the files are as written, so an earlier checkpoint would fare no better
                 raise UserError(str(error)) from None

@@ -17,7 +17,7 @@ from ssm_megatron.mcore.checkpoints import Snapshot
 from ssm_megatron.storage.writing import write_index
 from ssm_megatron_launch.checkpointing.consensus import Consensus, from_first_rank
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder
-from ssm_megatron_launch.train import tuning
+from ssm_megatron_launch.train import state, tuning
 from ssm_megatron_launch.train.trainer import Trainer
 
 Stage = Callable[[], Any]
@@ -47,7 +47,9 @@ class Saver:
         with self._consensus.together():
             if dist.get_rank() == 0:
                 partial.mkdir()
-        stages = self._stages(self._trainer.snapshot(self._background), partial, step, self._trainer.skipped_steps)
+        stages = self._stages(
+            state.snapshot(self._trainer, self._background), partial, step, self._trainer.skipped_steps
+        )
         self._pending = stages, self._start(next(stages))
         if not self._background:
             self.finish()

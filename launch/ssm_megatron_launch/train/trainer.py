@@ -2,7 +2,6 @@
 
 import functools
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,8 @@ from torch import Tensor
 
 from ssm_megatron import platforms
 from ssm_megatron.mcore import update_router_biases
-from ssm_megatron.mcore.checkpoints import Snapshot, load_state
 from ssm_megatron_launch.data.batches import micro_batches
-from ssm_megatron_launch.job.model import load_weights, model_of, transformer_config
+from ssm_megatron_launch.job.model import model_of, transformer_config
 from ssm_megatron_launch.job.switches import choose_switches
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.train.forward import forward_step
@@ -128,36 +126,6 @@ class Trainer:
         """A collective. With `overlap_gather`, the other ranks' updates otherwise come in the next forward pass."""
         if self._gathers_late:
             self.model.start_param_sync(force_sync=True)
-
-    def snapshot(self, copy: bool) -> Snapshot:
-        self.gather_weights()
-        state = self._sharded_state(is_loading=False)
-        if scaler := state["optimizer"].get("grad_scaler"):
-            scaler["scale"] = scaler["scale"].cpu()  # every rank unpickles the first one's, and would open its GPU
-        return Snapshot(state, copy, self.module.unpadded_vocab_size)
-
-    def load(self, folder: Path) -> None:
-        state = load_state(self._sharded_state(is_loading=True), folder)
-        self.module.load_state_dict(state["model"])
-        # Of the saved groups only the step counts: the recipe decides the rates and betas.
-        saved = state["optimizer"]["optimizer"]
-        step = max(group.get("step", 0) for group in saved["param_groups"])  # apex counts none in an empty one
-        saved["param_groups"] = [group | {"step": step, "params": []} for group in self.optimizer.param_groups]
-        self.optimizer.load_state_dict(state["optimizer"])
-
-    def start_from(self, folder: Path) -> None:
-        """Takes the weights alone."""
-        load_weights(self.module, folder)
-        self.optimizer.reload_model_params()  # its float32 copies were made from the initial values
-
-    def _sharded_state(self, is_loading: bool) -> dict[str, Any]:
-        metadata = {
-            "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
-            "distrib_optim_sharding_type": "fully_reshardable",
-            "chained_optim_avoid_prefix": True,
-        }
-        state = {"model": self.module.sharded_state_dict(metadata=metadata)}
-        return state | {"optimizer": self.optimizer.sharded_state_dict(state, is_loading, metadata=metadata)}
 
     def _loss_sums(self, dataset: Any, first: int, samples: int, forward_only: bool) -> Tensor:
         """This rank's sum of token losses and its count of tokens, and then those of prediction, on the device."""
