@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
@@ -21,12 +20,11 @@ from ssm_megatron_launch.job.model import model_of, transformer_config
 from ssm_megatron_launch.job.switches import choose_switches
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.train.forward import forward_step
+from ssm_megatron_launch.train.optimizer import LEAST_LOSS_SCALE, optimizer_of
 from ssm_megatron_launch.train.overlap import prepare_overlapped_gather, start_userbuffers
 from ssm_megatron_launch.train.pipeline import schedule_arguments
 from ssm_megatron_launch.train.schedule import scheduler_of
 from ssm_megatron_launch.train.update import Update
-
-_LEAST_LOSS_SCALE = 1.0
 
 
 class Trainer:
@@ -57,25 +55,7 @@ class Trainer:
                 self.model, [*self.module.decoder.layers, *getattr(self.module, "prediction", ())]
             )
 
-        optimizer_config = OptimizerConfig(
-            lr=training.lr,
-            min_lr=training.lr * training.final_lr_fraction,
-            weight_decay=training.weight_decay,
-            adam_beta1=training.adam_betas[0],
-            adam_beta2=training.adam_betas[1],
-            adam_eps=training.adam_eps,
-            clip_grad=training.clip_norm,
-            fp16=config.fp16,
-            bf16=config.bf16,
-            params_dtype=config.params_dtype,
-            initial_loss_scale=2**16,
-            min_loss_scale=_LEAST_LOSS_SCALE,
-            use_distributed_optimizer=True,
-            overlap_param_gather=self._gathers_late,
-        )
-        overrides = get_standard_config_overrides(optimizer_config)
-        overrides[ParamKey(attr="_no_weight_decay")] = {"wd_mult": 0.0}
-        self.optimizer = get_megatron_optimizer(optimizer_config, [self.model], overrides)
+        self.optimizer = optimizer_of([self.model], training)
         self.set_warmup(training.warmup)
         config.grad_scale_func = self.optimizer.scale_loss
         config.finalize_model_grads_func = finalize_model_grads
@@ -103,7 +83,7 @@ class Trainer:
         dist.all_reduce(sums)  # over all ranks, so that they decide alike
         sums = torch.cat([sums, self.optimizer.get_loss_scale().to(sums.dtype)])
         total, tokens, further_total, further_tokens, squared_norm, scale = sums.tolist()
-        is_finite, can_scale_down = math.isfinite(total + further_total), scale > _LEAST_LOSS_SCALE
+        is_finite, can_scale_down = math.isfinite(total + further_total), scale > LEAST_LOSS_SCALE
         norm = update.apply(squared_norm, scale, training.clip_norm) if is_finite else None
         update_router_biases(self.module, skipped=norm is None)
         if norm is not None:

@@ -1,0 +1,33 @@
+"""Builds Megatron's chain of distributed optimizers from a recipe."""
+
+from typing import Any
+
+from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
+
+from ssm_megatron_launch.recipes.sections.training import Training
+
+LEAST_LOSS_SCALE = 1.0
+
+
+def optimizer_of(chunks: list[Any], training: Training) -> Any:
+    """`chunks` are this rank's parts of the model, each in Megatron's DDP."""
+    model = chunks[0].config
+    config = OptimizerConfig(
+        lr=training.lr,
+        min_lr=training.lr * training.final_lr_fraction,
+        weight_decay=training.weight_decay,
+        adam_beta1=training.adam_betas[0],
+        adam_beta2=training.adam_betas[1],
+        adam_eps=training.adam_eps,
+        clip_grad=training.clip_norm,
+        fp16=model.fp16,
+        bf16=model.bf16,
+        params_dtype=model.params_dtype,
+        initial_loss_scale=2**16,
+        min_loss_scale=LEAST_LOSS_SCALE,
+        use_distributed_optimizer=True,
+        overlap_param_gather=chunks[0].ddp_config.overlap_param_gather,
+    )
+    overrides = get_standard_config_overrides(config)
+    overrides[ParamKey(attr="_no_weight_decay")] = {"wd_mult": 0.0}
+    return get_megatron_optimizer(config, chunks, overrides)
