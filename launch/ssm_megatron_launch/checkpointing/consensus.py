@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ssm_megatron import platforms
 from ssm_megatron_launch.errors import UserError
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -44,8 +45,8 @@ class Consensus:
         dist.all_reduce(votes, dist.ReduceOp.MAX)
         failed, *results = map(bool, votes.tolist())
         if failed:
-            failures, self._failure = from_every_rank(self._failure), None
-            raise next(filter(None, failures))
+            own, self._failure = self._failure, None
+            raise first_given(own)
         return results
 
     def _worded(self, error: OSError) -> UserError:
@@ -65,6 +66,31 @@ def from_every_rank(value: T, group: dist.ProcessGroup | None = None) -> list[T]
 
 def from_first_rank(value: T) -> T:
     """A collective."""
+    return _broadcast(value, 0)
+
+
+def first_given(value: T | None) -> T:
+    """A collective. That of the first rank that has one. Some rank must."""
+    return union_over_ranks({} if value is None else {0: value})[0]
+
+
+def union_over_ranks(own: dict[K, T]) -> dict[K, T]:
+    """A collective. Every rank's keys, each with the value of the first rank that has it.
+
+    A rank speaks only if it has a new key, so the cost follows how much the ranks differ, and not their number.
+    """
+    union: dict[K, T] = {}
+    nobody = dist.get_world_size()
+    while True:
+        news = {key: value for key, value in own.items() if key not in union}
+        first = torch.tensor(dist.get_rank() if news else nobody, dtype=torch.int32)
+        dist.all_reduce(first := first.to(platforms.current().local_device()), dist.ReduceOp.MIN)
+        if (speaker := int(first)) == nobody:
+            return union
+        union |= _broadcast(news, speaker)
+
+
+def _broadcast(value: T, speaker: int) -> T:
     box = [value]
-    dist.broadcast_object_list(box, src=0)
+    dist.broadcast_object_list(box, src=speaker)
     return box[0]

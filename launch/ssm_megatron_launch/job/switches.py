@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ssm_megatron import platforms
 from ssm_megatron.mixers import MlpConfig, MoeConfig
 from ssm_megatron.mixers.mlp import FUSED
-from ssm_megatron_launch.checkpointing.consensus import from_every_rank
+from ssm_megatron_launch.checkpointing.consensus import union_over_ranks
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import Recipe
 
@@ -51,8 +51,8 @@ def choose_switches(recipe: Recipe) -> Switches:
     """A collective. A switch changes what ranks exchange, so it is on only if every rank can have it."""
     declined = Obstacle("turned off in the recipe")
     own = {name: declined if wanted is False else _CHECKS[name](recipe) for name, wanted in recipe.speed}
-    by_rank = from_every_rank(own)
-    obstacles = {name: next(filter(None, (theirs[name] for theirs in by_rank)), None) for name in own}
+    found = union_over_ranks({name: obstacle for name, obstacle in own.items() if obstacle})
+    obstacles = {name: found.get(name) for name in own}
     _refuse(recipe, obstacles)
     return Switches(obstacles)
 

@@ -47,6 +47,10 @@ def job_facts(job: Job) -> Facts:
     }
 
 
+def digest_of(facts: Facts) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def require_agreement(by_rank: list[Facts]) -> None:
     differences = []
     for name in dict.fromkeys(name for facts in by_rank for name in facts):

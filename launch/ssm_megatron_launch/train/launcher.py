@@ -17,7 +17,7 @@ from ssm_megatron_launch.job.device import join_job
 from ssm_megatron_launch.job.preflight import Job, check_devices, plan_job
 from ssm_megatron_launch.recipes import Recipe, load_recipe
 from ssm_megatron_launch.recipes.sections.execution import Parallel
-from ssm_megatron_launch.train.agreement import job_facts, require_agreement, setup_facts
+from ssm_megatron_launch.train.agreement import digest_of, job_facts, require_agreement, setup_facts
 from ssm_megatron_patches.optional import hide_broken_packages, hide_unusable_apex
 
 _SECONDS_WITHOUT_A_RECIPE = 60.0  # how long a rank that cannot read its recipe waits to tell the others
@@ -65,7 +65,9 @@ def _train_as_rank(name: str, overrides: Sequence[str]) -> int:
         timeout, mistake = _SECONDS_WITHOUT_A_RECIPE, error
     with watching(timeout, mistake) as watchdog:
         _prepare_process(recipe)
-        watchdog.decide("the start", setup_facts(recipe), require_agreement)
+        facts = setup_facts(recipe)  # some kilobytes, which rank 0 reads from every rank only if they differ
+        if watchdog.decide("the start", digest_of(facts), lambda digests: len(set(digests)) > 1):
+            watchdog.decide("the comparison of settings", facts, require_agreement)
         job = plan_job(recipe)
 
         def has_finished(by_rank: list[dict[str, str]]) -> bool:

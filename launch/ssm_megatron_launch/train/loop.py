@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 
 from ssm_megatron import apex, platforms
 from ssm_megatron.mcore.vocabulary import padding_parameters
-from ssm_megatron_launch.checkpointing.consensus import Consensus, from_every_rank
+from ssm_megatron_launch.checkpointing.consensus import Consensus, first_given
 from ssm_megatron_launch.cluster.exits import FINISHED, STOPPED, say
 from ssm_megatron_launch.cluster.save_timer import SaveTimer
 from ssm_megatron_launch.cluster.signals import StopRequest
@@ -62,7 +62,7 @@ def train(job: Job) -> int:
         step = _Loop(job, trainer, monitor, saver, consensus, stop).run(samples, validation)
         if step == recipe.training.steps:
             return FINISHED
-        reason = next(filter(None, from_every_rank(stop.reason)))
+        reason = first_given(stop.reason)
         with consensus.together():
             _announce(f"Stopped by {reason} and saved step {step}. The same command resumes.")
         return STOPPED

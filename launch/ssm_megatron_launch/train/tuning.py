@@ -4,13 +4,11 @@ import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-
-import torch.distributed as dist
 
 from ssm_megatron.ops.backends import choices
 from ssm_megatron.ops.backends.choices import Record
 from ssm_megatron.storage.files import reading, write_file
+from ssm_megatron_launch.checkpointing.consensus import union_over_ranks
 
 FILE = "tuning.json"
 
@@ -46,9 +44,7 @@ def write(checkpoint: Path, by_rank: Iterable[list[Record]]) -> None:
 def summary() -> list[str]:
     """A collective, for after the first step."""
     policy = choices.policy()
-    by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, list(policy.used.values()))
-    used, lines = _merged(by_rank), []
+    used, lines = union_over_ranks({record.key: record for record in policy.used.values()}).values(), []
     then, now = ({record.setting for record in records} for records in (policy.resumed.values(), used))
     if then and not now:
         lines.append("The checkpoint's choice of kernels is not used, since this start tunes none")
