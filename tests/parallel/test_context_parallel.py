@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
-from ssm_megatron.mixers import Mamba2, Mamba2Config
+from ssm_megatron.mixers import GatedDelta, GatedDeltaConfig, Mamba2, Mamba2Config
 from ssm_megatron.ops.conv.operator import CAUSAL_CONV
 from ssm_megatron.parallel import ContextParallel, halo, state_scan
 from ssm_megatron.parallel.state_scan import StateScan
@@ -93,7 +93,7 @@ def test_a_scan_may_start_the_second_round_early():
     run_ranks(3, _second_round_at_once)
 
 
-def _products_beside_transfers():
+def _products_beside_transfers(kind, settings):
     counter, beside = FlopCounterMode(display=False), []
 
     class Watched(state_scan.Transfer):
@@ -106,14 +106,19 @@ def _products_beside_transfers():
             return super().wait()
 
     state_scan.Transfer = Watched
-    mixer = Mamba2(256, Mamba2Config(state_size=8), cp=ContextParallel(dist.group.WORLD, "zigzag"))
+    mixer = kind(256, settings, cp=ContextParallel(dist.group.WORLD, "zigzag"))
     with counter:
         mixer(torch.randn(2048, 1, 256)).sum().backward()
     return beside
 
 
-def test_both_rounds_run_beside_products():
-    for beside in run_ranks(2, _products_beside_transfers):
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [(Mamba2, Mamba2Config(state_size=8)), (GatedDelta, GatedDeltaConfig(key_heads=2, value_head_dim=8))],
+    ids=["mamba2", "gated_delta"],
+)
+def test_both_rounds_run_beside_products(kind, settings):
+    for beside in run_ranks(2, _products_beside_transfers, kind, settings):
         assert [flops > 0 for flops in beside] == [True] * 4
 
 

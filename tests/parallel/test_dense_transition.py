@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from ssm_megatron.ops.backends.torch import blocks
 from ssm_megatron.parallel.transitions import Dense
 from support.problems import DECAYS, delta_problem
 from support.ranks import run_ranks
@@ -23,6 +24,9 @@ def _equal_one_rank():
             check_sharded(problem, layout, "torch")
         check_sharded(replace(problem, shared={}), layout, "torch")
         check_sharded(problem.with_options(return_state=False), layout, "torch")
+
+    blocks._CPU_BLOCK = 3 * 2 * (2 * 2 * 8 + 6 * 8)  # three chunks, so some outputs are made before the exchange
+    check_sharded(delta_problem(documents=[7 * unit + 1, 2 * unit - 1], chunk_size=2), "zigzag", "torch")
 
     # With beta = 2 and no decay the state is only ever reflected, so the first token reaches the last in full.
     problem = delta_problem(1, 6 * unit, decay="none", states=False)

@@ -10,7 +10,7 @@ Token j finds the error e = k . S - v, and adds -beta k e to the state. So in a 
 Chunks have Q tokens, and are taken a block of N at a time. Its M matrices are one for each chunk and value head.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from ssm_megatron.ops.delta.triangles import inverse_of_identity_minus
 from ssm_megatron.parallel.segments import Segments
 
 _LONGEST_CHUNK = 64  # rounding grows with a chunk's length where beta is near 2 and keys repeat
+_QUERIES, _KEYS, _BOTH = slice(0, 1), slice(1, 2), slice(0, 2)  # of a block's readers
 
 
 class _Chunked:
@@ -85,10 +86,10 @@ class _Block:
         by_head = values.reshape(len(self.readers), -1, *values.shape[-2:])
         rows[self.chunks] = by_head.transpose(1, 2).to(rows.dtype)
 
-    def scaled(self, factors: Tensor, first: int) -> Tensor:
-        """Queries and keys, or from `first` = 1 only keys, times each head's `factors`: [M,2Q or Q,K]."""
+    def scaled(self, factors: Tensor, which: slice) -> Tensor:
+        """Those readers times each head's `factors`: [M,2Q or Q,K]."""
         by_key_head = factors.unflatten(0, (*self.readers.shape[:2], -1, 1))
-        return (self.readers[:, :, None, first:] * by_key_head).reshape(len(factors), -1, self.data.key_size)
+        return (self.readers[:, :, None, which] * by_key_head).reshape(len(factors), -1, self.data.key_size)
 
     def walk(self, state: Tensor, with_queries: bool = False, states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Advances `state`, and fills `states` with what enters each chunk. Returns the queries' reads and the errors.
@@ -96,8 +97,8 @@ class _Block:
         Columns of the state beyond V have values of zero.
         """
         v, size, total = self.take(self.data.v), self.data.size, self.decay.total
-        readers = self.scaled(self.decay.from_start, 0 if with_queries else 1)
-        writers = self.scaled(self.decay.to_end * self.rates, 1).mT
+        readers = self.scaled(self.decay.from_start, _BOTH if with_queries else _KEYS)
+        writers = self.scaled(self.decay.to_end * self.rates, _KEYS).mT
         reads, errors = (v.new_empty(len(v), rows, state.shape[2]) for rows in (readers.shape[1], size))
         for own, held in self.steps:
             current = state[held]
@@ -109,20 +110,31 @@ class _Block:
             torch.baddbmm(current.mul_(total[own]), writers[own], errors[own], out=current)
         return reads[:, :-size], errors
 
-    def outputs(self, state: Tensor) -> Tensor:
-        reads, errors = self.walk(state, with_queries=True)
+    def reads(self, states: Tensor) -> Tensor:
+        """The queries', of the state that enters each chunk."""
+        return torch.bmm(self.scaled(self.decay.from_start, _QUERIES), states)
+
+    def outputs(self, reads: Tensor, errors: Tensor) -> Tensor:
         scale = self.data.options.scale
         return torch.baddbmm(reads, self.scores[:, 0] * self.rates.mT, errors, beta=scale, alpha=scale)
 
-    def recompute(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The state that enters each chunk, and the errors."""
+    def with_entering(self, outputs: Tensor, entering: Tensor) -> Tensor:
+        """From the outputs of a walk that began with [0 | I], whose further columns are how they read that state."""
+        y, readers = outputs.split([self.data.value_size, self.data.key_size], 2)
+        for own, held in self.steps:
+            y[own] += torch.bmm(readers[own], entering[held])
+        return y
+
+    def states_and_errors(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """A `walk` that keeps the state that enters each chunk."""
         states = state.new_empty(len(self.rates), *state.shape[1:])
         return states, self.walk(state, states=states)[1]
 
     def walk_back(self, d_state: Tensor, dy: Tensor, d_states: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The reverse of `walk`. Returns the reads' gradient [M,2Q,V], and the decayed readers that made them."""
         dy, size, total = self.take(dy), self.data.size, self.decay.total
-        readers, writers = self.scaled(self.decay.from_start, 0), self.scaled(self.decay.to_end * self.rates, 1)
+        readers = self.scaled(self.decay.from_start, _BOTH)
+        writers = self.scaled(self.decay.to_end * self.rates, _KEYS)
         d_reads = dy.new_empty(len(dy), 2 * size, dy.shape[2])
         torch.mul(dy, self.data.options.scale, out=d_reads[:, :size])
         d_errors = torch.bmm((self.scores[:, 0] * self.rates.mT).mT, d_reads[:, :size])
@@ -145,7 +157,7 @@ class _Block:
 
         d_from = (d_readers[:, 0] * readers[:, 0]).addcmul_(d_readers[:, 1], readers[:, 1])
         d_from[:, -1] += d_states.mul_(states).sum(2).mul_(decay.total[..., 0])
-        d_to = self.scaled(decay.to_end, 1).mul_(d_writers)
+        d_to = self.scaled(decay.to_end, _KEYS).mul_(d_writers)
         d_rates = (d_weights * self.scores).flatten(1, 2).sum(1).add_(d_to.sum(2))[..., None]
         d_readers.mul_(decay.from_start[:, None])[:, 1].addcmul_(d_writers, decay.to_end * rates)
         d_scores = d_weights.mul_(rates.mT[:, None])
@@ -174,22 +186,43 @@ def _chunk_size(inputs: DeltaInputs, options: DeltaOptions, segments: Segments) 
 
 def forward(inputs: DeltaInputs, options: DeltaOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
     data = _Chunked(inputs, options, segments)
-    ahead: Iterable[_Block] = data.blocks()
-    if relay.wants_summary and not relay.is_local:
-        # What the walk makes of the identity, with no values, is the matrix that multiplies an entering state.
-        ahead, state = list(ahead), data.start(None, data.key_size)
-        state[..., data.value_size :].diagonal(0, 1, 2).fill_(1)
-        for block in ahead:
-            block.walk(state)
-        relay.send(*data.finish(state).split([data.value_size, data.key_size], 3))
-
-    entering = relay.receive()
-    state, y = data.start(entering), data.v.new_empty(data.v.shape)
-    for block in ahead:
-        block.put(y, block.outputs(state))
-    if relay.wants_summary and relay.is_local:
-        relay.result = data.finish(state)
+    y = data.v.new_empty(data.v.shape)
+    fill = _outputs_across_ranks if relay.wants_summary and not relay.is_local else _outputs
+    entering = fill(y, data, relay)
     return data.chunks.from_rows(y, y.dtype), (entering,)
+
+
+def _outputs(y: Tensor, data: _Chunked, relay: Relay) -> Tensor | None:
+    """Fills `y`, and returns the entering state."""
+    state = data.start(entering := relay.receive())
+    for block in data.blocks():
+        block.put(y, block.outputs(*block.walk(state, with_queries=True)))
+    if relay.wants_summary:
+        relay.result = data.finish(state)
+    return entering
+
+
+def _outputs_across_ranks(y: Tensor, data: _Chunked, relay: Relay) -> Tensor | None:
+    """The same, by a walk that needs no entering state.
+
+    The walk is linear. So what it makes of the identity, with no values, is the matrix that multiplies an entering
+    state, both on its way to the leaving state and on its way to each output.
+    """
+    ahead, state = list(data.blocks()), data.start(None, data.key_size)
+    state[..., data.value_size :].diagonal(0, 1, 2).fill_(1)
+    # The later blocks' outputs are made while the two rounds run. Keeping every block's states would raise the peak.
+    early, late = ahead[: len(ahead) // 2], ahead[len(ahead) // 2 :]
+    outputs = [block.outputs(*block.walk(state, with_queries=True)) for block in early]
+    pending = [block.states_and_errors(state) for block in late]
+    relay.send(*data.finish(state).split([data.value_size, data.key_size], 3))
+    pending = [(block.reads(states), errors) for block, (states, errors) in zip(late, pending, strict=True)]
+    relay.pass_on()
+    outputs += [block.outputs(*pending.pop(0)) for block in late]
+
+    state = data.start(entering := relay.receive())
+    for block, own in zip(ahead, outputs, strict=True):
+        block.put(y, block.with_entering(own, state))
+    return entering
 
 
 def backward(
@@ -207,7 +240,7 @@ def backward(
     for index, block in enumerate(ahead):
         if 2 * index >= len(ahead):
             relay.pass_on()
-        recomputed.append(block.recompute(state))
+        recomputed.append(block.states_and_errors(state))
 
     d_state = data.start(relay.receive())
     found = [t.new_empty(t.shape) for t in (data.v, data.q, data.k, data.beta, data.log_decay)]
