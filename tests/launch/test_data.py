@@ -169,7 +169,7 @@ def test_fingerprints_are_those_that_released_checkpoints_hold(tmp_path):
     (raw := tmp_path / "a.fa").write_bytes(b">a\r\nacgtACGT\r\n>b\r\nGGCC\r\n")
     data = recipe_for(f"[{tmp_path / 'prefix'}, {raw}]").data
     prepare([raw], str(tmp_path / "prefix"), data.load_tokenizer(), "text", overwrite=False)
-    found = [corpus.fingerprint for corpus in find_corpora(data)]
+    found = [corpus.marks["fingerprint"] for corpus in find_corpora(data)]
     assert found == ["0993e8ffe9d5ad03542c6889ae6840d9", "de0cb7597a7e955e582626187f817e23"]
 
 

@@ -218,7 +218,7 @@ def test_released_cache_is_reused_only_if_it_read_rightly(tmp_path, monkeypatch,
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     key = released_entry(tmp_path, path := written(tmp_path, name, content), kind, "CACHED")
     for corpus in (corpus_of(path), corpus_of(path)):
-        assert (texts(corpus), corpus.fingerprint == key) == (["CACHED" if is_reused else "ACGT"], is_reused)
+        assert (texts(corpus), corpus.marks["fingerprint"] == key) == (["CACHED" if is_reused else "ACGT"], is_reused)
 
 
 def test_released_cache_of_an_archive_is_not_reused(tmp_path, monkeypatch):

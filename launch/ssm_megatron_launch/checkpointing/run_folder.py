@@ -20,9 +20,11 @@ from ssm_megatron.mixers.registry import BUILT_IN
 from ssm_megatron.settings.reading import read_yaml
 from ssm_megatron.storage.files import DamagedError, reading, superseded, sync, write_atomically, write_file
 from ssm_megatron.storage.manifest import Entry, has_manifest, verify, write_manifest
-from ssm_megatron_launch.checkpointing.history import History
+from ssm_megatron_launch.checkpointing.history import History, takes_index
 from ssm_megatron_launch.data.agreement import changed_tokenizer
 from ssm_megatron_launch.data.corpus import Corpus
+from ssm_megatron_launch.data.indexed import read_index
+from ssm_megatron_launch.data.survey import fingerprint
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes import Recipe, dump_recipe, load_recipe
 from ssm_megatron_launch.recipes.parents import is_same_parent
@@ -45,6 +47,7 @@ _SPEED_ONLY = [f"model.{kind.name}.{key}" for kind in BUILT_IN.values() for key 
 class Saved(NamedTuple):
     recipe: Recipe
     history: History
+    step: int
 
 
 class RunFolder:
@@ -54,9 +57,7 @@ class RunFolder:
         self.recipe = recipe
         self.path = Path(os.path.expanduser(recipe.output))
         self.sample_index = self.path / ".sample-index"
-        self.corpora = [
-            {key: getattr(corpus, key) for key in ("fingerprint", "digest", "weight")} for corpus in corpora
-        ]
+        self._corpora, self._takes_index = corpora, takes_index(recipe, corpora)
         self._text = {  # what the model has seen, for those who prompt it
             "upper_case": all(corpus.upper_case for corpus in corpora),
             "largest_token": max((corpus.largest_token for corpus in corpora), default=None),
@@ -69,8 +70,9 @@ class RunFolder:
     @property
     def history(self) -> History:
         if self.resumed is None:
-            return History.of(self.recipe.training)
-        return self.resumed.history.continued(self.resumed.recipe.training, self.recipe.training)
+            return History.of(self.recipe.training, indexed=self._takes_index)
+        recipe, history, step = self.resumed
+        return history.continued(recipe.training, self.recipe.training, step, self._takes_index)
 
     def checkpoint(self, step: int) -> Path:
         return checkpoint_of(self.path, step)
@@ -135,7 +137,7 @@ class RunFolder:
             raise UserError(f"{self.path} holds another run: {'; '.join(changes)}. Choose another output to start anew")
         if step > self.recipe.training.steps:
             raise UserError(f"{self.path} is at step {step}, past training.steps={self.recipe.training.steps}")
-        self.origin, self.resumed = description.get("origin", {}), Saved(recipe, history)
+        self.origin, self.resumed = description.get("origin", {}), Saved(recipe, history, step)
         return description
 
     def lock(self) -> contextlib.AbstractContextManager[Any]:
@@ -190,8 +192,9 @@ class RunFolder:
     def publish(self, partial: Path, step: int, skipped_steps: int, sealed: Mapping[str, Entry]) -> None:
         """Completes and renames a checkpoint that all ranks have written, and only then drops old ones."""
         progress = {"version": CHECKPOINT_VERSION, "step": step, "skipped_steps": skipped_steps}
-        trained_on = {*self.origin.get("trained_on", ()), *(corpus["fingerprint"] for corpus in self.corpora)}
-        description = {**progress, "corpora": self.corpora, "origin": self.origin | {"trained_on": sorted(trained_on)}}
+        trained_on = {*self.origin.get("trained_on", ()), *(m for c in self._corpora for m in c.marks.values())}
+        corpora = [corpus.marks | {"weight": corpus.weight} for corpus in self._corpora]
+        description = {**progress, "corpora": corpora, "origin": self.origin | {"trained_on": sorted(trained_on)}}
         description |= self._text | {"history": dataclasses.asdict(self.history)}
         write_file(partial / "recipe.yaml", dump_recipe(self.recipe).encode())
         write_file(partial / "checkpoint.json", json.dumps(description, indent=2).encode())
@@ -204,8 +207,7 @@ class RunFolder:
         self._prune()
 
     def _has_corpora(self, saved: list[dict[str, Any]]) -> bool:
-        pairs = zip(saved, self.corpora, strict=True)
-        return len(saved) == len(self.corpora) and all(theirs.items() <= ours.items() for theirs, ours in pairs)
+        return len(saved) == len(self._corpora) and all(map(_is_same_corpus, saved, self._corpora))
 
     def _leftovers(self) -> list[Path]:
         return list(self.path.glob("checkpoints/step-*.partial"))
@@ -229,6 +231,15 @@ class RunFolder:
             old = self.checkpoint(step).rename(self.partial_checkpoint(step, "old"))
             # On NFS a file that is being read cannot go yet. That must not end the run; the next start clears it.
             shutil.rmtree(old, ignore_errors=True)
+
+
+def _is_same_corpus(saved: dict[str, Any], corpus: Corpus) -> bool:
+    """By all marks that both have. A large job only glances, and checkpoints of earlier releases hold no glance."""
+    marks = corpus.marks
+    if not marks.keys() & saved.keys():
+        marks = {"fingerprint": fingerprint(read_index(corpus.train.prefix))}
+    shared = marks.keys() & saved.keys()
+    return saved["weight"] == corpus.weight and bool(shared) and all(saved[key] == marks[key] for key in shared)
 
 
 def _name_holder(descriptor: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ssm_megatron_launch.data.indexed import Index, Survey, last_tokens, read_index, spot_check
+from ssm_megatron_launch.data.indexed import Index, read_index
 from ssm_megatron_launch.data.record import (
     RECORD_SUFFIX,
     Encoding,
@@ -15,6 +15,7 @@ from ssm_megatron_launch.data.record import (
     tokens_digest,
     vocabulary_digest,
 )
+from ssm_megatron_launch.data.survey import Survey, can_survey_closely, survey_of
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.sections.data import Data
 from ssm_megatron_launch.recipes.tokenizers import Tokenizer, load_tokenizer
@@ -33,7 +34,8 @@ class CheckedPrefix:
 
 def check_prefix(prefix: str, tokenizer: Tokenizer) -> None:
     """Raises if another tokenizer made the prefix, and warns if that is only likely or its special tokens differ."""
-    checked = examine_prefix(prefix, tokenizer)
+    index = read_index(prefix)
+    checked = examine_prefix(index, tokenizer, can_survey_closely([index]))
     warn_of_first([checked.doubt, checked.other_keys])
 
 
@@ -43,12 +45,11 @@ def warn_of_first(doubts: Sequence[str | None]) -> None:
         _logger.warning("warning: %s%s", found[0], f" (and likewise {len(found) - 1} more)" * (len(found) > 1))
 
 
-def examine_prefix(prefix: str, tokenizer: Tokenizer) -> CheckedPrefix:
-    index, record = read_index(prefix), read_record(prefix)
-    survey = spot_check(prefix, index)
+def examine_prefix(index: Index, tokenizer: Tokenizer, closely: bool) -> CheckedPrefix:
+    prefix, record, found = index.prefix, read_record(index.prefix), survey_of(index, closely)
     if record is None:
-        return CheckedPrefix(index, survey, False, _doubt(prefix, index, survey, tokenizer))
-    if record.digest != survey.digest:
+        return CheckedPrefix(index, found, False, _doubt(prefix, index, found, tokenizer))
+    if not found.marks.items() <= record.marks.items():
         raise UserError(
             f"{prefix}.bin and .idx are not what {prefix}{RECORD_SUFFIX} describes; prepare the corpus again, or "
             "delete that record if another tool has replaced them"
@@ -57,7 +58,7 @@ def examine_prefix(prefix: str, tokenizer: Tokenizer) -> CheckedPrefix:
         raise UserError(f"{prefix} was prepared with {difference}. Use what it was prepared with, or prepare it again")
     made = record.tokenizer
     doubt, other_keys = _other_rules(prefix, made, tokenizer), _other_keys(prefix, made, tokenizer)
-    return CheckedPrefix(index, survey, record.upper_case, doubt, other_keys)
+    return CheckedPrefix(index, found, record.upper_case, doubt, other_keys)
 
 
 def _other_tokenizer(recorded: Encoding, tokenizer: Tokenizer) -> str | None:
@@ -101,7 +102,7 @@ def _other_keys(prefix: str, recorded: Encoding, tokenizer: Tokenizer) -> str | 
 
 def _doubt(prefix: str, index: Index, survey: Survey, tokenizer: Tokenizer) -> str | None:
     """Without a record, only the mark of the bytes tokenizer is plain enough to refuse a prefix for."""
-    ends, as_bytes = last_tokens(prefix, index), load_tokenizer("bytes")
+    ends, as_bytes = survey.last_tokens, load_tokenizer("bytes")
     reads_bytes = vocabulary_digest(tokenizer, 256) == vocabulary_digest(as_bytes, 256)
     if set(ends) == {as_bytes.eod} == {survey.largest} and tokenizer.eod != as_bytes.eod and not reads_bytes:
         raise UserError(

@@ -1,6 +1,5 @@
 """Finds a recipe's corpora: prefixes of Megatron's .bin/.idx, and raw files, which the cache prepares."""
 
-import hashlib
 import os
 import sysconfig
 from collections import Counter
@@ -8,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from ssm_megatron_launch.data.agreement import CheckedPrefix, examine_prefix, warn_of_first
 from ssm_megatron_launch.data.cache import Part, cached_parts
 from ssm_megatron_launch.data.documents import name_files, with_formats
 from ssm_megatron_launch.data.formats import SEQUENCE_FORMATS
-from ssm_megatron_launch.data.indexed import check_range
+from ssm_megatron_launch.data.indexed import Index, read_index
+from ssm_megatron_launch.data.survey import can_survey_closely, check_range
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.sections.data import Data
 
@@ -26,10 +24,14 @@ class Corpus(NamedTuple):
     train: Part
     validation: Part | None
     weight: float | None
-    fingerprint: str  # of the content, wherever the files are; for a prefix, only of its start
-    digest: str  # of all that is read at the start of a job. Older checkpoints hold only the fingerprint
+    marks: dict[str, str]  # digests of the content, wherever the files are; see `Survey`
     upper_case: bool  # it is known to be nothing but sequences, which were put in upper case
     largest_token: int  # of those that are read at the start of a job; for raw files, the tokenizer's last
+
+    @property
+    def share(self) -> float:
+        """Its weight in the blend."""
+        return float(self.weight or self.train.tokens)
 
 
 def find_corpora(data: Data, vocab_size: int | None = None) -> list[Corpus]:
@@ -39,11 +41,12 @@ def find_corpora(data: Data, vocab_size: int | None = None) -> list[Corpus]:
     """
     keys = [f"data.path[{index}]" for index in range(len(data.path))] if len(data.path) > 1 else ["data.path"]
     found = [(_find(source.path, key), source.weight) for source, key in zip(data.path, keys, strict=True)]
+    closely = can_survey_closely(source for source, _ in found if isinstance(source, Index))
     corpora, unweighted, doubts, splits = [], [], [], []
     for (source, weight), key in zip(found, keys, strict=True):
-        if isinstance(source, str):
-            checked = _checked(source, key, data, vocab_size)
-            corpora.append(_split_by_document(source, checked, data, weight))
+        if isinstance(source, Index):
+            checked = _checked(source, key, data, closely, vocab_size)
+            corpora.append(_split_by_document(checked, data, weight))
             doubts.append(checked.doubt)
             splits.append(_uneven_split(corpora[-1].train, checked.index.tokens, data.validation_fraction))
         elif weight is None:
@@ -52,16 +55,16 @@ def find_corpora(data: Data, vocab_size: int | None = None) -> list[Corpus]:
             corpora.append(_prepared(source, data, weight))
     if unweighted:
         corpora.append(_prepared(unweighted, data, None))
-    prefixes = Counter(os.path.realpath(source) for source, _ in found if isinstance(source, str))
+    prefixes = Counter(os.path.realpath(source.prefix) for source, _ in found if isinstance(source, Index))
     warn_of_first([f"data.path has {prefix} more than once" for prefix, count in prefixes.items() if count > 1])
     warn_of_first(doubts)
     warn_of_first(splits)
     return corpora
 
 
-def _find(name: str, key: str) -> str | list[Path]:
+def _find(name: str, key: str) -> Index | list[Path]:
     try:
-        return as_prefix(name) or raw_files(name)
+        return read_index(prefix) if (prefix := as_prefix(name)) else raw_files(name)
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
 
@@ -100,38 +103,33 @@ def _standard_library() -> Iterator[Path]:
         yield path
 
 
-def _checked(prefix: str, key: str, data: Data, vocab_size: int | None) -> CheckedPrefix:
+def _checked(index: Index, key: str, data: Data, closely: bool, vocab_size: int | None) -> CheckedPrefix:
     tokenizer = data.load_tokenizer()
     try:
-        checked = examine_prefix(prefix, tokenizer)
+        checked = examine_prefix(index, tokenizer, closely)
     except UserError as error:
         raise UserError(f"{key}: {error}") from None
     if checked.other_keys:
         raise UserError(f"{key}: {checked.other_keys}. Set the former, or prepare it again with the latter")
     if vocab_size is not None:
-        check_range(prefix, checked.index, checked.survey, vocab_size)
+        check_range(index, checked.survey, vocab_size)
     return checked
 
 
-def _split_by_document(prefix: str, checked: CheckedPrefix, data: Data, weight: float | None) -> Corpus:
-    lengths, fraction = checked.index.lengths, data.validation_fraction
-    held_out = max(1, round(len(lengths) * fraction)) if fraction else 0
-    if held_out >= len(lengths) > 0:
+def _split_by_document(checked: CheckedPrefix, data: Data, weight: float | None) -> Corpus:
+    index, fraction = checked.index, data.validation_fraction
+    held_out = max(1, round(index.sequences * fraction)) if fraction else 0
+    if held_out >= index.sequences > 0:
         raise UserError(
-            f"data.path: {prefix} has {len(lengths)} documents, and a prepared corpus is split only between documents; "
-            "set data.validation_fraction=0, or give the raw files"
+            f"data.path: {index.prefix} has {index.sequences} documents, and a prepared corpus is split only between "
+            "documents; set data.validation_fraction=0, or give the raw files"
         )
-    cut = max(0, len(lengths) - held_out)
-    validation = Part(prefix, range(cut, len(lengths)), int(lengths[cut:].sum(dtype=np.int64)))
-    start = hashlib.sha256(str(len(lengths)).encode())
-    for suffix in (".idx", ".bin"):
-        with open(prefix + suffix, "rb") as file:
-            start.update(file.read(1 << 20))
-    train = Part(prefix, range(cut), int(lengths[:cut].sum(dtype=np.int64)))
-    _check_length(prefix, train, data)
+    cut = max(0, index.sequences - held_out)
+    train = Part(index.prefix, range(cut), index.position(cut))
+    validation = Part(index.prefix, range(cut, index.sequences), index.tokens - train.tokens)
+    _check_length(index.prefix, train, data)
     scored = validation if validation.tokens > 1 else None
-    survey = checked.survey
-    return Corpus(train, scored, weight, start.hexdigest()[:32], survey.digest, checked.upper_case, survey.largest)
+    return Corpus(train, scored, weight, checked.survey.marks, checked.upper_case, checked.survey.largest)
 
 
 def _uneven_split(train: Part, tokens: int, fraction: float) -> str | None:
@@ -149,7 +147,9 @@ def _prepared(files: Sequence[Path], data: Data, weight: float | None) -> Corpus
     key, parts = cached_parts(raw, data)
     _check_length(name_files(files), parts["train"], data)
     upper_case, largest = all(kind in SEQUENCE_FORMATS for _, kind in raw), data.load_tokenizer().vocab_size - 1
-    return Corpus(parts["train"], parts.get("validation"), weight, key, key, upper_case, largest)
+    return Corpus(
+        parts["train"], parts.get("validation"), weight, {"fingerprint": key, "digest": key}, upper_case, largest
+    )
 
 
 def _check_length(name: str, train: Part, data: Data) -> None:

@@ -4,14 +4,14 @@ Its own writer makes the index. Its reader takes seconds to import, stumbles ove
 we do without it.
 """
 
-import hashlib
+import bisect
 import os
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ssm_megatron_launch.data.mapping import mapped_bytes
 from ssm_megatron_launch.errors import UserError
@@ -19,41 +19,57 @@ from ssm_megatron_launch.errors import UserError
 _LONGEST_SEQUENCE = 2**30  # the index holds 32-bit lengths
 _HEADER = struct.Struct("<9sQBQQ")  # signature, version, type of the tokens, sequences, document edges
 _TOKEN_TYPES = dict(enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
-_STRETCHES, _STRETCH = 64, 1 << 19  # how much of a corpus is read at each start; checkpoints hold its digest
-_PADDING = -1  # Megatron leaves it out of the loss
+PADDING = -1  # Megatron leaves it out of the loss
 
 
 class Index(NamedTuple):
+    """Reads a prefix without holding anything of it open."""
+
+    prefix: str
     dtype: np.dtype
-    lengths: np.ndarray  # of the sequences
+    sequences: int
     tokens: int
 
+    def lengths(self) -> np.ndarray:
+        return _read(f"{self.prefix}.idx", "<i4", _HEADER.size, self.sequences)
 
-class Survey(NamedTuple):
-    digest: str  # of the tokens that were read, and of every sequence's length
-    smallest: int
-    largest: int
+    def position(self, sequence: int) -> int:
+        """Of its first token. The one after the last sequence starts at the end."""
+        if sequence == self.sequences:
+            return self.tokens
+        (start,) = _read(f"{self.prefix}.idx", "<i8", _HEADER.size + 4 * self.sequences + 8 * sequence, 1)
+        return int(start) // self.dtype.itemsize
+
+    def read(self, position: int, count: int) -> np.ndarray:
+        return _read(f"{self.prefix}.bin", self.dtype, position * self.dtype.itemsize, count)
+
+    def check_range(self, position: int, tokens: np.ndarray, vocab_size: int) -> None:
+        """A large corpus is only sampled before training, and a stray token would crash a device without naming it."""
+        if not tokens.size or PADDING <= int(tokens.min()) <= int(tokens.max()) < vocab_size:
+            return
+        wide = tokens.astype(np.int64)
+        stray = int(np.argmax((wide < PADDING) | (wide >= vocab_size)))
+        document = bisect.bisect_right(range(self.sequences), position + stray, key=self.position)
+        raise UserError(
+            f"data.path: {self.prefix}.bin, document {document}: the corpus holds token {tokens[stray]}, but the "
+            f"vocabulary has {vocab_size}; set data.tokenizer or model.vocab_size to what it was prepared with"
+        )
 
 
 class MappedTokens:
-    """What Megatron's GPTDataset asks of an IndexedDataset.
-
-    A large corpus is only sampled before training, and a stray token would crash a device without naming it.
-    """
+    """What Megatron's GPTDataset asks of an IndexedDataset."""
 
     def __init__(self, prefix: str, vocab_size: int) -> None:
-        index, self.path_prefix, self.vocab_size = mapped_bytes(f"{prefix}.idx"), prefix, vocab_size
-        _, _, code, sequences, _ = _HEADER.unpack_from(index.data)
-        self.dtype, self.stored = np.dtype(_TOKEN_TYPES[code]), mapped_bytes(f"{prefix}.bin")
-        self.sequence_lengths = np.frombuffer(index, "<i4", sequences, _HEADER.size)
-        self.sequence_starts = np.frombuffer(index, "<i8", sequences, _HEADER.size + 4 * sequences)
+        self.index, self.path_prefix, self.vocab_size = read_index(prefix), prefix, vocab_size
+        table, self.stored, count = mapped_bytes(f"{prefix}.idx"), mapped_bytes(f"{prefix}.bin"), self.index.sequences
+        self.sequence_lengths = np.frombuffer(table, "<i4", count, _HEADER.size)
+        self.sequence_starts = np.frombuffer(table, "<i8", count, _HEADER.size + 4 * count)
 
     def get(self, idx: int, offset: int = 0, length: int | None = None) -> np.ndarray:
-        count = int(self.sequence_lengths[idx]) - offset if length is None else int(length)
-        start = int(self.sequence_starts[idx]) + offset * self.dtype.itemsize
-        tokens = np.frombuffer(self.stored, self.dtype, count, start)
-        if (stray := _first_stray(tokens, self.vocab_size)) is not None:
-            raise _stray_token(self.path_prefix, idx, tokens[stray], self.vocab_size)
+        count, dtype = int(self.sequence_lengths[idx]) - offset if length is None else int(length), self.index.dtype
+        position = int(self.sequence_starts[idx]) // dtype.itemsize + offset
+        tokens = np.frombuffer(self.stored, dtype, count, position * dtype.itemsize)
+        self.index.check_range(position, tokens, self.vocab_size)
         return tokens
 
 
@@ -69,7 +85,7 @@ def write_index(path: Path, dtype: np.dtype, document_ends: np.ndarray) -> int:
 
 
 def read_index(prefix: str) -> Index:
-    """Raises unless both files are whole."""
+    """Raises unless both files are whole. It takes the same time for any corpus."""
     try:
         with open(f"{prefix}.idx", "rb") as file, open(f"{prefix}.bin", "rb") as tokens_file:
             header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
@@ -77,12 +93,14 @@ def read_index(prefix: str) -> Index:
             if (signature, version) != (b"MMIDIDX\0\0", 1) or code not in _TOKEN_TYPES:
                 raise UserError(f"{prefix}.idx is not the index of a Megatron dataset")
             _check_size(file.name, _HEADER.size + 12 * sequences + 8 * edges, "its header")
-            dtype, lengths = np.dtype(_TOKEN_TYPES[code]), np.fromfile(file, "<i4", sequences)
-            tokens = int(lengths.sum(dtype=np.int64))
-            _check_size(tokens_file.name, tokens * dtype.itemsize, "its index")
+            index = Index(prefix, np.dtype(_TOKEN_TYPES[code]), sequences, 0)
+            if sequences:
+                (last,) = _read(file.name, "<i4", _HEADER.size + 4 * (sequences - 1), 1)
+                index = index._replace(tokens=index.position(sequences - 1) + int(last))
+            _check_size(tokens_file.name, index.tokens * index.dtype.itemsize, "its index")
     except OSError as error:
         raise UserError(f"cannot read {error.filename or prefix}: {error.strerror}") from None
-    return Index(dtype, lengths, tokens)
+    return index
 
 
 def _check_size(path: str, expected: int, describer: str) -> None:
@@ -90,48 +108,13 @@ def _check_size(path: str, expected: int, describer: str) -> None:
         raise UserError(f"{path} is cut short: it has {found} bytes, and {describer} describes {expected}")
 
 
-def _stretches(prefix: str, index: Index) -> Iterator[tuple[int, np.ndarray]]:
-    """All tokens of a small corpus, and evenly spread stretches of a large one, each after its position."""
-    for start in range(0, index.tokens, max(_STRETCH, -(-index.tokens // _STRETCHES))):
-        count = min(_STRETCH, index.tokens - start)
-        yield start, np.fromfile(f"{prefix}.bin", index.dtype, count, offset=start * index.dtype.itemsize)
-
-
-def spot_check(prefix: str, index: Index) -> Survey:
-    digest, smallest, largest = hashlib.sha256(index.lengths.data), 0, 0
-    for _, tokens in _stretches(prefix, index):
-        digest.update(tokens.data)
-        smallest, largest = min(smallest, int(tokens.min())), max(largest, int(tokens.max()))
-    return Survey(digest.hexdigest()[:32], smallest, largest)
-
-
-def check_range(prefix: str, index: Index, survey: Survey, vocab_size: int) -> None:
-    """Names the first token of the survey that is outside the vocabulary."""
-    if survey.smallest >= _PADDING and survey.largest < vocab_size:
-        return
-    for start, tokens in _stretches(prefix, index):
-        if (stray := _first_stray(tokens, vocab_size)) is not None:
-            sequence = int(np.searchsorted(index.lengths.cumsum(dtype=np.int64), start + stray, "right"))
-            raise _stray_token(prefix, sequence, tokens[stray], vocab_size)
-
-
-def last_tokens(prefix: str, index: Index) -> list[int]:
-    """Those of a few evenly spread sequences, the last among them."""
-    ends = index.lengths[index.lengths > 0].cumsum(dtype=np.int64)[:: -max(1, len(index.lengths) // _STRETCHES)]
-    offsets = ((ends - 1) * index.dtype.itemsize).tolist()
-    return [int(np.fromfile(f"{prefix}.bin", index.dtype, 1, offset=offset)[0]) for offset in offsets]
-
-
-def _first_stray(tokens: np.ndarray, vocab_size: int) -> int | None:
-    """The position of the first token that is outside the vocabulary."""
-    if not tokens.size or _PADDING <= int(tokens.min()) <= int(tokens.max()) < vocab_size:
-        return None
-    wide = tokens.astype(np.int64)
-    return int(np.argmax((wide < _PADDING) | (wide >= vocab_size)))
-
-
-def _stray_token(prefix: str, sequence: int, token: int, vocab_size: int) -> UserError:
-    return UserError(
-        f"data.path: {prefix}.bin, document {sequence + 1}: the corpus holds token {token}, but the vocabulary has "
-        f"{vocab_size}; set data.tokenizer or model.vocab_size to what it was prepared with"
-    )
+def _read(path: str, dtype: DTypeLike, offset: int, count: int) -> np.ndarray:
+    try:
+        values = np.fromfile(path, dtype, count, offset=offset)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror or error}") from None
+    if len(values) != count:
+        raise UserError(
+            f"{path} is cut short, or its index is damaged: it has nothing at byte {offset + values.nbytes}"
+        )
+    return values

@@ -23,9 +23,10 @@ from ssm_megatron_launch.data.documents import (
     with_formats,
 )
 from ssm_megatron_launch.data.formats import Format
-from ssm_megatron_launch.data.indexed import read_index, spot_check, write_index
+from ssm_megatron_launch.data.indexed import read_index, write_index
 from ssm_megatron_launch.data.publishing import clear_workspaces, workspace, write_lock
 from ssm_megatron_launch.data.record import RECORD_SUFFIX, Record, SourceFile, encoding_of, write_record
+from ssm_megatron_launch.data.survey import survey_of
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.tokenizers import NoTokenError, Tokenizer
 
@@ -147,9 +148,9 @@ def prepare(
 
 def _describe(prefix: str, files: Sequence[RawFile], tokenizer: Tokenizer, text_key: str) -> None:
     sources = [SourceFile(path=str(path.absolute()), format=kind, sha256=content_digest(path)) for path, kind in files]
-    digest = spot_check(prefix, read_index(prefix)).digest
+    marks = survey_of(read_index(prefix), closely=True).marks
     encoding = encoding_of(tokenizer, _sample(files, text_key))
-    write_record(prefix, Record(digest=digest, tokenizer=encoding, text_key=text_key, sources=sources))
+    write_record(prefix, Record(marks=marks, tokenizer=encoding, text_key=text_key, sources=sources))
 
 
 def _sample(files: Sequence[RawFile], text_key: str) -> str:

@@ -37,7 +37,7 @@ class SourceFile(BaseModel):
 
 class Record(BaseModel):
     version: int = RECORD_VERSION
-    digest: str  # of the .bin and .idx, as a checkpoint holds it
+    marks: dict[str, str]  # of the .bin and .idx, as a checkpoint holds them
     tokenizer: Encoding
     text_key: str
     sources: list[SourceFile]

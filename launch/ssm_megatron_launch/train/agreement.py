@@ -38,11 +38,12 @@ def setup_facts(recipe: Recipe) -> Facts:
 
 
 def job_facts(job: Job) -> Facts:
-    corpora = [corpus.digest[:12] + f" with weight {corpus.weight}" * bool(corpus.weight) for corpus in job.corpora]
-    tokenizer = json.dumps(job.recipe.data.load_tokenizer().unique_identifiers, sort_keys=True)
+    corpora = [_digest(corpus.marks) + f" with weight {corpus.weight}" * bool(corpus.weight) for corpus in job.corpora]
     return {
-        "the fingerprint of the data in data.path": " + ".join(corpora),
-        "the fingerprint of data.tokenizer": hashlib.sha256(tokenizer.encode()).hexdigest()[:12],
+        "the fingerprint of the data in data.path": " + ".join(corpora)
+        if len(corpora) <= _MOST_LISTED
+        else _digest(corpora),
+        "the fingerprint of data.tokenizer": _digest(job.recipe.data.load_tokenizer().unique_identifiers),
         f"the step to resume from in {job.recipe.output}": str(job.start),
     }
 
@@ -63,6 +64,10 @@ def require_agreement(by_rank: list[Facts]) -> None:
         differences[_MOST_LISTED:] = [f"and {len(differences) - _MOST_LISTED} more"]
     if differences:
         raise DisagreementError("\n  ".join(["the ranks disagree:", *differences]))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _source_digest() -> str:

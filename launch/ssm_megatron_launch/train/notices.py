@@ -61,7 +61,7 @@ def _changes(folder: RunFolder, saved: Saved, step: int) -> Iterator[str]:
 def _second_epoch(job: Job, earlier_steps: int) -> Iterator[str]:
     """A run that has been made longer than a corpus. One that was planned so from its start needs no word."""
     training = job.recipe.training
-    weights = [corpus.weight or corpus.train.tokens for corpus in job.corpora]
+    weights = [corpus.share for corpus in job.corpora]
     tokens_by_weight = training.global_batch_size * job.recipe.data.sequence_length / sum(weights)
     epochs = [c.train.tokens / (weight * tokens_by_weight) for c, weight in zip(job.corpora, weights, strict=True)]
     if outgrown := [steps for steps in epochs if earlier_steps <= steps < training.steps]:
@@ -80,4 +80,4 @@ def _has_seen_corpus(job: Job, parent: StoredModel) -> bool:
         names = {source["path"] for source in read_yaml(parent.folder / "recipe.yaml")["data"]["path"]}
         if any(source.path in names for source in job.recipe.data.path):
             return True
-    return any(corpus.fingerprint in seen for corpus in job.corpora)
+    return any(seen.intersection(corpus.marks.values()) for corpus in job.corpora)

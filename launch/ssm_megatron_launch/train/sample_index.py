@@ -1,4 +1,4 @@
-"""Keeps Megatron's order of samples between starts. For a large corpus it takes minutes to build.
+"""Keeps Megatron's order of samples between starts.
 
 Megatron trusts any files that it finds under the right names, though they may be half written, or be those of a
 corpus that has since changed. So they are kept only with a manifest, in a folder named after all that decides them.
@@ -25,6 +25,9 @@ from ssm_megatron_launch.job.preflight import Job
 
 def open_datasets(job: Job, consensus: Consensus) -> tuple[Any, Any]:
     """A collective. The training and validation samples. The first rank builds their index, if it must."""
+    if not job.folder.history.planned_steps:
+        with consensus.together():
+            return build_datasets(job.recipe, job.corpora, job.folder.sample_index, ())
     folder = job.folder.sample_index / from_first_rank(_key(job))
     with consensus.together():
         if dist.get_rank() == 0 and not _is_whole(folder):

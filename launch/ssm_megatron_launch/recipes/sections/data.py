@@ -46,6 +46,8 @@ class Data(Section):
     """The part held out, from the end. 0 turns validation off."""
     pack: bool = False
     """Reset the state at each document's end."""
+    order: Literal["auto", "megatron", "computed"] = "auto"
+    """The [order of the samples](data.md#the-order-of-samples). `auto` takes Megatron's while its index is small."""
 
     def load_tokenizer(self) -> Tokenizer:
         try:

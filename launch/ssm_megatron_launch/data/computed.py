@@ -1,0 +1,54 @@
+"""Samples that need no index: each is a stretch of a corpus as it is stored."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ssm_megatron_launch.data.cache import Part
+from ssm_megatron_launch.data.indexed import PADDING, read_index
+from ssm_megatron_launch.data.order import random_below, shuffled
+
+Sample = dict[str, Tensor]
+
+
+class Stretches:
+    """A part of a corpus, cut into samples of `length` tokens and the one after."""
+
+    def __init__(self, part: Part, length: int, vocab_size: int) -> None:
+        self.index, self.tokens = read_index(part.prefix), part.tokens
+        self.first, self.length, self.vocab_size = self.index.position(part.sequences.start), length, vocab_size
+
+    def at(self, start: int) -> Sample:
+        """What lies past the part's end is padding, which is not scored."""
+        stored = self.index.read(self.first + start, min(self.length + 1, self.tokens - start))
+        self.index.check_range(self.first + start, stored, self.vocab_size)
+        text = torch.full((self.length + 1,), PADDING)
+        text[: len(stored)] = torch.from_numpy(stored.astype(np.int64))
+        tokens = text.clamp(min=0)
+        return {"tokens": tokens[:-1], "labels": tokens[1:], "loss_mask": (text[1:] != PADDING).float()}
+
+    def drawn(self, number: int, *key: int) -> Sample:
+        """Epoch follows epoch without end. Each is shuffled anew, and leaves up to a sample's room to move its cuts."""
+        count = max(1, self.tokens // self.length - 1)
+        epoch, place = divmod(number, count)
+        shift = random_below(self.tokens - count * self.length, *key, epoch)
+        return self.at(shift + shuffled(place, count, *key, epoch) * self.length)
+
+
+class HeldOut:
+    """Samples that score every token of these parts but each one's first, once."""
+
+    def __init__(self, parts: Sequence[Stretches]) -> None:
+        self._parts = parts
+        self._edges = [0, *itertools.accumulate(-(-(part.tokens - 1) // part.length) for part in parts)]
+
+    def __len__(self) -> int:
+        return self._edges[-1]
+
+    def __getitem__(self, number: int) -> Sample:
+        part = self._parts[which := bisect.bisect_right(self._edges, number) - 1]
+        return part.at((number - self._edges[which]) * part.length)
