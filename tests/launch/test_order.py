@@ -71,7 +71,7 @@ def test_an_epoch_repeats_no_token_and_the_next_differs(tmp_path):
     assert len({tuple(int(sample["tokens"][0]) // 4 for sample in samples) for samples in epochs}) == 4
     assert len({int(samples[0]["tokens"][0]) % 4 for samples in epochs}) > 1
     scored = [sample["labels"][sample["loss_mask"] > 0].tolist() for sample in validation]
-    assert sum(scored, []) == list(range(901, 1000))
+    assert np.concatenate(scored).tolist() == list(range(901, 1000))
 
 
 def test_a_stray_token_is_named_when_it_is_read(tmp_path):

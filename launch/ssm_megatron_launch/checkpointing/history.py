@@ -40,10 +40,10 @@ def takes_index(recipe: Recipe, corpora: Sequence[Corpus]) -> bool:
     """Whether `data.order` asks for Megatron's index, which lists each document and sample of whole epochs."""
     if recipe.data.order != "auto":
         return recipe.data.order == "megatron"
-    length, entries = recipe.data.sequence_length, 0
-    tokens_by_share = recipe.training.steps * recipe.training.global_batch_size * length / sum(c.share for c in corpora)
+    length, shares, entries = recipe.data.sequence_length, sum(corpus.share for corpus in corpora), 0
+    tokens = recipe.training.steps * recipe.training.global_batch_size * length
     for corpus in corpora:
-        epochs = math.ceil(corpus.share * tokens_by_share / corpus.train.tokens)
+        epochs = math.ceil(tokens * corpus.share / shares / corpus.train.tokens)
         for part, times in ((corpus.train, epochs), (corpus.validation, 1)):
             entries += times * (len(part.sequences) + part.tokens // length) if part else 0
     return entries <= _LARGEST_INDEX

@@ -147,9 +147,8 @@ def _prepared(files: Sequence[Path], data: Data, weight: float | None) -> Corpus
     key, parts = cached_parts(raw, data)
     _check_length(name_files(files), parts["train"], data)
     upper_case, largest = all(kind in SEQUENCE_FORMATS for _, kind in raw), data.load_tokenizer().vocab_size - 1
-    return Corpus(
-        parts["train"], parts.get("validation"), weight, {"fingerprint": key, "digest": key}, upper_case, largest
-    )
+    marks = {"fingerprint": key, "digest": key}
+    return Corpus(parts["train"], parts.get("validation"), weight, marks, upper_case, largest)
 
 
 def _check_length(name: str, train: Part, data: Data) -> None:

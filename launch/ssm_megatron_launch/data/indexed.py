@@ -114,7 +114,5 @@ def _read(path: str, dtype: DTypeLike, offset: int, count: int) -> np.ndarray:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or error}") from None
     if len(values) != count:
-        raise UserError(
-            f"{path} is cut short, or its index is damaged: it has nothing at byte {offset + values.nbytes}"
-        )
+        raise UserError(f"{path} is cut short, or its index is damaged: byte {offset + values.nbytes} is missing")
     return values

@@ -39,10 +39,9 @@ def setup_facts(recipe: Recipe) -> Facts:
 
 def job_facts(job: Job) -> Facts:
     corpora = [_digest(corpus.marks) + f" with weight {corpus.weight}" * bool(corpus.weight) for corpus in job.corpora]
+    listed = " + ".join(corpora) if len(corpora) <= _MOST_LISTED else _digest(corpora)
     return {
-        "the fingerprint of the data in data.path": " + ".join(corpora)
-        if len(corpora) <= _MOST_LISTED
-        else _digest(corpora),
+        "the fingerprint of the data in data.path": listed,
         "the fingerprint of data.tokenizer": _digest(job.recipe.data.load_tokenizer().unique_identifiers),
         f"the step to resume from in {job.recipe.output}": str(job.start),
     }
