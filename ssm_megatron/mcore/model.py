@@ -13,11 +13,11 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factor
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
-from ssm_megatron.mcore.loss import fused_cross_entropy
+from ssm_megatron.mcore.output import ScoringModel, take_labels
 from ssm_megatron.mcore.prediction import PredictingModel
 from ssm_megatron.mcore.specs import layer_specs, stack_spec
 from ssm_megatron.mcore.versions import StockModel
-from ssm_megatron.mcore.vocabulary import hide_padding, is_vocabulary, padded_size
+from ssm_megatron.mcore.vocabulary import is_vocabulary, padded_size
 from ssm_megatron.mixers import MoeConfig
 from ssm_megatron.mixers.parameters import draw, normal
 from ssm_megatron.mixers.settings import LayerConfig
@@ -45,7 +45,7 @@ def build_model(
     if has_experts and config.num_moe_experts is None:
         raise ValueError("set config.num_moe_experts: Megatron's schedules scale the routers' loss only if it is set")
     rows = padded_size(vocab_size, config.tensor_model_parallel_size)
-    spec, build = stack_spec(layers, config.hidden_size, seed=seed, **options), StockModel
+    spec, build = stack_spec(layers, config.hidden_size, seed=seed, **options), ScoringModel
     if prediction:
         depths = [layer_specs(own, config.hidden_size, spec.metainfo["options"]) for own in prediction]
         build = functools.partial(PredictingModel, depths=depths, options=spec.metainfo["options"])
@@ -64,10 +64,8 @@ def build_model(
     if model.post_process and logits_divisor != 1:  # the layer has no bias, and its input is the smaller tensor
         model.output_layer.register_forward_pre_hook(lambda module, inputs: (inputs[0] / logits_divisor, *inputs[1:]))
     model.unpadded_vocab_size = vocab_size
-    if model.post_process and rows > vocab_size:
-        hide_padding(model.output_layer, vocab_size)
-    if config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl == "native":
-        model.compute_language_model_loss = functools.partial(fused_cross_entropy, group=model.pg_collection.tp)
+    if model.post_process:
+        take_labels(model.output_layer, vocab_size)
     _redraw_matrices(model, seed)
     return model
 

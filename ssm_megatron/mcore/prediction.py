@@ -22,14 +22,14 @@ from torch import Tensor, nn
 
 from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions, read_boundaries_once
+from ssm_megatron.mcore.output import ScoringModel
 from ssm_megatron.mcore.replicated import ReplicatedLinear
 from ssm_megatron.mcore.stack import own_padding_mask, recompute
-from ssm_megatron.mcore.versions import StockModel
 
 _EMBEDDING = "embedding.word_embeddings.weight"
 
 
-class PredictingModel(StockModel):
+class PredictingModel(ScoringModel):
     """The last pipeline stage holds the depths, and a copy of the embedding if it is not also the first stage.
 
     `depths` has the specs of each one's layers.
@@ -77,34 +77,32 @@ class PredictingModel(StockModel):
             shards[prefix + _EMBEDDING].replica_id = (1, *shards[prefix + _EMBEDDING].replica_id[1:])
         return shards
 
-    def forward(self, *arguments: Any, further_labels: Tensor | None = None, **options: Any) -> Tensor:
+    def forward(
+        self, *arguments: Any, labels: Tensor | None = None, further_labels: Tensor | None = None, **options: Any
+    ) -> Tensor:
         """With `labels` [B,L] and `further_labels` [depths,B,L], the last stage returns losses [1+depths,B,L].
 
         `further_labels[d - 1]` is `labels` d positions later. Where that is past the document's end it must be
         negative, and its loss is 0.
         """
-        labels = options.get("labels")
         if further_labels is None and labels is not None and self.training:
             raise ValueError("this model has prediction layers, which cannot train without further_labels")
         if further_labels is None or not self.post_process:
-            return super().forward(*arguments, **options)
+            return super().forward(*arguments, labels=labels, **options)
         if labels is None or further_labels.shape != (len(self.prediction), *labels.shape):
             raise ValueError(
                 f"further_labels {list(further_labels.shape)} needs labels=, and their shape for each of the "
                 f"{len(self.prediction)} depths"
             )
 
-        outputs: list[Tensor] = []
-        with self.decoder.register_forward_hook(lambda module, inputs, output: outputs.append(output)):
-            losses = [super().forward(*arguments, **options)]
-        hidden, batch = outputs.pop(), {name: options.get(name) for name in ("packed_seq_params", "padding_mask")}
-        weight = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+        hidden = self.last_hidden(*arguments, **options)
+        losses = [self.losses(hidden, labels)]
+        batch = {name: options.get(name) for name in ("packed_seq_params", "padding_mask")}
         for depth, targets in zip(self.prediction, further_labels, strict=True):
             is_past_end = targets < 0
             hidden = depth(hidden, self.embedding(labels.masked_fill(is_past_end, 0), None), **batch)
             labels = targets.clamp(min=0)
-            loss = self.compute_language_model_loss(labels, self.output_layer(hidden, weight=weight)[0])
-            losses.append(loss.masked_fill(is_past_end, 0))
+            losses.append(self.losses(hidden, labels).masked_fill(is_past_end, 0))
         return torch.stack(losses)
 
 

@@ -1,11 +1,10 @@
 """Rows that only make the vocabulary divide among the tensor-parallel ranks. They are zero, unscored and unsaved."""
 
-import functools
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def padded_size(vocab_size: int, ranks: int) -> int:
@@ -28,15 +27,9 @@ def rows_before(shard: ShardedTensor, row: int) -> int:
     return min(max(0, row - shard.global_offset[0]), shard.local_shape[0])
 
 
-def hide_padding(output_layer: nn.Module, vocab_size: int) -> None:
-    output_layer.register_forward_hook(functools.partial(_hide_padding, vocab_size))
-
-
-def _hide_padding(vocab_size: int, layer: Any, inputs: Any, outputs: tuple[Tensor, None]) -> None:
-    """A softmax then gives these logits no weight and no gradient, so autograd need not copy all logits to know of it.
-
-    They stay finite, because a rank may hold nothing else.
+def hide_padding(logits: Tensor, scored: int) -> None:
+    """In place, after the first `scored` columns. A softmax gives them no weight and no gradient, so autograd need not
+    know of it. They stay finite, because a rank may hold nothing else.
     """
-    logits = outputs[0].detach()
-    first = 0 if logits.shape[-1] == layer.output_size else layer.tp_group.rank() * logits.shape[-1]
-    logits[..., max(0, vocab_size - first) :].fill_(torch.finfo(logits.dtype).min)
+    if scored < logits.shape[-1]:
+        logits[..., max(0, scored) :].fill_(torch.finfo(logits.dtype).min)

@@ -17,7 +17,7 @@ from ssm_megatron.settings.spelling import misreading, normalize_value
 
 _logger = logging.getLogger(__name__)
 _MOST_PROBLEMS = 10  # in one message
-_UNION_MEMBER = re.compile(r"int|float|.*\[.*")  # as pydantic names them among an error's keys
+_UNION_MEMBER = re.compile(r"bool|int|float|.*\[.*")  # as pydantic names them among an error's keys
 _TEXT = (str, str | None)
 _Schema = TypeVar("_Schema", bound=BaseModel)
 

@@ -142,9 +142,9 @@ def test_memory_follows_the_compiled_switches(plan):
         _own_mode(plan("tiny-hybrid", *settings, *more), 0)["memory"]
         for more in ([], ["speed={fused_loss: false, fused_activation: false}"], ["kernels.deterministic=true"])
     )
-    logits, weight_gradient = 4 * 192 * 32768, 2 * 128 * 32768
+    logits, weight_gradient = 4 * 192 * 32768, 2 * 128 * 32768  # they are one piece
     assert fused["logits"] == pytest.approx(2 * logits + weight_gradient, rel=0.02)
-    assert plain["logits"] == deterministic["logits"] == pytest.approx(6 * logits, rel=0.02)
+    assert plain["logits"] == deterministic["logits"] == pytest.approx(7 * logits, rel=0.02)
     assert plain["activations"] - fused["activations"] == 2 * (
         4 * 192 * 256 * 2
     )  # the gate's SiLU, and a copy of the value

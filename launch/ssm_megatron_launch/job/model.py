@@ -17,6 +17,7 @@ from ssm_megatron.mcore.checkpoints import fill_new_rows, load_state
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron_launch.data.batches import pads_documents
+from ssm_megatron_launch.job.recompute import recompute_listed_kinds
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
 from ssm_megatron_launch.recipes.sections.execution import Kernels, Parallel
@@ -55,7 +56,7 @@ def transformer_config(recipe: Recipe, switches: Collection[str] = ()) -> Transf
         tp_comm_overlap="overlap_tensor" in switches,
         cross_entropy_loss_fusion="fused_loss" in switches,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even with no experts
-        **(recompute if training.recompute else {}),
+        **(recompute if training.recompute is True else {}),
     )
 
 
@@ -70,7 +71,7 @@ def model_of(
 
     With `layers`, each depth of prediction is built without its own.
     """
-    return build_model(
+    model = build_model(
         config,
         layers or recipe.model.layer_settings(),
         vocab_size=vocab_size(recipe),
@@ -89,6 +90,9 @@ def model_of(
         fused_activation="fused_activation" in switches,
         grouped_gemm="grouped_gemm" in switches,
     )
+    if layers is None:
+        recompute_listed_kinds(recipe, model)
+    return model
 
 
 def count_parameters(recipe: Recipe) -> int:

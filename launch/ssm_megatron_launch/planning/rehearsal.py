@@ -158,7 +158,7 @@ def _measure(recipe: Recipe, switches: tuple[str, ...]) -> Rehearsal:
 
     for index in [*range(1, head), *range(head, last + 1, 2)]:  # a depth's entrance begins where a head ends
         owners[index][0].register_forward_pre_hook(functools.partial(enter, index), with_kwargs=True)
-    model.compute_language_model_loss = functools.partial(score, model.compute_language_model_loss)
+    model.losses = functools.partial(score, model.losses)
     for parameter in model.parameters():  # as in training, where each gradient is added to a buffer and dropped
         parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
     tokens, packing = _micro_batch(recipe)

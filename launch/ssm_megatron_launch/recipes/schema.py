@@ -75,6 +75,14 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_recomputed_kinds(self) -> Self:
+        listed = () if isinstance(self.training.recompute, bool) else self.training.recompute
+        if foreign := [kind for kind in listed if kind not in self.model.layers]:
+            kinds = ", ".join(dict.fromkeys(self.model.layers))
+            raise ValueError(f"training.recompute lists {foreign[0]}, but the model's kinds of layer are {kinds}")
+        return self
+
+    @model_validator(mode="after")
     def _check_profile_steps(self) -> Self:
         if (last := max(self.monitoring.profile_steps, default=0)) > self.training.steps:
             raise ValueError(f"monitoring.profile_steps has step {last}, past training.steps={self.training.steps}")

@@ -22,7 +22,7 @@ SMALL += ["model.mlp={size: 32, bias: true}", "model.moe={experts: 3, size: 16, 
 SMALL += ["kernels.backend=torch", "training={steps: 4, global_batch_size: 4}", "checkpoint={every: 2, keep: null}"]
 OFF = "speed={overlap_tensor: false, fused_loss: false, fused_activation: false, grouped_gemm: false}"
 SIGNS = {
-    "fused_loss": "_summarize",
+    "fused_loss": "_compiled",
     "fused_activation": "bias_swiglu_impl",
     "grouped_gemm": "te_general_grouped_gemm",
     "overlap_tensor": "userbuffers scatter",
@@ -33,7 +33,7 @@ def _train(overrides):
     """Returns the switches whose code ran."""
     switches.compiler_obstacle = lambda: None
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # as the launcher sets it
-    for module, name in ((loss, "_summarize"), (mlp, "bias_swiglu_impl")):
+    for module, name in ((loss, "_compiled"), (mlp, "bias_swiglu_impl")):
         function = getattr(module, name)
         setattr(module, name, lambda *a, f=function, name=name, **k: (calls.update([name]), f(*a, **k))[1])
     train(plan_job(load_recipe("tiny-hybrid", overrides, dist.get_world_size())))

@@ -27,6 +27,7 @@ _PAGES = {
     "allgather_": ("torch.distributed.all_gather", "f32 f16 bf16 i32 bool"),
     "allreduce_": ("torch.distributed.all_reduce", "f32 f16 bf16 i32 i64 bool"),
     "alltoall_base_": ("HcclAlltoAllV", "f32 f16 bf16 i32 i64 u8"),
+    "amax": ("aclnnAmax", "f32 f16 bf16 i32 i64 bool u8"),
     "arange": ("torch.arange", "f32 f16 bf16 i32 i64"),
     "baddbmm": ("torch.baddbmm", "f32 f16 bf16"),
     "bitwise_and": ("torch.bitwise_and", "i32 i64 bool u8"),

@@ -12,6 +12,7 @@ from pydantic import (
 )
 
 from ssm_megatron.settings.keys import Section
+from ssm_megatron.settings.layers import LayerName
 from ssm_megatron_launch.recipes.sections.numbers import Finite, Fraction, Precision
 
 
@@ -44,8 +45,9 @@ class Training(Section):
     """Sets initial values, data order and dropout."""
     precision: Precision = "fp32"
     """`fp16` comes with dynamic loss scaling."""
-    recompute: bool = False
-    """Keep only each layer's input, and run the layer again in backward."""
+    recompute: bool | tuple[LayerName, ...] = False
+    """Keep only each layer's input, and run the layer again in backward. A list of kinds, such as `[mamba2]`, does so
+    for [those layers alone](long-context.md#recompute-some-layers)."""
     validate_every: PositiveInt | None = None
     """Steps between validations. The last step always has one."""
     validation_samples: PositiveInt | None = None
@@ -60,6 +62,9 @@ class Training(Section):
     @property
     def warmup(self) -> int:
         return int(self.warmup_fraction * self.steps) if self.warmup_steps is None else self.warmup_steps
+
+    def recomputes(self, kind: str) -> bool:
+        return self.recompute if isinstance(self.recompute, bool) else kind in self.recompute
 
     @model_validator(mode="after")
     def _check_warmup(self) -> Self:
