@@ -49,6 +49,8 @@ class ParameterSpec:
     split: Split | None  # None: every rank holds all of it
     fill: Fill | None  # None: it keeps the value that its module gave it
     dynamics: bool = False  # it sets the recurrence: kept in float32, and spared weight decay
+    # For Muon, if a projection has parts that `split` does not name: their sizes, which repeat down the whole's rows.
+    rows: tuple[int, ...] = ()
 
 
 def draw(fill: Fill, shape: Sequence[int], seed: int, name: str) -> Tensor:

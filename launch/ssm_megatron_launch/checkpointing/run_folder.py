@@ -38,8 +38,8 @@ from ssm_megatron_launch.recipes.tokenizers import COMPANIONS, JsonTokenizer
 
 _log = logging.getLogger(__name__)
 _LOCK_SECONDS = 2.0  # a job that was just killed may still be closing its files
-# What a resumed run must share with its checkpoint: the model, and the order of the data.
-_FIXED = ("model.", "data.", "training.seed", "training.global_batch_size")
+# What a resumed run must share with its checkpoint: the model, the order of the data, and the kind of state.
+_FIXED = ("model.", "data.", "training.seed", "training.global_batch_size", "training.optimizer")
 _FREE = ("model.dropout", "data.path", "data.tokenizer", "data.format")
 _SPEED_ONLY = [f"model.{kind.name}.{key}" for kind in BUILT_IN.values() for key in kind.speed_keys]
 

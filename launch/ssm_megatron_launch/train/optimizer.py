@@ -1,15 +1,16 @@
-"""Builds Megatron's chain of distributed optimizers from a recipe."""
+"""Builds Megatron's chain of distributed optimizers from a recipe, and Muon if it asks for that."""
 
 from typing import Any
 
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
 
+from ssm_megatron.mcore.muon import ShardedMuon
 from ssm_megatron_launch.recipes.sections.training import Training
 
 LEAST_LOSS_SCALE = 1.0
 
 
-def optimizer_of(chunks: list[Any], training: Training) -> Any:
+def optimizer_of(chunks: list[Any], training: Training) -> tuple[Any, ShardedMuon | None]:
     """`chunks` are this rank's parts of the model, each in Megatron's DDP."""
     model = chunks[0].config
     config = OptimizerConfig(
@@ -30,4 +31,7 @@ def optimizer_of(chunks: list[Any], training: Training) -> Any:
     )
     overrides = get_standard_config_overrides(config)
     overrides[ParamKey(attr="_no_weight_decay")] = {"wd_mult": 0.0}
-    return get_megatron_optimizer(config, chunks, overrides)
+    chain = get_megatron_optimizer(config, chunks, overrides)
+    if training.optimizer == "muon":
+        return chain, ShardedMuon(chain, chunks, training.muon_momentum, training.muon_lr_multiplier)
+    return chain, None

@@ -55,7 +55,7 @@ class Trainer:
                 self.model, [*self.module.decoder.layers, *getattr(self.module, "prediction", ())]
             )
 
-        self.optimizer = optimizer_of([self.model], training)
+        self.optimizer, self.muon = optimizer_of([self.model], training)
         self.set_warmup(training.warmup)
         config.grad_scale_func = self.optimizer.scale_loss
         config.finalize_model_grads_func = finalize_model_grads
@@ -78,7 +78,7 @@ class Trainer:
         self.optimizer.zero_grad()
         first = (step - 1) * training.global_batch_size
         sums = self._loss_sums(dataset, first, training.global_batch_size, forward_only=False)
-        update = Update(self.optimizer)
+        update = Update(self.optimizer, self.muon)
         sums = torch.cat([sums, update.squared_norm(self.device).to(sums.dtype)[None]])
         dist.all_reduce(sums)  # over all ranks, so that they decide alike
         sums = torch.cat([sums, self.optimizer.get_loss_scale().to(sums.dtype)])

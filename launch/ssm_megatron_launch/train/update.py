@@ -12,13 +12,14 @@ from torch import Tensor
 
 from ssm_megatron import platforms
 from ssm_megatron.mcore import versions
+from ssm_megatron.mcore.muon import ShardedMuon
 
 
 class Update:
     """Of Megatron's chain of distributed optimizers, after a step's backward passes."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: Any, muon: ShardedMuon | None = None) -> None:
+        self._optimizer, self._muon = optimizer, muon
         self._parts = [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
             part._copy_model_grads_to_main_grads()
@@ -45,5 +46,7 @@ class Update:
         gradients = [shard.grad for part in self._parts for shard in part.get_parameters()]
         if gradients and factor != 1:
             torch._foreach_mul_(gradients, factor)
+        if self._muon is not None:
+            self._muon.step()
         self._optimizer.step_with_ready_grads()
         return norm

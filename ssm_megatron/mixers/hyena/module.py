@@ -30,8 +30,9 @@ class Hyena(Mixer, settings=HyenaConfig):
     def parameter_specs(self, projections: Projections) -> dict[str, ParameterSpec]:
         size, conv_fill = self.hidden_size, uniform(self.settings.conv_width**-0.5)
         rows = Split.evenly(3 * size) if self.settings.interleave else Split({"x2": size, "x1": size, "v": size})
+        by_head = (self.settings.interleave,) * 3 if self.settings.interleave else ()
         return {
-            "in_proj.weight": ParameterSpec(rows, projections.column_fill),
+            "in_proj.weight": ParameterSpec(rows, projections.column_fill, rows=by_head),
             "in_proj.bias": ParameterSpec(rows, constant(0)),
             "conv1d.weight": ParameterSpec(rows, conv_fill),
             "conv1d.bias": ParameterSpec(rows, conv_fill),

@@ -51,7 +51,7 @@ class Mamba1(Mixer, settings=Mamba1Config):
             "in_proj.bias": ParameterSpec(fused, constant(0)),
             "conv1d.weight": ParameterSpec(rows, conv_fill),
             "conv1d.bias": ParameterSpec(rows, conv_fill),
-            "x_proj.weight": ParameterSpec(columns, uniform(self.inner**-0.5)),
+            "x_proj.weight": ParameterSpec(columns, uniform(self.inner**-0.5), rows=tuple(self.selection_sizes)),
             "dt_proj.weight": ParameterSpec(rows, uniform(self.selection_sizes[0] ** -0.5)),
             **{f"{name}_norm.weight": ParameterSpec(None, constant(1)) for name in _SELECTIONS},
             "dt_bias": ParameterSpec(rows, log_uniform_steps(*self.settings.dt_init_range), dynamics=True),

@@ -23,8 +23,10 @@ class Training(Section):
     """Sequences in a step. Gradients accumulate over its micro-batches."""
     micro_batch_size: PositiveInt = 1
     """Sequences that a replica runs at once."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` trains the weights of linear layers with Muon, and all else with AdamW."""
     lr: Annotated[PositiveFloat, Finite]
-    """The peak learning rate of AdamW."""
+    """The peak learning rate."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate's course after the warm-up."""
     final_lr_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
@@ -39,6 +41,10 @@ class Training(Section):
     """AdamW's two decay rates."""
     adam_eps: Annotated[PositiveFloat, Finite] = 1e-8
     """AdamW's epsilon."""
+    muon_momentum: Fraction = 0.95
+    """The decay rate of Muon's momentum, which is Nesterov's."""
+    muon_lr_multiplier: Annotated[PositiveFloat, Finite] = 1.0
+    """Muon's learning rate, over `lr`. At 1 its steps are about as large as AdamW's."""
     clip_norm: PositiveFloat = 1.0
     """The largest gradient norm. `.inf` turns clipping off."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -70,4 +76,11 @@ class Training(Section):
     def _check_warmup(self) -> Self:
         if self.warmup >= self.steps:
             raise ValueError(f"warmup_steps={self.warmup} must be below steps={self.steps}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_muon(self) -> Self:
+        for key in ("muon_momentum", "muon_lr_multiplier"):
+            if self.optimizer != "muon" and getattr(self, key) != Training.model_fields[key].default:
+                raise ValueError(f"{key} would have no effect, since optimizer is {self.optimizer}")
         return self

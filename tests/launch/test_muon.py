@@ -1,0 +1,144 @@
+"""`training.optimizer: muon`: its step against the definition, and whole runs against one rank's."""
+
+import shutil
+import warnings
+
+import pytest
+import torch
+
+from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.job.groups import megatron_groups
+from ssm_megatron_launch.job.preflight import plan_job
+from ssm_megatron_launch.recipes import load_recipe
+from ssm_megatron_launch.train.trainer import Trainer
+from support.ranks import run_ranks
+from support.runs import QUICK, assert_same_run, layout, run, stored_tensors, training_samples
+
+MUON = [
+    "training={optimizer: muon, steps: 3, global_batch_size: 4, validation_samples: 2}",
+    "data.sequence_length=16",
+    "checkpoint.every=1",
+    "kernels.backend=torch",
+    "model={hidden_size: 16, tie_embeddings: false, mamba2: {head_dim: 8, state_size: 4}, mlp: {size: 12}}",
+    "model.moe={experts: 4, size: 6, shared_size: 10, shared_gate: true, latent_size: 8}",
+    "model.attention={heads: 4, kv_heads: 1, head_dim: 4}",
+]
+HYBRID = [*MUON, "model.layers=M*E-"]
+OTHERS = [*MUON, "model.layers=SY*G", "model.prediction={depth: 1, layers: Y}", "model.mamba1.state_size=4"]
+OTHERS += ["model.hyena={filter: short, interleave: 4}"]
+OTHERS += ["model.attention={kv_heads: 4, kv_rank: 6, shared_key_dim: 1, value_dim: 2}"]
+OTHERS += ["model.gated_delta={key_heads: 2, key_head_dim: 4, value_head_dim: 6, gate_rank: 4}"]
+LAST = "checkpoints/step-00000003"
+
+# Muon's parameters, each with a letter for every row. Rows of one letter are a part.
+HYBRID_PARTS = {
+    "0.mixer.in_proj": "z" * 32 + "x" * 32 + "BBBBCCCCdddd",
+    "0.mixer.out_proj": "o" * 16,
+    "1.self_attention.linear_qkv": ("q" * 8 + "g" * 8 + "kkkkvvvv") * 2,
+    "1.self_attention.linear_proj": "o" * 16,
+    "2.mlp.router": "rrrr",
+    "2.mlp.fc1_latent_proj": "o" * 8,
+    "2.mlp.fc2_latent_proj": "o" * 16,
+    **{f"2.mlp.experts.local_experts.{expert}.linear_fc1": "gggggguuuuuu" for expert in range(4)},
+    **{f"2.mlp.experts.local_experts.{expert}.linear_fc2": "o" * 8 for expert in range(4)},
+    "2.mlp.shared_experts.linear_fc1": "g" * 10 + "u" * 10,
+    "2.mlp.shared_experts.linear_fc2": "o" * 16,
+    "3.mlp.linear_fc1": "g" * 12 + "u" * 12,
+    "3.mlp.linear_fc2": "o" * 16,
+}
+OTHER_PARTS = {
+    "0.mixer.in_proj": "x" * 32 + "z" * 32,
+    "0.mixer.x_proj": "dBBBBCCCC",
+    "0.mixer.dt_proj": "o" * 32,
+    "0.mixer.out_proj": "o" * 16,
+    "1.mixer.in_proj": "22221111vvvv" * 4,
+    "1.mixer.out_proj": "o" * 16,
+    "2.self_attention.linear_q_proj": "q" * 16,
+    "2.self_attention.linear_kv_down_proj": "lllllls",
+    "2.self_attention.linear_kv_up_proj": "kkkvv" * 4,
+    "2.self_attention.linear_proj": "o" * 16,
+    "3.mixer.in_proj": "q" * 8 + "k" * 8 + "v" * 12 + "zzzzbbaa",
+    "3.mixer.gate_proj": "o" * 12,
+    "3.mixer.out_proj": "o" * 16,
+    "prediction.0.join": "o" * 16,
+    "prediction.0.layers.0.mixer.in_proj": "22221111vvvv" * 4,
+    "prediction.0.layers.0.mixer.out_proj": "o" * 16,
+}
+
+
+def _direction(momentum, letters):
+    """Newton-Schulz, as the polynomial that it applies to each singular value."""
+    direction = torch.empty_like(momentum)
+    for letter in set(letters):
+        rows = torch.tensor([own == letter for own in letters])
+        left, values, right = torch.linalg.svd(momentum[rows], full_matrices=False)
+        values = values / values.norm().clamp(min=1e-7)
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        direction[rows] = 0.2 * max(momentum[rows].shape) ** 0.5 * (left * values) @ right
+    return direction
+
+
+def _steps_beside_the_definition(overrides, parts, folder):
+    settings = "training={lr: 0.01, schedule: constant, muon_momentum: 0.8, muon_lr_multiplier: 3, clip_norm: 0.1}"
+    with megatron_groups(recipe := load_recipe("tiny-mamba2", [*QUICK, *overrides, settings, f"output={folder}/run"])):
+        trainer, samples = Trainer(recipe), training_samples(recipe, folder)
+        found = {name.removeprefix("decoder.layers."): p for name, p in trainer.module.named_parameters()}
+        expected = {name: parameter.detach().double() for name, parameter in found.items()}
+        parts = {f"{name}.weight": letters for name, letters in parts.items()}
+        momenta, gradients, step = dict.fromkeys(parts, 0), {}, trainer.muon.step
+        groups = [
+            {"params": [expected[name]], "weight_decay": 0.1 * (p.dim() > 1 and not hasattr(p, "_no_weight_decay"))}
+            for name, p in found.items()
+            if name not in parts
+        ]
+        adam = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95), eps=1e-6)
+        trainer.muon.step = lambda: (gradients.update({n: p.main_grad.double() for n, p in found.items()}), step())
+        warnings.filterwarnings("error", "The .grad attribute", module="torch")
+        for number in (1, 2, 3):
+            assert trainer.step(number, samples)["grad_norm"] > 0.1
+            assert torch.cat([g.flatten() for g in gradients.values()]).norm() == pytest.approx(0.1, rel=1e-4)
+            for name, gradient in gradients.items():
+                expected[name].grad = gradient
+            adam.step()
+            for name, letters in parts.items():
+                momenta[name] = 0.8 * momenta[name] + 0.2 * gradients[name]
+                direction = _direction(0.8 * momenta[name] + 0.2 * gradients[name], letters)
+                expected[name] = (1 - 0.03 * 0.1) * expected[name] - 0.03 * direction
+        torch.testing.assert_close({name: p.double() for name, p in found.items()}, expected, rtol=0, atol=2e-6)
+
+
+@pytest.mark.each_megatron
+@pytest.mark.parametrize(
+    ("model", "parts"),
+    [([*HYBRID, "model.attention={kv_heads: 2, output_gate: true}"], HYBRID_PARTS), (OTHERS, OTHER_PARTS)],
+    ids=["hybrid", "others"],
+)
+def test_each_part_of_a_matrix_takes_muons_step_and_all_else_adamws(tmp_path, model, parts):
+    run_ranks(1, _steps_beside_the_definition, model, parts, tmp_path)
+
+
+def _assert_same_state(found, expected, tolerance=1e-5):
+    found, expected = stored_tensors(found / LAST), stored_tensors(expected / LAST)
+    print(f"weights and moments differ by {max((found[key] - expected[key]).abs().max() for key in expected):.1e}")
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough("others*", "*further*")
+@pytest.mark.parametrize(
+    ("model", "first", "resumed"),
+    [
+        pytest.param(HYBRID, layout(tensor=2, data=2, sequence=True), layout(pipeline=2, context=2), id="hybrid"),
+        pytest.param(OTHERS, layout(tensor=2, context=2, sequence=True), layout(pipeline=2, data=2), id="others"),
+    ],
+)
+def test_a_run_is_one_ranks_in_any_layout_and_resumes_in_another(tmp_path, model, first, resumed):
+    one, many = tmp_path / "one", tmp_path / "many"
+    expected = run(one, *model)
+    for sizes in (first, resumed):
+        assert_same_run(run(many, *model, *sizes), expected)
+        _assert_same_state(many, one)
+        shutil.rmtree(many / LAST)
+    with pytest.raises(UserError, match=r"training\.optimizer was muon and is adamw"):
+        plan_job(load_recipe("tiny-mamba2", [*QUICK, *model, f"output={one}", "training.optimizer=adamw"]))
