@@ -343,7 +343,7 @@ def test_the_first_format_keeps_its_numbers(family, tmp_path):
     written = read_yaml(ours / "model.yaml")
     first = {key: written[key] for key in ("model", "precision", "tokenizer", "eod_token", "origin")}
     del first["model"]["residual_in_fp32"]
-    first["model"]["moe"]["aux_loss_weight"] = 0.25
+    first["model"].setdefault("moe", {})["aux_loss_weight"] = 0.25
     (ours / "model.yaml").write_text(write_yaml(first | {"version": 1}))
 
     (data := tmp_path / "a.txt").write_text(TEXT)

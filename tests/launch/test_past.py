@@ -9,6 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from typer.testing import CliRunner
 
 from soak._jobs import RECIPE, SMALL, run_job
+from ssm_megatron.mixers.registry import BUILT_IN
+from ssm_megatron.settings.reading import read_yaml, write_yaml
 from ssm_megatron_launch.checkpointing.history import History
 from ssm_megatron_launch.cli import app
 from ssm_megatron_launch.data.corpus import find_corpora
@@ -206,3 +208,16 @@ def test_metrics_and_traces_of_repeated_steps_are_kept(tmp_path):
     kept = {path.name: path for path in (tmp_path / "superseded").iterdir()}
     assert sorted(kept) == ["metrics-1.jsonl", "metrics-2.jsonl", "step-00000002-rank-0-1.pt.trace.json.gz"]
     assert (kept["metrics-1.jsonl"].read_text(), kept["metrics-2.jsonl"].read_text()) == ("".join(lines[1:]), lines[0])
+
+
+@pytest.mark.slow
+def test_kinds_of_layer_that_a_run_lacks_are_not_stored_and_do_not_bind_it(folder):
+    stored = read_yaml(path := checkpoint_of(folder, 4) / "recipe.yaml")
+    (kind,) = set(stored["model"]["layers"])
+    assert stored["model"].keys() & BUILT_IN.keys() == {kind}
+    assert stored["model"][kind].keys() == vars(BUILT_IN[kind].settings()).keys()
+
+    as_first_released(folder)  # which stored every kind, with defaults that may since have changed
+    stored["model"]["moe"] = {"experts": 3}
+    path.write_text(write_yaml(stored))
+    assert plan_job(load_recipe(folder / "recipe.yaml", ["training.steps=5"])).start == 4

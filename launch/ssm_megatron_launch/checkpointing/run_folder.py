@@ -120,7 +120,8 @@ class RunFolder:
         description = read_checkpoint_description(checkpoint)
         verify(checkpoint, tensors=False)
         recipe = _recipe_of(checkpoint)
-        saved, asked = (flattened(r.model_dump()) for r in (recipe, self.recipe))
+        unused = {"model": recipe.model.unused_kinds | self.recipe.model.unused_kinds}
+        saved, asked = (flattened(r.model_dump(exclude=unused)) for r in (recipe, self.recipe))
         keys = [key for key in saved | asked if key.startswith(_FIXED) and asked.get(key) != saved.get(key)]
         keys = [key for key in keys if key not in (*_FREE, *_SPEED_ONLY)]
         if not is_same_parent(recipe.init_from, self.recipe.init_from):

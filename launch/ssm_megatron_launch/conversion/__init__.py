@@ -76,7 +76,8 @@ def _write_ours(source: Source, folder: Path) -> None:
         described = {"version": DESCRIPTION_VERSION, **reading}
     described |= {"precision": precision, "tokenizer": tokenizer, "eod_token": eod_token, "origin": source.origin}
     description = Description.model_validate(described | {"model": source.model})
-    (folder / DESCRIPTION).write_text(write_yaml(description.model_dump()), encoding="utf-8")
+    stored = description.model_dump(exclude={"model": source.model.idle_sections})
+    (folder / DESCRIPTION).write_text(write_yaml(stored), encoding="utf-8")
 
 
 def _write_transformers(source: Source, folder: Path, name: str | None) -> None:

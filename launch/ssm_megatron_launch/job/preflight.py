@@ -7,7 +7,6 @@ from typing import Any
 
 from ssm_megatron import apex, platforms
 from ssm_megatron.convert.settings import flattened
-from ssm_megatron.mixers.registry import BUILT_IN
 from ssm_megatron.ops import dispatch
 from ssm_megatron.ops.backends import Backend, BackendError, Request, choices
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder
@@ -88,7 +87,7 @@ def _initial_model(recipe: Recipe, name: str) -> StoredModel:
 
 def _fixed_keys(model: Model) -> dict[str, Any]:
     """Those on which the shape or the meaning of a weight depends."""
-    keys = flattened(model.model_dump(exclude=BUILT_IN.keys() - model.layers), "model.")
+    keys = flattened(model.model_dump(exclude=model.unused_kinds), "model.")
     if model.prediction:  # a model may gain or lose the whole of it
         keys["model.prediction.layers"] = model.prediction_layers
     free = [

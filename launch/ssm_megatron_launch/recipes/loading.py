@@ -56,8 +56,8 @@ def load_recipe(
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """Every key, so that the text keeps its meaning if a default changes."""
-    return write_yaml(recipe.model_dump())
+    """Every key that has an effect, so that the text keeps its meaning if a default changes."""
+    return write_yaml(recipe.model_dump(exclude={"model": recipe.model.idle_sections}))
 
 
 def _locate(name: str, folder: Path) -> Path:

@@ -14,6 +14,9 @@ from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.stored import StoredModel, open_stored, saved_steps
 
 _NAMED_TOKENS = ("eod_token", "bos_token")  # they belong to a tokenizer, and mean nothing to another
+# Every version has written these keys of `model`, whatever the layers.
+_ALWAYS_STORED = {"layers", "hidden_size", "vocab_size", "tie_embeddings", "init_std", "norm_eps", "norm_eps_outside"}
+_ALWAYS_STORED |= {"embedding_multiplier", "residual_multiplier", "logits_divisor", "dropout"}
 
 
 class _Inheritance(NamedTuple):
@@ -67,7 +70,7 @@ def _last(sources: Sequence[Settings], key: str) -> str | None:
 
 def _is_resolved(own: Settings) -> bool:
     """Such a recipe has every key, so a parent has nothing to add."""
-    return {"layers", "hidden_size", "mamba2", "hyena"} <= own.values.get("model", {}).keys()
+    return own.values.get("model", {}).keys() >= _ALWAYS_STORED
 
 
 def _asks_for_parent(own: Settings) -> bool:

@@ -84,6 +84,15 @@ class Model(LayerSections):
         """Those that the model has, each once."""
         return [layer_kind(name) for name in dict.fromkeys(self.layers)]
 
+    @property
+    def unused_kinds(self) -> set[str]:
+        return BUILT_IN.keys() - self.layers
+
+    @property
+    def idle_sections(self) -> set[str]:
+        """Those that are neither used nor changed, and so are not stored."""
+        return {name for name in self.unused_kinds if self.settings_of(name) == BUILT_IN[name].settings()}
+
     def layer_settings(self) -> list[Any]:
         return layer_settings(self.layers, self.settings_of)
 
