@@ -1,6 +1,6 @@
 """The form of a family's table, and how its settings are read and written."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from ssm_megatron.errors import UserError
 from ssm_megatron.mixers.registry import BUILT_IN
 
 Config = Mapping[str, Any]
+THEIR_PREDICTION = "mtp."  # starts the names of the weights of multi-token prediction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +50,11 @@ class Family:
     tensors: Mapping[str, Mapping[str, Rule | str]]  # by kind of block, then by our name, which may end in `*`
     renames: Mapping[str, str] = field(default_factory=dict)  # patterns for other spellings of their names
     spare: str | None = None  # a pattern for entries that no result depends on
-    # Parts that their class for text leaves out too, each with a pattern for its weights. A warning names those.
+    # Parts that their class for text leaves out, each with a pattern for its weights. A warning names any we drop.
     unused: Mapping[str, str] = field(default_factory=dict)
+    # If they store a depth of multi-token prediction: its layers, given the model's, and what their config then says.
+    prediction_layers: Callable[[Sequence[str]], tuple[str, ...]] = lambda layers: ()
+    prediction_config: Config = field(default_factory=dict)
     # By kind of block, then by their name: a buffer that may be stored, and must then be what our settings give.
     derived: Mapping[str, Mapping[str, Callable[[Any], Tensor]]] = field(default_factory=dict)
     uses_derived: bool = False  # their code computes with the stored values; otherwise those may have been rounded

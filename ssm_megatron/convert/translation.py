@@ -8,8 +8,8 @@ from collections.abc import Container, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ssm_megatron.convert.blocks import Block, Stream
-from ssm_megatron.convert.family import Config, Family
+from ssm_megatron.convert.blocks import PREDICTION, Block, Stream
+from ssm_megatron.convert.family import THEIR_PREDICTION, Config, Family
 from ssm_megatron.convert.refusals import check_names, check_tensor, listed
 from ssm_megatron.convert.rules import Joined, Rule, RuleUse
 from ssm_megatron.convert.weight_files import WeightFiles
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequence[Block]) -> Stream:
     config, present = family.completed(config), files.locations
     embedding, output = str(family.tensors["embedding"]["embedding"]), str(family.tensors["head"]["output"])
-    is_tied = "output" not in blocks[-1].weights
+    is_tied = not any("output" in block.weights for block in blocks if block.kind == "head")
     if is_tied and embedding not in present and output in present:
         present[embedding] = present.pop(output)
 
@@ -33,7 +33,8 @@ def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequ
         derived |= {prefix + name: make(block.settings) for name, make in family.derived.get(block.kind, {}).items()}
     needed = [name for table in rules for rule, use in table.values() for name in rule.names(use)]
     spare = [name for name in present if family.spare and re.search(family.spare, name)]
-    unused = {what: sorted(filter(re.compile(pattern).search, present)) for what, pattern in family.unused.items()}
+    left = sorted(present.keys() - needed)
+    unused = {what: list(filter(re.compile(pattern).search, left)) for what, pattern in family.unused.items()}
     check_names(files.source, present, needed, [*spare, *itertools.chain(*unused.values()), *derived, output])
     for what, names in unused.items():
         if names:
@@ -54,6 +55,16 @@ def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequ
         yield block, {name: rule.read(use, fetch) for name, (rule, use) in uses.items()}
 
 
+def holds_prediction(family: Family, files: WeightFiles, blocks: Sequence[Block]) -> bool:
+    """Whether their weights of multi-token prediction are those of `blocks`, with none missing or left over."""
+    hidden_size, needed = blocks[0].weights["embedding"].shape[1], set[str]()
+    for block, prefix in zip(blocks, _prefixes(family, blocks), strict=True):
+        if block.prefix.startswith(PREDICTION):
+            uses = _rules(family, block, prefix, hidden_size, {}, files.locations).values()
+            needed.update(name for rule, use in uses for name in rule.names(use))
+    return needed == {name for name in files.locations if name.startswith(THEIR_PREDICTION)}
+
+
 def write_family(family: Family, stream: Stream, blocks: Sequence[Block], untie: bool) -> Iterator[dict[str, Tensor]]:
     """Their tensors for each block. `untie` writes the embedding a second time, as the output layer."""
     hidden_size = blocks[0].weights["embedding"].shape[1]
@@ -69,11 +80,13 @@ def write_family(family: Family, stream: Stream, blocks: Sequence[Block], untie:
 
 
 def _prefixes(family: Family, blocks: Sequence[Block]) -> Iterator[str]:
-    number = -1
+    prefix, number = family.layer_prefix, -1
     for block in blocks:
+        if block.kind == "prediction":
+            prefix, number = THEIR_PREDICTION + "layers.{}.", -1
         is_layer = block.settings is not None
         number += is_layer and not (family.pairs_layers and layer_kind(block.kind).is_feed_forward)
-        yield family.layer_prefix.format(number) if is_layer else ""
+        yield prefix.format(number) if is_layer else ""
 
 
 def _rules(

@@ -172,7 +172,7 @@ def test_its_weights_resume_copy_and_stay_out_of_an_export(tmp_path, short_docum
     shutil.copytree(split, one, ignore=shutil.ignore_patterns("step-00000002"))
     convert(split, tmp_path / "copy", "megatron")
     convert(tmp_path / "copy", tmp_path / "hf", "hf")
-    assert "leaves out the layers of multi-token prediction: prediction.*" in caplog.text
+    assert "leaves out these layers of multi-token prediction: prediction.0.*, prediction.1.*" in caplog.text
     convert(tmp_path / "hf", tmp_path / "plain", "megatron")
 
     frozen = [*QUICK, *data, "training={steps: 1, global_batch_size: 2, lr: 1e-30}"]

@@ -196,10 +196,10 @@ HYBRIDS = {
 VARIANTS = CLASSICS | {name: changes for group in HYBRIDS.values() for name, changes in group.items()}
 
 
-def tiny_model(variant):
+def tiny_model(variant, seed=0, **changes):
     shape = {"vocab_size": VOCABULARY, "hidden_size": 32, "pad_token_id": None, "bos_token_id": 5, "eos_token_id": 7}
-    config = transformers.AutoConfig.for_model(variant.partition("/")[0], **shape, **VARIANTS[variant])
-    model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
+    config = transformers.AutoConfig.for_model(variant.partition("/")[0], **shape, **VARIANTS[variant] | changes)
+    model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(seed)
     for name, value in model.state_dict().items():
         value.copy_(random_value(name, value.shape, generator))
     return model.eval()

@@ -70,6 +70,17 @@ def _logits(folder, context):
         return {"whole": model(TOKENS), "cached": torch.cat([model(piece, cache) for piece in pieces], 1)}
 
 
+def further_losses(folders):
+    """For each name, on one rank: the first depth's loss at each token that has a label."""
+    recipes, losses = {name: _recipe(folder, 1, 1) for name, folder in folders.items()}, {}
+    further = torch.nn.functional.pad(LABELS[:, 1:], (0, 1), value=-1)[None]
+    with megatron_groups(next(iter(recipes.values()))):
+        for name, folder in folders.items():
+            start_from(trainer := Trainer(recipes[name]), folder)
+            losses[name] = trainer.module(TOKENS, None, None, labels=LABELS, further_labels=further)[1, :, :-1].detach()
+    return losses
+
+
 def logits_and_gradients(folders, context):
     """For each name. The ranks that `context` leaves are tensor-parallel."""
     recipes = {name: _recipe(folder, dist.get_world_size() // context, context) for name, folder in folders.items()}

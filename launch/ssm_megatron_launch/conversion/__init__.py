@@ -13,12 +13,12 @@ from typing import Any, Literal
 from ssm_megatron.convert.blocks import PREDICTION, Stream, blocks_of
 from ssm_megatron.convert.families import FAMILIES
 from ssm_megatron.convert.megatron_files import write_megatron
-from ssm_megatron.convert.refusals import PRECISIONS
+from ssm_megatron.convert.refusals import PRECISIONS, listed
 from ssm_megatron.convert.translation import write_family
 from ssm_megatron.convert.weight_files import write_safetensors
 from ssm_megatron.settings.reading import write_yaml
 from ssm_megatron_launch.conversion.configs import write_configs
-from ssm_megatron_launch.conversion.families import family_for_export
+from ssm_megatron_launch.conversion.families import family_for_export, with_prediction_of
 from ssm_megatron_launch.conversion.sources import Source, open_source, warn_of_decoding_options
 from ssm_megatron_launch.conversion.tokenizers import imported_reading, warn_of_forced_class, write_tokenizer
 from ssm_megatron_launch.conversion.trained_tokenizers import rewrite_as_trained
@@ -81,14 +81,20 @@ def _write_ours(source: Source, folder: Path) -> None:
 
 
 def _write_transformers(source: Source, folder: Path, name: str | None) -> None:
-    depths = source.model.prediction_settings()
-    source = dataclasses.replace(source, model=source.model.without_prediction())
+    whole, source = source.model, dataclasses.replace(source, model=source.model.without_prediction())
     family, config = family_for_export(source.model, source.origin, name)
-    if depths:  # their blocks end the stream, and are never read
-        _log.warning("warning: the export leaves out the layers of multi-token prediction: %s*", PREDICTION)
+    kept = with_prediction_of(family, whole)
+    if kept.prediction_layers != whole.prediction_layers:
+        kept = source.model
+    if kept.prediction:
+        config |= family.prediction_config
+    # The blocks of the other depths end the stream, and are never read.
+    if depths := range(len(kept.prediction_settings()), len(whole.prediction_settings())):
+        left_out = listed([f"{PREDICTION}{depth}.*" for depth in depths])
+        _log.warning("warning: the export leaves out these layers of multi-token prediction: %s", left_out)
     sizes: collections.Counter[Any] = collections.Counter()
     untie = source.model.tie_embeddings and not config["tie_word_embeddings"]
-    blocks = blocks_of(source.model)
+    blocks = blocks_of(kept)
     write_safetensors(folder, write_family(family, _counted(source.stream, sizes), blocks, untie), len(blocks))
 
     end = write_tokenizer(source, folder)

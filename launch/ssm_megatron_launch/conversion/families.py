@@ -7,7 +7,7 @@ from ssm_megatron.convert.family import Config, Family
 from ssm_megatron.convert.settings import check_same, resolved
 from ssm_megatron.settings.keys import validated
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.recipes.sections.model import Model
+from ssm_megatron_launch.recipes.sections.model import Model, Prediction
 
 _EXPORTED = {name: family for name, family in FAMILIES.items() if family.architecture}
 _OF_WRAPPERS = {family.wrapper: name for name, family in FAMILIES.items() if family.wrapper}
@@ -38,6 +38,13 @@ def model_from(family: Family, config: Config) -> Model:
     if model.vocab_size is None:
         raise UserError("vocab_size is missing")
     return model
+
+
+def with_prediction_of(family: Family, model: Model) -> Model:
+    """With the one depth of multi-token prediction that the family can store, or else with none."""
+    layers = family.prediction_layers(model.layers)
+    fits = layers and set(layers) <= set(model.layers)
+    return model.model_copy(update={"prediction": Prediction(layers=layers) if fits else None})
 
 
 def family_for_export(model: Model, origin: dict[str, Any], name: str | None) -> tuple[Family, dict[str, Any]]:

@@ -9,9 +9,9 @@ from ssm_megatron.convert.blocks import Stream, blocks_of
 from ssm_megatron.convert.config_files import read_config
 from ssm_megatron.convert.family import Config
 from ssm_megatron.convert.megatron_files import read_megatron
-from ssm_megatron.convert.translation import read_family
+from ssm_megatron.convert.translation import holds_prediction, read_family
 from ssm_megatron.convert.weight_files import WeightFiles
-from ssm_megatron_launch.conversion.families import family_of, model_from
+from ssm_megatron_launch.conversion.families import family_of, model_from, with_prediction_of
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.sections.model import Model
 from ssm_megatron_launch.recipes.sections.numbers import Precision
@@ -79,6 +79,10 @@ def _foreign(path: Path, family_name: str | None, config_path: Path | None) -> S
     if shown := {key: value for key, value in family.shown_by_tensors(files).items() if key not in config}:
         model = model_from(family, {**config, **shown})
         _log.warning("note: going by the weights, %s is read as if it had %s", config_path, _spelled(shown))
+    # A config does not tell: Qwen3-Next's is silent, and transformers keeps the key when it drops the weights.
+    predicting = with_prediction_of(family, model)
+    if predicting.prediction and holds_prediction(family, files, blocks_of(predicting)):
+        model = predicting
     if config.get("use_fp8_input_projections"):
         _log.warning("%s asks for FP8 input projections; the converted model runs them unrounded", config_path)
 

@@ -163,6 +163,18 @@ FAMILY = Family(
             "shared.down.*": "mixer.shared_experts.down_proj.*",
         },
         "head": {"final_norm": "backbone.norm_f.weight", "output": "lm_head.weight"},
+        "prediction": {
+            "embedding_norm": "mtp.layers.0.enorm.weight",
+            "hidden_norm": "mtp.layers.0.hnorm.weight",
+            "join": "mtp.layers.0.eh_proj.weight",
+            "final_norm": "mtp.layers.1.final_layernorm.weight",
+        },
+    },
+    prediction_layers=lambda layers: ("attention", "moe"),
+    prediction_config={
+        "num_nextn_predict_layers": 1,
+        "mtp_hybrid_override_pattern": "*E",
+        "mtp_layers_block_type": ["attention", "moe"],
     },
     renames={r"^model\.": "backbone.", r"^backbone\.embedding\.": "backbone.embeddings."},
     unused=PREDICTION,

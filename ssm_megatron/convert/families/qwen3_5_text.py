@@ -35,6 +35,7 @@ FAMILY = dataclasses.replace(
             "in_proj.*": Fused({f"linear_attn.in_proj_{name}.*": count for name, count in _PROJECTIONS.items()}),
         },
     },
+    prediction_config={"mtp_num_hidden_layers": 1},
     renames={r"^model\.language_model\.": "model."},
     unused={**NEXT.unused, "the vision encoder": r"^model\.visual\."},
 )

@@ -159,6 +159,13 @@ FAMILY = Family(
             "shared_gate": "mlp.shared_expert_gate.weight",
         },
         "head": {"final_norm": "model.norm.weight", "output": "lm_head.weight"},
+        "prediction": {
+            "embedding_norm": "mtp.pre_fc_norm_embedding.weight",
+            "hidden_norm": "mtp.pre_fc_norm_hidden.weight",
+            "join": "mtp.fc.weight",
+            "final_norm": "mtp.norm.weight",
+        },
     },
+    prediction_layers=lambda layers: ("attention", layers[1]),  # it has number 0, which decides between MLP and MoE
     unused=PREDICTION,
 )
