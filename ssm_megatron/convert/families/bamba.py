@@ -1,6 +1,7 @@
 """transformers' Bamba: Mamba-2 or attention with RoPE, each followed by a gated MLP."""
 
 from ssm_megatron.convert.families.shared import (
+    ATTENTION_BIAS,
     HEADS,
     ONE_HEAD,
     PLAIN_ATTENTION,
@@ -15,6 +16,7 @@ from ssm_megatron.convert.families.shared import (
     paired,
     rope,
     rope_parameters,
+    rope_reads,
     token_ids,
     whole,
 )
@@ -72,8 +74,7 @@ FAMILY = Family(
         "mamba2.conv_bias": "mamba_conv_bias",
         "mamba2.projection_bias": "mamba_proj_bias",
         "attention.head_dim": "head_dim",
-        "attention.qkv_bias": "attention_bias",
-        "attention.out_bias": "attention_bias",
+        **ATTENTION_BIAS,
         "mlp.size": "intermediate_size",
         "mlp.bias": "mlp_bias",
     },
@@ -82,8 +83,7 @@ FAMILY = Family(
         "mamba2.head_dim": lambda c: c["mamba_expand"] * c["hidden_size"] // c["mamba_n_heads"],
         "mamba2.dt_limit": dt_limit("time_step_limit"),
         "attention.rope_fraction": lambda c: rope(c).get("partial_rotary_factor", 0.5),
-        "attention.rope_base": lambda c: rope(c)["rope_theta"],
-        "attention.rope_interpolation": lambda c: rope(c)["factor"],
+        **rope_reads(rope),
     },
     writes={
         "num_hidden_layers": lambda s: len(mixers(s)),

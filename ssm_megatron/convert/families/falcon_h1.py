@@ -12,6 +12,8 @@ from ssm_megatron.convert.families.shared import (
     mixers,
     paired,
     rope_parameters,
+    rope_reads,
+    rounded,
     token_ids,
     whole_head_rope,
 )
@@ -48,11 +50,6 @@ def _of_mlp(c: Config) -> dict[str, float]:
 def _branches(s: Settings) -> dict[str, Any]:
     """Their settings under the keys that layers of their own would have."""
     return {key.removeprefix(_BLOCK): value for key, value in s.items()}
-
-
-def _rounded(multiplier: float) -> float:
-    """So that a round trip gives the digits that it started with."""
-    return float(f"{multiplier:.14g}")
 
 
 _OF_ATTENTION = attention_tensors("input_layernorm.weight", "self_attn")
@@ -113,14 +110,13 @@ FAMILY = Family(
         f"{_MAMBA}dt_limit": dt_limit("time_step_limit"),
         f"{_ATTENTION}scale": _scale,
         f"{_ATTENTION}rope_fraction": 1.0,
-        f"{_ATTENTION}rope_base": lambda c: whole_head_rope(c)["rope_theta"],
-        f"{_ATTENTION}rope_interpolation": lambda c: whole_head_rope(c)["factor"],
+        **rope_reads(whole_head_rope, _ATTENTION),
         "mlp.gate_multiplier": lambda c: _of_mlp(c)["gate"],
         "mlp.output_multiplier": lambda c: _of_mlp(c)["output"],
     },
     writes={
         "num_hidden_layers": lambda s: len(mixers(s)),
-        "lm_head_multiplier": lambda s: _rounded(1 / s["logits_divisor"]),
+        "lm_head_multiplier": lambda s: rounded(1 / s["logits_divisor"]),
         "mamba_d_ssm": _our_channels,
         "mamba_n_heads": lambda s: _our_channels(s) // s[f"{_MAMBA}head_dim"],
         "mamba_d_head": lambda s: s[f"{_MAMBA}head_dim"],
@@ -128,7 +124,7 @@ FAMILY = Family(
         "mamba_rms_norm": lambda s: s[f"{_MAMBA}norm"] != "off",
         "mamba_norm_before_gate": lambda s: s[f"{_MAMBA}norm"] == "before_gate",
         "time_step_limit": lambda s: list(s[f"{_MAMBA}dt_limit"]),
-        "key_multiplier": lambda s: _rounded(s[f"{_ATTENTION}scale"] * s[f"{_ATTENTION}head_dim"] ** 0.5),
+        "key_multiplier": lambda s: rounded(s[f"{_ATTENTION}scale"] * s[f"{_ATTENTION}head_dim"] ** 0.5),
         "rope_parameters": lambda s: rope_parameters(_branches(s)),
         "rope_theta": lambda s: s[f"{_ATTENTION}rope_base"],
         "rope_scaling": None,

@@ -7,8 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ssm_megatron.convert.families.shared import (
+    ATTENTION_BIAS,
     DELTA_KINDS,
+    EXPERTS,
+    GROUPED_ROUTER,
     PLAIN_ATTENTION,
+    SIGMOID_ROUTER,
     SILU,
     SIZES,
     TRANSFORMERS,
@@ -127,17 +131,11 @@ FAMILY = Family(
         "attention.q_rank": "q_lora_rank",
         "attention.shared_key_dim": "qk_rope_head_dim",
         "attention.value_dim": "v_head_dim",
-        "attention.qkv_bias": "attention_bias",
-        "attention.out_bias": "attention_bias",
+        **ATTENTION_BIAS,
         "mlp.size": "intermediate_size",
         "moe.experts": "num_local_experts",
-        "moe.top_k": "num_experts_per_tok",
-        "moe.size": "moe_intermediate_size",
-        "moe.routed_multiplier": "routed_scaling_factor",
-        "moe.groups": "n_group",
-        "moe.top_groups": "topk_group",
-        "moe.renormalize": "norm_topk_prob",
-        "moe.bias_update_rate": "moe_router_bias_update_rate",
+        **EXPERTS,
+        **GROUPED_ROUTER,
     },
     reads={
         "layers": _layers,
@@ -150,8 +148,7 @@ FAMILY = Family(
         "attention.head_dim": lambda c: c["qk_nope_head_dim"] + c["qk_rope_head_dim"],
         "attention.latent_norm_eps": 1e-6,
         "moe.shared_size": lambda c: c["n_shared_experts"] * c["moe_intermediate_size"],
-        "moe.scores": "sigmoid",
-        "moe.aux_loss_weight": 0.0,
+        **SIGMOID_ROUTER,
     },
     writes={
         "num_hidden_layers": lambda s: len(mixers(s)),

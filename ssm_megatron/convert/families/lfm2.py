@@ -11,6 +11,7 @@ from ssm_megatron.convert.families.shared import (
     mixers,
     paired,
     rope_parameters,
+    rope_reads,
     token_ids,
     whole_head_rope,
 )
@@ -90,8 +91,7 @@ FAMILY = Family(
         "layers": _layers,
         "attention.qk_norm": "head",
         "attention.rope_fraction": 1.0,
-        "attention.rope_base": lambda c: whole_head_rope(c)["rope_theta"],
-        "attention.rope_interpolation": lambda c: whole_head_rope(c)["factor"],
+        **rope_reads(whole_head_rope),
         "mlp.size": _mlp_size,
     },
     writes=WRITES | {"full_attn_idxs": None, "block_auto_adjust_ff_dim": False},

@@ -2,7 +2,7 @@
 
 from ssm_megatron.convert.families.lfm2 import DEFAULTS, KINDS, WRITES
 from ssm_megatron.convert.families.lfm2 import FAMILY as LFM2
-from ssm_megatron.convert.families.shared import expert_tensors, kinds_in
+from ssm_megatron.convert.families.shared import EXPERTS, SIGMOID_ROUTER, expert_tensors, kinds_in
 from ssm_megatron.convert.family import Config, Family
 
 
@@ -32,18 +32,15 @@ FAMILY = Family(
     same={
         **LFM2.same,
         "moe.experts": "num_experts",
-        "moe.top_k": "num_experts_per_tok",
-        "moe.size": "moe_intermediate_size",
+        **EXPERTS,
         "moe.router_bias": "use_expert_bias",
-        "moe.renormalize": "norm_topk_prob",
         "moe.routed_multiplier": "routed_scaling_factor",
     },
     reads={
         **{ours: entry for ours, entry in LFM2.reads.items() if ours != "mlp.size"},  # here it is taken as it stands
         "layers": _layers,
-        "moe.scores": "sigmoid",
+        **SIGMOID_ROUTER,
         "moe.renormalize_eps": lambda c: 1e-6 if c["norm_topk_prob"] else None,
-        "moe.aux_loss_weight": 0.0,
     },
     writes=WRITES | {"num_dense_layers": lambda s: s["layers"].count("mlp")},
     placeholders=LFM2.placeholders,

@@ -1,10 +1,13 @@
 """transformers' Nemotron-H: any order of Mamba-2, attention without RoPE, and ungated MLPs and MoEs."""
 
 from ssm_megatron.convert.families.shared import (
+    EXPERTS,
+    GROUPED_ROUTER,
     HEADS,
     PLAIN_ATTENTION,
     PREDICTION,
     RESIDUAL,
+    SIGMOID_ROUTER,
     SILU,
     SIZES,
     TRANSFORMERS,
@@ -113,17 +116,12 @@ FAMILY = Family(
         "mlp.activation": "mlp_hidden_act",
         "mlp.bias": "mlp_bias",
         "moe.experts": "n_routed_experts",
-        "moe.top_k": "num_experts_per_tok",
-        "moe.size": "moe_intermediate_size",
+        **EXPERTS,
         "moe.latent_size": "moe_latent_size",
         "moe.activation": "mlp_hidden_act",
         "moe.shared_size": "moe_shared_expert_intermediate_size",
         "moe.shared_bias": "mlp_bias",
-        "moe.routed_multiplier": "routed_scaling_factor",
-        "moe.groups": "n_group",
-        "moe.top_groups": "topk_group",
-        "moe.renormalize": "norm_topk_prob",
-        "moe.bias_update_rate": "moe_router_bias_update_rate",
+        **GROUPED_ROUTER,
     },
     reads={
         "layers": _layers,
@@ -131,8 +129,7 @@ FAMILY = Family(
         "mamba2.expand": lambda c: c["mamba_num_heads"] * c["mamba_head_dim"] / c["hidden_size"],
         "mamba2.dt_limit": dt_limit("time_step_limit"),
         "moe.latent_bias": lambda c: c["mlp_bias"] and c["moe_latent_size"] is not None,
-        "moe.scores": "sigmoid",
-        "moe.aux_loss_weight": 0.0,
+        **SIGMOID_ROUTER,
     },
     writes={
         "hybrid_override_pattern": lambda s: "".join(_LETTERS[kind] for kind in s["layers"]),

@@ -6,7 +6,9 @@ Attention and the MLP after it norm their outputs, and the other layers their in
 from typing import Any
 
 from ssm_megatron.convert.families.shared import (
+    ATTENTION_BIAS,
     DELTA_KINDS,
+    GATED_DELTA_NET,
     HEADS,
     PLAIN_ATTENTION,
     PREDICTION,
@@ -19,6 +21,7 @@ from ssm_megatron.convert.families.shared import (
     mixers,
     paired,
     rope_parameters,
+    rope_reads,
     swiglu_tensors,
     token_ids,
     whole_head_rope,
@@ -84,15 +87,10 @@ FAMILY = Family(
         **TIED,
         **HEADS,
         "norm_eps": "rms_norm_eps",
-        "gated_delta.key_heads": "linear_num_key_heads",
-        "gated_delta.value_heads": "linear_num_value_heads",
-        "gated_delta.key_head_dim": "linear_key_head_dim",
-        "gated_delta.value_head_dim": "linear_value_head_dim",
-        "gated_delta.conv_width": "linear_conv_kernel_dim",
+        **GATED_DELTA_NET,
         "gated_delta.negative_eigenvalues": "linear_allow_neg_eigval",
         "attention.head_dim": "head_dim",
-        "attention.qkv_bias": "attention_bias",
-        "attention.out_bias": "attention_bias",
+        **ATTENTION_BIAS,
         "mlp.size": "intermediate_size",
     },
     reads={
@@ -105,8 +103,7 @@ FAMILY = Family(
         "attention.qk_norm": "all_heads",
         "attention.norm_position": "after",
         "attention.rope_fraction": lambda c: 0.0 if whole_head_rope(c)["rope_theta"] is None else 1.0,
-        "attention.rope_base": lambda c: whole_head_rope(c)["rope_theta"],
-        "attention.rope_interpolation": lambda c: whole_head_rope(c)["factor"],
+        **rope_reads(whole_head_rope),
         "mlp.norm_position": lambda c: ["after" if kind == "attention" else "before" for kind in _mixers(c)],
     },
     writes={

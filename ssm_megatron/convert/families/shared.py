@@ -24,6 +24,22 @@ TIED = {"tie_embeddings": "tie_word_embeddings"}
 RESIDUAL = {"residual_in_fp32": "residual_in_fp32"}
 HEADS = {"attention.heads": "num_attention_heads", "attention.kv_heads": "num_key_value_heads"}
 ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1}
+ATTENTION_BIAS = {"attention.qkv_bias": "attention_bias", "attention.out_bias": "attention_bias"}
+EXPERTS = {"moe.top_k": "num_experts_per_tok", "moe.size": "moe_intermediate_size", "moe.renormalize": "norm_topk_prob"}
+GROUPED_ROUTER = {
+    "moe.routed_multiplier": "routed_scaling_factor",
+    "moe.groups": "n_group",
+    "moe.top_groups": "topk_group",
+    "moe.bias_update_rate": "moe_router_bias_update_rate",
+}
+SIGMOID_ROUTER: dict[str, Any] = {"moe.scores": "sigmoid", "moe.aux_loss_weight": 0.0}  # transformers gives it no loss
+GATED_DELTA_NET = {
+    "gated_delta.key_heads": "linear_num_key_heads",
+    "gated_delta.value_heads": "linear_num_value_heads",
+    "gated_delta.key_head_dim": "linear_key_head_dim",
+    "gated_delta.value_head_dim": "linear_value_head_dim",
+    "gated_delta.conv_width": "linear_conv_kernel_dim",
+}
 PREDICTION = {"multi-token prediction": r"^mtp\."}
 DELTA_KINDS = {"linear_attention": "gated_delta", "full_attention": "attention"}
 
@@ -45,6 +61,11 @@ def whole(key: str) -> Callable[[Settings], int]:
         return int(s[key])
 
     return write
+
+
+def rounded(value: float) -> float:
+    """So that a round trip gives the digits that it started with."""
+    return float(f"{value:.14g}")
 
 
 def dt_limit(key: str) -> Callable[[Config], Any]:
@@ -90,8 +111,7 @@ def aux_loss_weight(c: Config, layers: Sequence[str]) -> float:
 
 
 def router_aux_loss_coef(s: Settings) -> float:
-    coefficient = s["moe.aux_loss_weight"] * s["layers"].count("moe") / s["moe.top_k"]
-    return float(f"{coefficient:.14g}")  # so that a round trip gives the digits that it started with
+    return rounded(s["moe.aux_loss_weight"] * s["layers"].count("moe") / s["moe.top_k"])
 
 
 def bias_updates(files: WeightFiles) -> Config:
@@ -115,6 +135,14 @@ def whole_head_rope(c: Config) -> dict[str, Any]:
     """`rope`, in a family whose code turns the whole of each head."""
     chosen("partial_rotary_factor", rope(c).get("partial_rotary_factor", c.get("partial_rotary_factor", 1)), {1: 1})
     return rope(c)
+
+
+def rope_reads(parameters: Callable[[Config], Config], section: str = "attention.") -> dict[str, Any]:
+    """The base and the interpolation, from `rope` or `whole_head_rope`."""
+    return {
+        f"{section}rope_base": lambda c: parameters(c)["rope_theta"],
+        f"{section}rope_interpolation": lambda c: parameters(c)["factor"],
+    }
 
 
 def rope_parameters(s: Settings) -> dict[str, Any]:
