@@ -4,6 +4,7 @@ import os
 import sysconfig
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.sections.data import Data
 
 STANDARD_LIBRARY = "builtin:python-stdlib"
+_READERS = 16  # on a network file system, each of a shard's few reads mostly waits
 _SPLIT_SLACK = 2  # the factor by which a held-out share may miss its fraction without a warning
 
 
@@ -40,24 +42,26 @@ def find_corpora(data: Data, vocab_size: int | None = None) -> list[Corpus]:
     Prefixes are checked against the tokenizer, and against the model's `vocab_size` if that is given.
     """
     keys = [f"data.path[{index}]" for index in range(len(data.path))] if len(data.path) > 1 else ["data.path"]
-    found = [(_find(source.path, key), source.weight) for source, key in zip(data.path, keys, strict=True)]
-    closely = can_survey_closely(source for source, _ in found if isinstance(source, Index))
-    corpora, unweighted, doubts, splits = [], [], [], []
-    for (source, weight), key in zip(found, keys, strict=True):
+    data.load_tokenizer()  # once, and not by every thread
+    with ThreadPoolExecutor(_READERS) as pool:
+        sources = list(pool.map(_find, [source.path for source in data.path], keys))
+        indexes = {key: source for key, source in zip(keys, sources, strict=True) if isinstance(source, Index)}
+        closely = can_survey_closely(indexes.values())
+        checks = list(pool.map(lambda key: _checked(indexes[key], key, data, closely, vocab_size), indexes))
+    corpora, unweighted, splits, unused = [], [], [], iter(checks)
+    for source, weight in zip(sources, [source.weight for source in data.path], strict=True):
         if isinstance(source, Index):
-            checked = _checked(source, key, data, closely, vocab_size)
-            corpora.append(_split_by_document(checked, data, weight))
-            doubts.append(checked.doubt)
-            splits.append(_uneven_split(corpora[-1].train, checked.index.tokens, data.validation_fraction))
+            corpora.append(_split_by_document(next(unused), data, weight))
+            splits.append(_uneven_split(corpora[-1].train, source.tokens, data.validation_fraction))
         elif weight is None:
             unweighted += source
         else:
             corpora.append(_prepared(source, data, weight))
     if unweighted:
         corpora.append(_prepared(unweighted, data, None))
-    prefixes = Counter(os.path.realpath(source.prefix) for source, _ in found if isinstance(source, Index))
+    prefixes = Counter(os.path.realpath(index.prefix) for index in indexes.values())
     warn_of_first([f"data.path has {prefix} more than once" for prefix, count in prefixes.items() if count > 1])
-    warn_of_first(doubts)
+    warn_of_first([checked.doubt for checked in checks])
     warn_of_first(splits)
     return corpora
 

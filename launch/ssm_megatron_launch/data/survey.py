@@ -15,7 +15,7 @@ _START_BYTES = 1 << 20
 
 
 class _Stretches(NamedTuple):
-    count: int
+    number: int
     tokens: int  # in each
 
 
@@ -31,7 +31,7 @@ class Survey(NamedTuple):
 
 
 def can_survey_closely(indexes: Iterable[Index]) -> bool:
-    most = _CLOSE.count * _CLOSE.tokens
+    most = _CLOSE.number * _CLOSE.tokens
     return sum(min(i.tokens, most) * i.dtype.itemsize + 4 * i.sequences for i in indexes) <= _MOST_BYTES
 
 
@@ -46,14 +46,14 @@ def survey_of(index: Index, closely: bool) -> Survey:
             extremes.extend([int(tokens.min()), int(tokens.max())])
         return found.hexdigest()[:32]
 
-    marks = {}
+    marks, ends = {}, _ends(index, _GLANCE.number)
     if closely:
         lengths = index.lengths()
         if lengths.sum(dtype=np.int64) != index.tokens:
             raise UserError(f"{index.prefix}.idx is damaged: its sequences do not lie end to end")
         marks = {"fingerprint": fingerprint(index), "digest": digest(lengths.tobytes(), _CLOSE)}
-    marks["glance"] = digest(repr([index.sequences, index.tokens, _ends(index, _GLANCE.count)]).encode(), _GLANCE)
-    ends = _ends(index, (_CLOSE if closely else _GLANCE).count)
+    marks["glance"] = digest(repr([index.sequences, index.tokens, ends]).encode(), _GLANCE)
+    ends = _ends(index, _CLOSE.number) if closely else ends
     return Survey(marks, min(extremes), max(extremes), [int(index.read(end - 1, 1)[0]) for end in ends])
 
 
@@ -75,7 +75,7 @@ def fingerprint(index: Index) -> str:
 
 def _read(index: Index, stretches: _Stretches) -> Iterator[tuple[int, np.ndarray]]:
     """All tokens of a small corpus, and evenly spread stretches of a large one, each after its position."""
-    for start in range(0, index.tokens, max(stretches.tokens, -(-index.tokens // stretches.count))):
+    for start in range(0, index.tokens, max(stretches.tokens, -(-index.tokens // stretches.number))):
         yield start, index.read(start, min(stretches.tokens, index.tokens - start))
 
 
