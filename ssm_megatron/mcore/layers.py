@@ -44,7 +44,10 @@ class StandardLayer(TransformerLayer):
         output_norm: ModuleSpec | None = None,
         **arguments: Any,
     ) -> None:
-        super().__init__(dataclasses.replace(config, **changes), **versions.transformer_layer_arguments(**arguments))
+        dense = {} if changes["num_moe_experts"] else {"expert_model_parallel_size": 1}
+        config = dataclasses.replace(config, **changes, **dense)
+        config.pipeline_model_parallel_size = 1  # or the layer would add its stage's offset to its number again
+        super().__init__(config, **versions.transformer_layer_arguments(**arguments))
         if output_norm is not None:
             self.output_norm = build_module(output_norm, config=self.config, hidden_size=config.hidden_size)
             slot = "mlp_bda" if isinstance(self.self_attention, IdentityOp) else "self_attn_bda"

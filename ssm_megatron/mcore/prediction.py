@@ -16,7 +16,6 @@ from megatron.core.transformer import TransformerConfig, TransformerLayer
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor, nn
 
@@ -116,9 +115,8 @@ class Depth(MegatronModule):
         size, self.tp_group = config.hidden_size, groups.tp
         self.embedding_norm, self.hidden_norm = (Norm(config, size, options=options) for _ in range(2))
         self.join = ReplicatedLinear(config, 2 * size, size)
-        stage = {"pp_layer_offset": get_transformer_layer_offset(config, None, groups.pp.rank())}
         self.layers = _List(
-            build_module(spec, config=config, layer_number=number, pg_collection=groups, **stage)
+            build_module(spec, config=config, layer_number=number, pg_collection=groups, pp_layer_offset=0)
             for number, spec in enumerate(specs, before + 1)
         )
         self.final_norm = Norm(config, size, options=options)

@@ -17,7 +17,7 @@ from ssm_megatron.mcore.mlp import mlp_layer
 from ssm_megatron.mcore.norm import Norm
 from ssm_megatron.mcore.options import StackOptions, has_transformer_engine
 from ssm_megatron.mcore.side_by_side import side_by_side_layer
-from ssm_megatron.mcore.stack import Factory, Stack, StackPlan
+from ssm_megatron.mcore.stack import Factory, Stack, StackPlan, layers_of_stage
 from ssm_megatron.mixers import AttentionConfig, MlpConfig, MoeConfig, SideBySideConfig
 from ssm_megatron.mixers.settings import LayerConfig
 from ssm_megatron.ops.backends import Backend
@@ -45,12 +45,14 @@ def stack_spec(
     norm_eps_outside: bool = False,
     fused_activation: bool = False,
     grouped_gemm: bool = False,
+    stage: range | None = None,
 ) -> ModuleSpec:
     """For `MambaModel(mamba_stack_spec=...)`, from the settings of each layer.
 
     A `context_layout` of None is Megatron's own. A `transformer_engine` or `apex_norms` of
     None uses that package where it is present. `fused_activation` compiles SwiGLU and squared ReLU with
     `torch.compile`, and `grouped_gemm` multiplies all of a layer's experts in one call of Transformer Engine.
+    `stage` has the layers that this rank builds; by default the configuration says.
     """
     use_engine = has_transformer_engine() if transformer_engine is None else transformer_engine
     options = StackOptions(
@@ -64,7 +66,7 @@ def stack_spec(
         fused_activation=fused_activation,
         grouped_gemm=grouped_gemm,
     )
-    planner = partial(_plan, layer_specs(layers, hidden_size, options), options)
+    planner = partial(_plan, layer_specs(layers, hidden_size, options), options, stage)
     return ModuleSpec(Stack, {"planner": planner}, metainfo={"options": options})
 
 
@@ -75,7 +77,12 @@ def layer_specs(layers: Sequence[LayerConfig], hidden_size: int, options: StackO
 
 
 def _plan(
-    specs: list[ModuleSpec], options: StackOptions, config: TransformerConfig, _: None, arguments: dict[str, Any]
+    specs: list[ModuleSpec],
+    options: StackOptions,
+    stage: range | None,
+    config: TransformerConfig,
+    _: None,
+    arguments: dict[str, Any],
 ) -> StackPlan:
     """The stock stack has one spec for each of a few kinds. To it all our layers are Mamba layers."""
     if config.normalization != "RMSNorm":
@@ -95,4 +102,5 @@ def _plan(
 
     submodules = versions.StackSubmodules(mamba_layer=ModuleSpec(Factory, {"make": layer}))
     submodules.final_norm = ModuleSpec(Norm, {"options": options})
-    return StackPlan(submodules, arguments | versions.all_mixers(config, arguments["pg_collection"].pp.rank()))
+    stage = layers_of_stage(config, arguments["pg_collection"].pp.rank()) if stage is None else stage
+    return StackPlan(submodules, arguments | versions.all_mixers(config, stage), stage=stage)

@@ -8,6 +8,8 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.extensions import transformer_engine
 from megatron.core.transformer import TransformerConfig, TransformerLayer
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 
 from ssm_megatron.mcore import versions
@@ -18,6 +20,7 @@ class StackPlan(NamedTuple):
     submodules: Any  # the stock stack's, and on every version with a `final_norm`
     arguments: dict[str, Any]  # all that the stock constructor takes by name
     check: Callable[[Any], None] = lambda stack: None  # of the finished stack
+    stage: range | None = None  # the layers to build, where Megatron is not to choose them
 
 
 # Takes the configuration, the spec's submodules, and the arguments that the model gives its stack.
@@ -35,9 +38,22 @@ class Stack(versions.StockStack):
     """The module of all our specs. Only a planner can see the configuration, which a spec is made without."""
 
     def __init__(self, config: TransformerConfig, submodules: Any = None, *, planner: Planner, **options: Any) -> None:
-        build_stack(versions.StockStack.__init__, self, config, planner(config, submodules, options))
+        plan = planner(config, submodules, options)
+        self._stage = plan.stage
+        build_stack(versions.StockStack.__init__, self, config, plan)
         if config.sequence_parallel:
             self.register_forward_pre_hook(_with_own_padding_mask, with_kwargs=True)
+
+    def _select_layers_for_pipeline_parallel(self, letters: list[str]) -> tuple[int, list[str]]:
+        """Only the older stack asks, which knows neither virtual stages nor a pipeline's layout."""
+        if self._stage is None:
+            return super()._select_layers_for_pipeline_parallel(letters)
+        return self._stage.start, letters[self._stage.start : self._stage.stop]
+
+
+def layers_of_stage(config: TransformerConfig, pp_rank: int, vp_stage: int | None = None) -> range:
+    first = get_transformer_layer_offset(config, vp_stage, pp_rank)
+    return range(first, first + get_num_layers_to_build(config, vp_stage, pp_rank))
 
 
 def _with_own_padding_mask(stack: Any, arguments: Any, options: dict[str, Any]) -> Any:

@@ -10,8 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe import experts
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
-from megatron.core.transformer.transformer_block import _get_block_submodules, get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.core.transformer.transformer_block import _get_block_submodules
 from packaging.version import Version
 
 from ssm_megatron.pairing import FITTING
@@ -78,23 +77,22 @@ def names_layers(stack_arguments: dict[str, Any]) -> bool:
     return any(map(stack_arguments.get, (*PATTERN_ARGUMENTS, *ratios, "layer_type_list", "layer_config_list")))
 
 
-def all_mixers(config: TransformerConfig, pp_rank: int) -> dict[str, Any]:
-    """The arguments that make a stack build its `mamba_layer` for every layer of this stage."""
+def all_mixers(config: TransformerConfig, stage: range) -> dict[str, Any]:
+    """The arguments that make a stack build its `mamba_layer` for each of these layers. An older one asks for them."""
     if Version("0.17") > VERSION:
         return {}
-    count = get_num_layers_to_build(config, None, pp_rank)
-    offset = {"pp_layer_offset": get_transformer_layer_offset(config, None, pp_rank)}
+    offset = {"pp_layer_offset": stage.start}
     if not _LAYERS_HAVE_CONFIGS:
-        return offset | {"layer_type_list": ["M"] * count}
+        return offset | {"layer_type_list": ["M"] * len(stage)}
     from megatron.core.ssm.mamba_layer_config import MambaLayerConfig
 
-    return offset | {"layer_config_list": [MambaLayerConfig.from_config(config) for _ in range(count)]}
+    return offset | {"layer_config_list": [MambaLayerConfig.from_config(config) for _ in stage]}
 
 
-def transformer_layer_arguments(layer_number: int, pp_layer_offset: int, **arguments: Any) -> dict[str, Any]:
-    """From those that a stack gives a Mamba layer. A transformer layer adds the stage's offset again."""
+def transformer_layer_arguments(pp_layer_offset: int = 0, **arguments: Any) -> dict[str, Any]:
+    """From those that a stack gives a Mamba layer, whose `layer_number` already counts the offset."""
     arguments.pop("residual_in_fp32", None)  # the older stack passes it, always off
-    return arguments | {"layer_number": layer_number - pp_layer_offset}
+    return arguments
 
 
 def mlp_spec(submodules: MLPSubmodules) -> Any:

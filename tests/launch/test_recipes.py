@@ -73,7 +73,7 @@ def test_weighted_paths(paths):
         ("model.hyena.modal.mode=3", "did you mean model.hyena.modal.modes?"),
         ("model.hyena.filter=long", "model.hyena.filter"),
         ("parallel.tensor=3", "must divide Mamba-2's 8 heads. Legal sizes: 1, 2, 4, 8"),
-        ("parallel.pipeline=3", "must divide the 2 layers. Legal sizes: 1, 2"),
+        ("parallel.pipeline=3", "each stage needs one of the 2 layers. Legal sizes: 1, 2"),
         ("parallel.data=4", "Legal sizes: 1, 2"),
         ("parallel.context=2 data.sequence_length=10", "into 4 equal pieces. Legal sizes: 1, 5"),
         ("parallel={tensor: 4,context: 4,sequence: true} data.sequence_length=24", "6 tokens of a context rank"),

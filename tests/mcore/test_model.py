@@ -140,7 +140,7 @@ def test_replicated_weights_stay_identical(tmp_path, sequence):
 
 def _step_without_gradients(trainer):
     before = {name: p.detach().clone() for name, p in trainer.module.named_parameters()}
-    trainer.model.zero_grad_buffer()
+    trainer.models[0].zero_grad_buffer()
     trainer.optimizer.step()
     return before, {name: p.detach() for name, p in trainer.module.named_parameters()}
 

@@ -19,7 +19,10 @@ def megatron_groups(recipe: Recipe) -> Iterator[None]:
         parallel_state.initialize_model_parallel(
             parallel.tensor,
             parallel.pipeline,
+            parallel.virtual_pipeline if parallel.virtual_pipeline > 1 else None,
             context_parallel_size=parallel.context,
+            expert_model_parallel_size=parallel.expert,
+            expert_tensor_parallel_size=parallel.expert_tensor,
             distributed_timeout_minutes=parallel.timeout_seconds / 60,
         )
         # 0.16 leaves this one group at torch's half hour.

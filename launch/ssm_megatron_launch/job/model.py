@@ -22,6 +22,7 @@ from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
 from ssm_megatron_launch.recipes.sections.execution import Kernels, Parallel
 from ssm_megatron_launch.recipes.sections.numbers import DTYPES
+from ssm_megatron_launch.recipes.stages import micro_batch_group, stage_layers
 
 
 def transformer_config(recipe: Recipe, switches: Collection[str] = ()) -> TransformerConfig:
@@ -43,7 +44,8 @@ def transformer_config(recipe: Recipe, switches: Collection[str] = ()) -> Transf
         fp32_residual_connection=model.residual_in_fp32,
         tensor_model_parallel_size=parallel.tensor,
         context_parallel_size=parallel.context,
-        pipeline_model_parallel_size=parallel.pipeline,
+        expert_model_parallel_size=parallel.expert,
+        expert_tensor_parallel_size=parallel.expert_tensor,
         sequence_parallel=parallel.sequence and parallel.tensor > 1,
         params_dtype=DTYPES[training.precision],
         pipeline_dtype=DTYPES[training.precision],
@@ -56,8 +58,35 @@ def transformer_config(recipe: Recipe, switches: Collection[str] = ()) -> Transf
         tp_comm_overlap="overlap_tensor" in switches,
         cross_entropy_loss_fusion="fused_loss" in switches,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even with no experts
+        **_pipeline_settings(recipe),
         **(recompute if training.recompute is True else {}),
     )
+
+
+def _pipeline_settings(recipe: Recipe) -> dict[str, Any]:
+    parallel = recipe.parallel
+    if parallel.pipeline == 1:
+        return {}
+    layout = [["decoder"] * len(layers) for layers in stage_layers(recipe)]
+    layout[0].insert(0, "embedding")
+    layout[-1].append("loss")
+    settings = {"pipeline_model_parallel_size": parallel.pipeline, "pipeline_model_parallel_layout": layout}
+    if parallel.virtual_pipeline == 1:
+        return settings
+    return settings | {
+        "virtual_pipeline_model_parallel_size": parallel.virtual_pipeline,
+        "microbatch_group_size_per_vp_stage": micro_batch_group(recipe),
+        "overlap_p2p_comm": True,  # a batch of sends cannot tell the two directions between two ranks apart
+        "batch_p2p_comm": False,
+    }
+
+
+def chunks_of(recipe: Recipe, config: TransformerConfig, switches: Collection[str] = ()) -> list[Any]:
+    """This rank's stages. It has one, unless there are virtual ones."""
+    count = recipe.parallel.virtual_pipeline
+    return [
+        model_of(recipe, config, switches=switches, vp_stage=own) for own in (range(count) if count > 1 else [None])
+    ]
 
 
 def model_of(
@@ -66,6 +95,7 @@ def model_of(
     layers: Sequence[Any] | None = None,
     switches: Collection[str] = (),
     backend: Backend | None = None,
+    vp_stage: int | None = None,
 ) -> Any:
     """`layers`, the settings of those to build, and `backend` replace the recipe's.
 
@@ -82,6 +112,7 @@ def model_of(
         logits_divisor=recipe.model.logits_divisor,
         norm_eps_outside=recipe.model.norm_eps_outside,
         prediction=[() if layers else own for own in recipe.model.prediction_settings()],
+        vp_stage=vp_stage,
         backend=backend or recipe.kernels.selection,
         context_layout=recipe.parallel.context_layout,
         seed=recipe.training.seed,

@@ -5,7 +5,7 @@ import sys
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column
 
-from ssm_megatron_launch.monitoring.metrics import Figures
+from ssm_megatron_launch.monitoring.metrics import LOAD_BALANCE, Figures
 from ssm_megatron_launch.monitoring.units import format_bytes, format_duration, format_flops
 from ssm_megatron_launch.recipes.sections.training import Training
 
@@ -31,6 +31,8 @@ class Console:
             if validated:
                 parts.append(f"validation loss {_number(figures['validation_loss'], '.4f')}")
             print("  ".join(parts), flush=True)
+            if balances := _balances(figures):
+                print(f"  load balance by layer (busiest expert / mean)  {balances}", flush=True)
 
     def close(self) -> None:
         if not self._bar.disable:
@@ -39,6 +41,11 @@ class Console:
 
 def _number(value: float | None, form: str) -> str:
     return "not finite" if value is None else format(value, form)
+
+
+def _balances(figures: Figures) -> str:
+    layers = (name.removeprefix(LOAD_BALANCE) for name in figures if name.startswith(LOAD_BALANCE))
+    return "  ".join(f"{layer}: {_number(figures[LOAD_BALANCE + layer], '.2f')}" for layer in layers)
 
 
 def _pace(figures: Figures) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from ssm_megatron.storage.files import superseded, writing
 
 METRICS_FILE = "metrics.jsonl"
+LOAD_BALANCE = "load_balance/"  # and the index of a layer of experts
 
 Figures = dict[str, float | None]  # None stands for a value that is not finite
 

@@ -73,7 +73,7 @@ class Monitor:
             self._step_seconds = time.perf_counter() - began
 
     def record(self, step: int, figures: Mapping[str, float | None]) -> None:
-        """`figures` has loss, grad_norm (None for a skipped step), lr, and perhaps further losses."""
+        """`figures` has loss, grad_norm (None for a skipped step), lr, and perhaps further losses and load balances."""
         measured = {**figures, **self._speed(), "peak_memory_bytes": self._peak_bytes}
         measured["seconds_left"] = self._seconds_left(step)
         finite = {name: None if v is None or not math.isfinite(v) else v for name, v in measured.items()}

@@ -18,6 +18,11 @@ def check_vocabulary(recipe: Recipe) -> None:
         raise UserError(f"model.vocab_size={vocab_size(recipe)} is below the tokenizer's {needed}")
 
 
+def micro_batch_count(recipe: Recipe) -> int:
+    """Of one replica, in a step."""
+    return recipe.training.global_batch_size // (recipe.training.micro_batch_size * recipe.parallel.data)
+
+
 def with_world_size(recipe: Recipe, world_size: int, data_is_fixed: bool) -> Recipe:
     parallel = recipe.parallel
     replica = parallel.ranks // parallel.data
@@ -39,8 +44,24 @@ def check_layout(recipe: Recipe) -> None:
     for name, obstacle in _OBSTACLES.items():
         size = getattr(recipe.parallel, name)
         if reason := obstacle(recipe, size):
-            legal = ", ".join(str(n) for n in LISTED_SIZES if not obstacle(recipe, n))
-            raise UserError(f"parallel.{name}={size} is impossible: {reason}. Legal sizes: {legal}")
+            legal = [n for n in LISTED_SIZES if not obstacle(recipe, n)]
+            is_long_run = len(legal) > 8 and legal[-1] == len(legal)
+            listed = f"1 to {legal[-1]}" if is_long_run else ", ".join(map(str, legal))
+            raise UserError(f"parallel.{name}={size} is impossible: {reason}. Legal sizes: {listed}")
+    _check_stage_layers(recipe)
+
+
+def _check_stage_layers(recipe: Recipe) -> None:
+    parallel, layers = recipe.parallel, len(recipe.model.layers)
+    if (depths := parallel.stage_layers) is None:
+        return
+    if len(depths) != parallel.stages:
+        reason = f"it must have a number for each of the {parallel.stages} stages (pipeline x virtual_pipeline)"
+    elif sum(depths) != layers:
+        reason = f"it must add up to the {layers} layers"
+    else:
+        return
+    raise UserError(f"parallel.stage_layers={list(depths)} is impossible: {reason}. With null they are cut by cost")
 
 
 def _sections(recipe: Recipe) -> list[LayerConfig]:
@@ -68,7 +89,33 @@ def _tensor(recipe: Recipe, size: int) -> str | None:
 
 def _pipeline(recipe: Recipe, size: int) -> str | None:
     layers = len(recipe.model.layers)
-    return f"it must divide the {layers} layers" if layers % size else None
+    return f"each stage needs one of the {layers} layers" if size > layers else None
+
+
+def _virtual_pipeline(recipe: Recipe, size: int) -> str | None:
+    ranks, layers, batches = recipe.parallel.pipeline, len(recipe.model.layers), micro_batch_count(recipe)
+    if size == 1:
+        return None
+    if ranks == 1:
+        return "it needs parallel.pipeline above 1"
+    if ranks * size > layers:
+        return f"each of the {ranks} x {size} stages needs one of the {layers} layers"
+    if batches < ranks:
+        return (
+            f"a replica needs a micro-batch for each of the {ranks} pipeline ranks, and has {batches} "
+            "(global_batch_size / micro_batch_size / data)"
+        )
+    return None
+
+
+def _expert(recipe: Recipe, size: int) -> str | None:
+    if "moe" not in recipe.model.layers:
+        return "the model has no moe layer" if size > 1 else None
+    if (experts := recipe.model.settings_of("moe").experts) % size:
+        return f"it must divide the {experts} experts"
+    if (ranks := recipe.parallel.ranks // recipe.parallel.pipeline) % size:
+        return f"it adds no ranks, so it must divide tensor x context x data, which is {ranks}"
+    return None
 
 
 def _data(recipe: Recipe, size: int) -> str | None:
@@ -83,4 +130,6 @@ _OBSTACLES: dict[str, Callable[[Recipe, int], str | None]] = {
     "tensor": _tensor,
     "pipeline": _pipeline,
     "data": _data,
+    "virtual_pipeline": _virtual_pipeline,
+    "expert": _expert,
 }

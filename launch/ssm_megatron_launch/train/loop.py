@@ -18,6 +18,8 @@ from ssm_megatron_launch.doctor import self_test
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import Job
 from ssm_megatron_launch.monitoring import Monitor
+from ssm_megatron_launch.recipes import Recipe
+from ssm_megatron_launch.recipes.stages import stage_layers
 from ssm_megatron_launch.train import tuning
 from ssm_megatron_launch.train.notices import notices
 from ssm_megatron_launch.train.resuming import restore, roll_back
@@ -57,6 +59,8 @@ def train(job: Job) -> int:
         with consensus.together():
             _announce(headline)
             _announce(trainer.switches.describe())
+            if recipe.parallel.pipeline > 1:
+                _announce(_describe_stages(recipe))
             monitor = stack.enter_context(Monitor(job))
         saver = stack.enter_context(contextlib.closing(Saver(folder, trainer, consensus)))
         step = _Loop(job, trainer, monitor, saver, consensus, stop).run(samples, validation)
@@ -129,17 +133,26 @@ def _announce(line: str) -> None:
 
 def _count_parameters(trainer: Trainer) -> int:
     """Each once: not a tied copy, and not one that every tensor-parallel rank holds."""
-    first = parallel_state.get_tensor_model_parallel_rank() == 0
-    own = [p for p in trainer.module.parameters() if not getattr(p, "shared", False)]
-    count = sum(p.numel() for p in own if first or getattr(p, "tensor_model_parallel", False))
+    first, parallel, count = parallel_state.get_tensor_model_parallel_rank() == 0, trainer.recipe.parallel, 0
+    for p in trainer.module.parameters():
+        if not getattr(p, "allreduce", True):  # an expert's, whose other shares may lie outside this replica
+            count += first * p.numel() * parallel.expert * parallel.expert_tensor
+        elif not getattr(p, "shared", False) and (first or getattr(p, "tensor_model_parallel", False)):
+            count += p.numel()
     total = torch.tensor(count, device=trainer.device)
     dist.all_reduce(total, group=parallel_state.get_model_parallel_group())
-    return int(total) - padding_parameters(trainer.module)
+    return int(total) - padding_parameters(trainer.chunks[0])
+
+
+def _describe_stages(recipe: Recipe) -> str:
+    depths, virtual = [len(layers) for layers in stage_layers(recipe)], recipe.parallel.virtual_pipeline
+    return f"Layers in each pipeline stage: {depths}" + f", with {virtual} stages on each rank" * (virtual > 1) + "."
 
 
 def _headline(job: Job, parameters: int) -> str:
     recipe, parallel = job.recipe, job.recipe.parallel
     layout = f"TP{parallel.tensor} x CP{parallel.context} x PP{parallel.pipeline} x DP{parallel.data}"
+    layout += f" with EP{parallel.expert}" * (parallel.expert > 1)
     action = f"Resuming from step {job.start}" if job.start else "Training"
     parts = [part for part, wanted in vars(recipe.kernels.apex).items() if apex.uses(part, wanted)]
     fused = f", apex for {' and '.join(parts)}" if parts else ""

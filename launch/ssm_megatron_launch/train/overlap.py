@@ -20,7 +20,7 @@ def prepare_overlapped_gather(model: Any, layers: Iterable[nn.Module]) -> None:
         groups = dict.fromkeys(model.param_to_bucket_group[p] for p in layer.parameters() if p.requires_grad)
         layer.register_forward_pre_hook(functools.partial(_wait_for, list(groups)))
     # Each bucket starts the next, but a forward pass goes through the float32 and the 16-bit ones side by side.
-    for group in model.bucket_groups:
+    for group in (*model.bucket_groups, *model.expert_parallel_bucket_groups):
         following = group.next_param_gather_bucket_group
         if following is not None and following.buckets[0].param_data.dtype != group.buckets[0].param_data.dtype:
             group.next_param_gather_bucket_group = None

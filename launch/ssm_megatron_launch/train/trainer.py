@@ -15,9 +15,12 @@ from torch import Tensor
 
 from ssm_megatron import platforms
 from ssm_megatron.mcore import update_router_biases
+from ssm_megatron.mcore.balance import ExpertCounts, load_balance
+from ssm_megatron.mcore.chunks import as_one_module
 from ssm_megatron_launch.data.batches import micro_batches
-from ssm_megatron_launch.job.model import model_of, transformer_config
+from ssm_megatron_launch.job.model import chunks_of, transformer_config
 from ssm_megatron_launch.job.switches import choose_switches
+from ssm_megatron_launch.monitoring.metrics import LOAD_BALANCE
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.train.forward import forward_step
 from ssm_megatron_launch.train.optimizer import LEAST_LOSS_SCALE, optimizer_of
@@ -28,7 +31,10 @@ from ssm_megatron_launch.train.update import Update
 
 
 class Trainer:
-    """Megatron's process groups must exist, and the patches be applied."""
+    """Megatron's process groups must exist, and the patches be applied.
+
+    `chunks` are this rank's pipeline stages, `models` the same in Megatron's DDP, and `module` all of them as one.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.device = recipe, platforms.current().local_device()
@@ -40,26 +46,30 @@ class Trainer:
         if config.tp_comm_overlap:
             tokens = training.micro_batch_size * recipe.data.sequence_length // recipe.parallel.context
             start_userbuffers(config, tokens)
-        self.module = model_of(recipe, config, switches=self.switches.on).to(self.device)
+        self.chunks = [chunk.to(self.device) for chunk in chunks_of(recipe, config, self.switches.on)]
+        self.module = as_one_module(self.chunks)
+        self._counts = _expert_counts(recipe, self.module, self.device)
         self._gathers_late = "overlap_gather" in self.switches.on
+        self.models = [self._distributed(chunk) for chunk in self.chunks]
+        self.optimizer, self.muon = optimizer_of(self.models, training)
+        self.set_warmup(training.warmup)
+        config.grad_scale_func = self.optimizer.scale_loss
+        config.finalize_model_grads_func = finalize_model_grads
+        pauses = [model.no_sync for model in self.models]
+        config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
+
+    def _distributed(self, chunk: Any) -> Any:
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=True,
             use_distributed_optimizer=True,
             overlap_param_gather=self._gathers_late,
         )
-        module = self.module if training.precision == "fp32" else Float16Module(config, self.module)
-        self.model = DistributedDataParallel(config, ddp_config, module)
+        module = chunk if self.recipe.training.precision == "fp32" else Float16Module(self.config, chunk)
+        model = DistributedDataParallel(self.config, ddp_config, module)
         if self._gathers_late:
-            prepare_overlapped_gather(
-                self.model, [*self.module.decoder.layers, *getattr(self.module, "prediction", ())]
-            )
-
-        self.optimizer, self.muon = optimizer_of([self.model], training)
-        self.set_warmup(training.warmup)
-        config.grad_scale_func = self.optimizer.scale_loss
-        config.finalize_model_grads_func = finalize_model_grads
-        config.no_sync_func = self.model.no_sync
+            prepare_overlapped_gather(model, [*chunk.decoder.layers, *getattr(chunk, "prediction", ())])
+        return model
 
     def set_warmup(self, steps: int) -> None:
         self.scheduler = scheduler_of(self.optimizer, self.recipe.training, steps)
@@ -73,16 +83,19 @@ class Trainer:
         training = self.recipe.training
         self.scheduler.step(step - self.scheduler.num_steps)
         self._seed(step)
-        self.model.train()
-        self.model.zero_grad_buffer()
+        for model in self.models:
+            model.train()
+            model.zero_grad_buffer()
         self.optimizer.zero_grad()
+        counts = self._counts.tokens.zero_()
         first = (step - 1) * training.global_batch_size
         sums = self._loss_sums(dataset, first, training.global_batch_size, forward_only=False)
         update = Update(self.optimizer, self.muon)
-        sums = torch.cat([sums, update.squared_norm(self.device).to(sums.dtype)[None]])
+        sums = torch.cat([sums, update.squared_norm(self.device).to(sums.dtype)[None], counts.flatten().to(sums)])
         dist.all_reduce(sums)  # over all ranks, so that they decide alike
-        sums = torch.cat([sums, self.optimizer.get_loss_scale().to(sums.dtype)])
-        total, tokens, further_total, further_tokens, squared_norm, scale = sums.tolist()
+        sums, counted = sums.split([len(sums) - counts.numel(), counts.numel()])
+        sums = torch.cat([sums, self.optimizer.get_loss_scale().to(sums.dtype), load_balance(counted.view_as(counts))])
+        total, tokens, further_total, further_tokens, squared_norm, scale, *balances = sums.tolist()
         is_finite, can_scale_down = math.isfinite(total + further_total), scale > LEAST_LOSS_SCALE
         norm = update.apply(squared_norm, scale, training.clip_norm) if is_finite else None
         update_router_biases(self.module, skipped=norm is None)
@@ -93,33 +106,37 @@ class Trainer:
         figures = {"loss": total / tokens, "grad_norm": norm, "lr": self.scheduler.get_lr({})}
         if self.recipe.model.prediction:
             figures["prediction_loss"] = further_total / further_tokens if further_tokens else None
-        return figures
+        return figures | {
+            f"{LOAD_BALANCE}{layer}": own for layer, own in zip(self._counts.layers, balances, strict=True)
+        }
 
     @torch.no_grad()
     def validate(self, dataset: Any) -> float:
-        self.model.eval()
+        for model in self.models:
+            model.eval()
         sums = self._loss_sums(dataset, 0, len(dataset), forward_only=True)
         dist.all_reduce(sums)
         return float(sums[0] / sums[1])
 
     def gather_weights(self) -> None:
         """A collective. With `overlap_gather`, the other ranks' updates otherwise come in the next forward pass."""
-        if self._gathers_late:
-            self.model.start_param_sync(force_sync=True)
+        for model in self.models if self._gathers_late else ():
+            model.start_param_sync(force_sync=True)
 
     def _loss_sums(self, dataset: Any, first: int, samples: int, forward_only: bool) -> Tensor:
         """This rank's sum of token losses and its count of tokens, and then those of prediction, on the device."""
         recipe = self.recipe
         rows, length = recipe.training.micro_batch_size, recipe.data.sequence_length
         count = -(-samples // (rows * recipe.parallel.data))
+        if forward_only and len(self.chunks) > 1:  # the schedule needs whole groups, and the added rows score nothing
+            count += -count % self.config.microbatch_group_size_per_vp_stage
         sums = get_forward_backward_func()(
             forward_step_func=functools.partial(forward_step, recipe),
-            model=self.model,
-            num_microbatches=count,
+            model=self.models,
             seq_length=rows * length if recipe.data.pack else length,
             micro_batch_size=1 if recipe.data.pack else rows,
             forward_only=forward_only,
-            **schedule_arguments(self.config, micro_batches(recipe, dataset, first, count, self.device)),
+            **schedule_arguments(self.config, micro_batches(recipe, dataset, first, count, self.device), count),
         )
         # Only the last stage has losses, and its tensor-parallel ranks count equally in both sums.
         return torch.stack([torch.zeros(4, device=self.device), *sums]).to(platforms.current().widest_float).sum(0)
@@ -131,3 +148,11 @@ class Trainer:
         coordinates.append(parallel_state.get_tensor_model_parallel_rank() if self.recipe.parallel.sequence else 0)
         seed = np.random.SeedSequence([self.recipe.training.seed, step, *coordinates]).generate_state(1)
         tensor_parallel.model_parallel_cuda_manual_seed(int(seed[0]))
+
+
+def _expert_counts(recipe: Recipe, module: Any, device: torch.device) -> ExpertCounts:
+    """Prediction's layers are numbered on from the model's."""
+    model = recipe.model
+    kinds = model.layers + model.prediction_layers * len(model.prediction_settings())
+    layers = [index for index, kind in enumerate(kinds) if kind == "moe"]
+    return ExpertCounts(module, layers, model.settings_of("moe").experts, device)

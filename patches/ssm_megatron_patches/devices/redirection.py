@@ -102,6 +102,12 @@ def of_megatron(platform: Platform) -> list[Patch]:
         Patch(f"{RANDOM}:_set_cuda_rng_state", replace(lambda s, *_, **__: platform.set_rng_state(s)), _GENERATOR),
         Patch("torch._dynamo:config.disable", replace(True), "Megatron's fusions would need a compiler"),
         Patch(
+            "megatron.core.transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu",
+            replace(_on_the_host),
+            "it turns only CUDA tensors into the arrays of sizes that the exchange between expert ranks needs",
+            signature="tensor, as_numpy",
+        ),
+        Patch(
             "megatron.training.initialize:_warmup_jit_function",
             replace(ignore),
             "nothing is compiled, and on a CPU its draws would shift the initial values by the layout's shapes",
@@ -119,6 +125,12 @@ def of_megatron(platform: Platform) -> list[Patch]:
             for module in _NAME_DEVICES
         ),
     ]
+
+
+def _on_the_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    return tensor.cpu().numpy() if as_numpy else tensor.cpu()
 
 
 def _factory(platform: Platform, factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

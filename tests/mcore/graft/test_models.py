@@ -332,7 +332,11 @@ def test_a_spec_takes_the_patches_settings_over_its_own_wherever_it_is_built():
     config, groups = config_of(1), ProcessGroupCollection.use_mpu_process_groups()
 
     def mixer():
-        return build_module(spec, config, pg_collection=groups, **versions.all_mixers(config, 0)).layers[0].mixer
+        return (
+            build_module(spec, config, pg_collection=groups, **versions.all_mixers(config, range(config.num_layers)))
+            .layers[0]
+            .mixer
+        )
 
     with patches.apply(mamba2={"conv_width": 3}, npu={"fft": True}):
         patched = mixer()

@@ -95,7 +95,7 @@ def _second_update(folder, layers, megatrons_own):
         samples = training_samples(recipe, folder)
         trainer.step(1, samples)  # it leaves its gradients, clipped to 0.01
         trainer.optimizer.step()  # at its first, 0.21 asks which kinds of norm the ranks have
-        for buffer in trainer.model.buffers:
+        for buffer in trainer.models[0].buffers:
             buffer.grad_data *= 3
         with device.reads() as reads, _Launches() as launches:
             if megatrons_own:  # as a script takes it

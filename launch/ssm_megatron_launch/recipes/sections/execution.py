@@ -1,5 +1,6 @@
 """The keys under `parallel`, `kernels` and `speed`, which change how a run is computed and not its results."""
 
+import math
 from typing import Annotated, Self
 
 from pydantic import (
@@ -22,10 +23,20 @@ class Parallel(Section):
     context: PositiveInt = 1
     """CP ranks. The sequence length must be a multiple of twice this, or under `contiguous` of this."""
     pipeline: PositiveInt = 1
-    """Pipeline stages. Must divide the layers."""
+    """Pipeline ranks, at most one for each layer. The layers are [cut by cost](scale.md#pipelines), so the number need
+    not divide them."""
+    virtual_pipeline: PositiveInt = 1
+    """Stages on each pipeline rank, which then idles less. Above 1, a replica needs at least `pipeline` micro-batches
+    in a step."""
+    stage_layers: tuple[PositiveInt, ...] | None = None
+    """How many layers each of the `pipeline` x `virtual_pipeline` stages has, in the model's order; by default
+    balanced by cost."""
     data: PositiveInt = 1
     """Replicas. Must divide the micro-batches of a step. Under torchrun the number of ranks sets it, and a different
     value on the command line is an error."""
+    expert: PositiveInt = 1
+    """EP ranks, among which each layer's [experts are dealt out](scale.md#experts). It adds no ranks, and must divide
+    the experts and tensor x context x data."""
     sequence: bool = False
     """Sequence parallelism. TP must then divide a context rank's tokens."""
     context_layout: LayoutName = "zigzag"
@@ -36,6 +47,20 @@ class Parallel(Section):
     @property
     def ranks(self) -> int:
         return self.tensor * self.context * self.pipeline * self.data
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline * self.virtual_pipeline
+
+    @property
+    def expert_tensor(self) -> int:
+        """The ranks that split one expert. That is TP, unless `expert` needs some of TP's ranks."""
+        return math.gcd(self.tensor, self.ranks // self.pipeline // self.expert)
+
+    @property
+    def expert_data(self) -> int:
+        """The copies of each expert."""
+        return self.ranks // (self.pipeline * self.expert * self.expert_tensor)
 
 
 class Kernels(Section):
