@@ -4,9 +4,13 @@ import copy
 import dataclasses
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.mamba import MambaModel
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 import ssm_megatron_patches as patches
@@ -48,3 +52,31 @@ def randomize(model, seed=0):
         rank = parallel_state.get_tensor_model_parallel_rank() * getattr(parameter, "tensor_model_parallel", False)
         values = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(seed + 1000 * rank + index))
         parameter.copy_(values * 0.3 - 2 * name.endswith(("A_log", "dt_bias")))
+
+
+def check_optimizer_state_moves(writer, reader, folder, form="dp_reshardable"):
+    """One bfloat16 model takes a step, and the other loads its optimizer's state. The default `form` is Megatron's."""
+    metadata, states = {"dp_cp_group": dist.group.WORLD, "distrib_optim_sharding_type": form}, []
+    for model in (writer, reader):
+        ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        wrapped = DistributedDataParallel(model.config, ddp_config, Float16Module(model.config, model))
+        settings = OptimizerConfig(lr=0.01, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
+        optimizer = get_megatron_optimizer(settings, [wrapped])
+        if model is writer:
+            tokens = torch.arange(48)[None]
+            wrapped(tokens, None, None, labels=tokens).mean().backward()
+            wrapped.finish_grad_sync()
+            optimizer.step()
+        state = optimizer.sharded_state_dict(model.sharded_state_dict(), model is reader, metadata=metadata)
+        if model is writer:
+            folder.mkdir(parents=True, exist_ok=True)
+            dist_checkpointing.save(state, folder)
+        else:
+            optimizer.load_state_dict(dist_checkpointing.load(state, folder))
+        (inner,) = optimizer.chained_optimizers
+        found = {name: inner._get_main_param_and_optimizer_states(p) for name, p in model.named_parameters()}
+        states.append(
+            {(name, key): own[key] for name, own in found.items() for key in ("param", "exp_avg", "exp_avg_sq")}
+        )
+    assert all(values.any() for values in states[0].values())
+    torch.testing.assert_close(*states, rtol=0, atol=0)

@@ -21,7 +21,7 @@ from support.problems import assert_agree
 from support.ranks import run_ranks
 from support.runs import stored_tensors
 from support.scripts import assert_same_figures, train
-from support.stock import config_of, model_of, randomize, start
+from support.stock import check_optimizer_state_moves, config_of, model_of, randomize, start
 
 pytestmark = pytest.mark.each_megatron
 
@@ -149,6 +149,19 @@ def test_checkpoints_move_in_both_directions_and_to_another_layout(tmp_path):
     assert stored_tensors(tmp_path / "stacked/GatedDeltaNet")[
         "decoder.layers.self_attention.in_proj.weight.alpha"
     ].shape == (2, 4, 32)
+
+
+def _move_optimizer_state(folder, form):
+    for modules in ((StockMixer, GatedDeltaNet), (GatedDeltaNet, StockMixer)):
+        writer, reader = (gpt(module, bf16=True, params_dtype=torch.bfloat16) for module in modules)
+        check_optimizer_state_moves(writer, reader, folder / modules[0].__name__, form)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["dp_reshardable", "fully_reshardable"])
+@pytest.mark.thorough("fully_reshardable")
+def test_optimizer_state_moves_in_both_directions(form, tmp_path):
+    run_ranks(1, in_job, _move_optimizer_state, tmp_path, form)
 
 
 @pytest.mark.slow

@@ -1,17 +1,13 @@
 """Our mixer beside the stock MambaMixer, which runs on the drop-ins with the reference backend."""
 
-import contextlib
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm.mamba_mixer import MambaMixer
-from megatron.core.transformer.module import Float16Module
 
 import ssm_megatron_patches as patches
 from ssm_megatron.mcore.graft.stand_ins import NormColumnParallelLinear
@@ -20,7 +16,7 @@ from ssm_megatron.parallel import ContextParallel
 from support.problems import assert_agree
 from support.ranks import run_ranks
 from support.runs import run, stored_tensors
-from support.stock import model_of, randomize, spec_with, start
+from support.stock import check_optimizer_state_moves, model_of, randomize, spec_with, start
 
 pytestmark = pytest.mark.each_megatron
 
@@ -110,30 +106,9 @@ def test_checkpoints_move_in_both_directions(tmp_path):
 
 def _resume_optimizer(folder):
     start()
-    metadata = {"dp_cp_group": dist.group.WORLD, "distrib_optim_sharding_type": "dp_reshardable"}
-    moments = []
-    for model, saves in zip(both(bf16=True, params_dtype=torch.bfloat16)[::-1], (True, False), strict=True):
-        ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
-        wrapped = DistributedDataParallel(model.config, ddp_config, Float16Module(model.config, model))
-        settings = OptimizerConfig(lr=0.01, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True)
-        with patches.apply() if not saves else contextlib.nullcontext():
-            optimizer = get_megatron_optimizer(settings, [wrapped])
-        if saves:
-            tokens = torch.arange(48)[None]
-            wrapped(tokens, None, None, labels=tokens).mean().backward()
-            wrapped.finish_grad_sync()
-            optimizer.step()
-        state = optimizer.sharded_state_dict(model.sharded_state_dict(), not saves, metadata=metadata)
-        if saves:
-            dist_checkpointing.save(state, folder)
-        else:
-            optimizer.load_state_dict(dist_checkpointing.load(state, folder))
-        (inner,) = optimizer.chained_optimizers
-        moments.append(
-            {name: inner._get_main_param_and_optimizer_states(p)["exp_avg"] for name, p in model.named_parameters()}
-        )
-    assert all(moment.any() for moment in moments[0].values())
-    torch.testing.assert_close(*moments, rtol=0, atol=0)
+    ours, stock = both(bf16=True, params_dtype=torch.bfloat16)
+    with patches.apply():
+        check_optimizer_state_moves(stock, ours, folder)
 
 
 def test_a_stock_runs_optimizer_state_loads_in_its_default_format(tmp_path):
