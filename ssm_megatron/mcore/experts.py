@@ -23,6 +23,7 @@ from ssm_megatron.mcore.options import StackOptions
 from ssm_megatron.mcore.replicated import ReplicatedLinear, replicated_parameter
 from ssm_megatron.mcore.stack import Factory
 from ssm_megatron.mixers import MoeConfig
+from ssm_megatron.mixers.dynamics import widened
 from ssm_megatron.mixers.moe import NEGLIGIBLE_EPS
 
 
@@ -115,7 +116,9 @@ class SharedExpert(MLP):
     def forward(self, hidden: Tensor) -> Tensor:
         output, bias = super().forward(hidden)
         output = output if bias is None else output + bias
-        return output if self.gate_weight is None else output * F.linear(hidden, self.gate_weight).sigmoid()
+        if self.gate_weight is None:
+            return output
+        return output * widened(F.linear(hidden, self.gate_weight)).sigmoid().to(output.dtype)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
         """An MLP lists only its linears' tensors."""

@@ -103,8 +103,8 @@ class GatedDelta(Mixer, settings=GatedDeltaConfig):
         settings = self.settings
         options: dict[str, Any] = {"eps": settings.norm_eps, "group_size": settings.value_head_dim}
         gain = self.norm_parameters()[0].repeat(settings.heads // self.tp_size)
-        if settings.gate == "sigmoid":
-            return ops.gated_rms_norm(y, gain, backend=self.backend, **options) * z.sigmoid()
+        if settings.gate == "sigmoid":  # Ascend documents no sigmoid in bfloat16
+            return ops.gated_rms_norm(y, gain, backend=self.backend, **options) * widened(z).sigmoid().to(y.dtype)
         options["gradient_out"] = {"z": dz if self.gate_proj is None else None}
         return ops.gated_rms_norm(y, gain, z, norm_before_gate=True, backend=self.backend, **options)
 

@@ -52,6 +52,17 @@ EVERY_LAYER = [
     "model.moe.experts=2",
     "model.moe.size=16",
 ]
+OTHER_LAYERS = [
+    "model={layers: GPLT-PL*E, hidden_size: 32, norm_zero_centered: true, prediction: {layers: G}}",
+    "model.gated_delta={key_heads: 1, value_heads: 2, key_head_dim: 8, value_head_dim: 8}",
+    "model.gated_delta={decay: channel, decay_rank: 4, gate: sigmoid, gate_rank: 4}",
+    "model.mamba3={state_size: 8, head_dim: 8, rank: 2, output_norm: true}",
+    "model.side_by_side={mamba2: {state_size: 8, head_dim: 8}, mamba2_out_multiplier: 0.5}",
+    "model.side_by_side.attention={heads: 2, rope_fraction: 1, window: [8, null], output_gate: true, qk_norm: head}",
+    "model.attention={kv_heads: null, rope_fraction: 0, kv_rank: 8, q_rank: 8, shared_key_dim: 2, value_dim: 4}",
+    "model.mlp={size: 16, norm_position: after, gate_multiplier: 2}",
+    "model.moe={experts: 2, size: 16, latent_size: 8, shared_size: 8, shared_gate: true, aux_loss_weight: 0}",
+]
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +79,9 @@ def test_tiny_hybrid_gives_the_torch_backends_loss(on_torch, tmp_path):
 
 @pytest.mark.slow
 def test_a_simulated_device_trains_and_resumes(tmp_path):
-    small = [*SHORT, "checkpoint.every=2", "kernels.self_test=false", "model.hidden_size=32", "model.mamba2.head_dim=8"]
+    """Each of the two pipeline stages has a short convolution and a side-by-side layer."""
+    model = [*OTHER_LAYERS, "model.layers=PLMYG-TS*EPL", "model.mamba2.head_dim=8"]
+    small = [*SHORT, "checkpoint.every=2", "kernels.self_test=false", *model]
     hybrid, folder = functools.partial(run, recipe="tiny-hybrid"), tmp_path / "npu"
     hybrid(folder, *small, *layout(tensor=2, context=2, sequence=True), device="npu")
     shutil.rmtree(folder / "checkpoints/step-00000003")
@@ -96,9 +109,7 @@ def test_a_grafted_script_runs_on_a_simulated_device():
 
 def _record_a_step(folder, overrides):
     """The operators and types of the layers' forward and backward passes, and of the whole step."""
-    recipe = load_recipe(
-        "tiny-hybrid", [*QUICK, *SHORT, *EVERY_LAYER, *overrides, f"output={folder}"], dist.get_world_size()
-    )
+    recipe = load_recipe("tiny-hybrid", [*QUICK, *SHORT, *overrides, f"output={folder}"], dist.get_world_size())
     inside, seen = [], collections.defaultdict(set)
 
     def record(name, tensors):
@@ -125,6 +136,19 @@ def _record_a_step(folder, overrides):
     return dict(seen), dict(operators.calls)
 
 
+def assert_documented(seen):
+    used = {(kind, *call) for kind, calls in seen.items() for call in calls if call[0] != device.READ}
+    assert not {dtype for _, _, dtype in used} & {"float64", "complex64", "complex128"}
+    undocumented = {(kind, name, dtype) for kind, name, dtype in used if dtype not in documented(name)}
+    left = sorted(call for call in undocumented - MEGATRONS_OWN if call[1] not in MEGATRONS_COLLECTIVES)
+    assert not left, str(left)
+    # Megatron's MoE reads the number of tokens for each expert, on any device.
+    assert {kind for kind, calls in seen.items() if any(name == device.READ for name, _ in calls)} == {
+        "step",
+        "moe",
+    }
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
@@ -136,19 +160,19 @@ def _record_a_step(folder, overrides):
 )
 def test_a_step_uses_only_documented_operators_and_types(overrides, tmp_path, short_documents):
     (seen, calls), _ = run_ranks(
-        2, _record_a_step, tmp_path, [*overrides, f"data.path={short_documents}"], device="npu"
+        2, _record_a_step, tmp_path, [*EVERY_LAYER, *overrides, f"data.path={short_documents}"], device="npu"
     )
     assert seen.keys() == {"mamba2", "mamba1", "hyena", "attention", "mlp", "moe", "step"}
     assert calls.keys() == operators.IMPLEMENTATIONS.keys()
-    used = {(kind, *call) for kind, calls in seen.items() for call in calls if call[0] != device.READ}
-    assert not {dtype for _, _, dtype in used} & {"float64", "complex64", "complex128"}
-    undocumented = {(kind, name, dtype) for kind, name, dtype in used if dtype not in documented(name)}
-    assert {call for call in undocumented if call[1] not in MEGATRONS_COLLECTIVES} <= MEGATRONS_OWN
-    # Megatron's MoE reads the number of tokens for each expert, on any device.
-    assert {kind for kind, calls in seen.items() if any(name == device.READ for name, _ in calls)} == {
-        "step",
-        "moe",
-    }
+    assert_documented(seen)
+
+
+@pytest.mark.slow
+def test_the_other_layers_use_only_documented_operators_and_types(tmp_path, short_documents):
+    overrides = [*OTHER_LAYERS, "training.precision=bf16", "data.pack=true", f"data.path={short_documents}"]
+    (seen, _), _ = run_ranks(2, _record_a_step, tmp_path, [*overrides, *layout(context=2)], device="npu")
+    assert seen.keys() >= {"gated_delta", "mamba3", "short_conv", "side_by_side"}
+    assert_documented(seen)
 
 
 def _record_delta_rules():

@@ -61,9 +61,11 @@ _PAGES = {
     "linspace": ("torch.linspace", "f32 f16 bf16 i32 i64 bool"),
     "log": ("torch.log", "f32 f16 bf16 i32 i64 bool u8"),
     "lt": ("torch.lt", "f32 f16 bf16 i32 i64 bool u8"),
+    "masked_fill_": ("Tensor.masked_fill_", "f32 f16 bf16 i32 i64 bool"),
     "masked_scatter_": ("Tensor.masked_scatter_", "f32 i64 bool"),
     "masked_select": ("torch.masked_select", "f32 f16 i32 i64 bool"),
     "max": ("torch.max", "f32 f16 bf16 i64 bool"),
+    "mean": ("torch.mean", "f32 f16 bf16"),
     "mm": ("torch.nn.functional.linear", "f32 f16 bf16"),
     "mul": ("torch.mul", "f32 f16 bf16 i32 i64 bool u8"),
     "mul_": ("Tensor.mul_", "f32 f16 bf16 i32 i64 bool u8"),
@@ -85,6 +87,7 @@ _PAGES = {
     "sub": ("torch.sub", "f32 f16 bf16 i32 i64 u8"),
     "sub_": ("Tensor.sub_", "f32 f16 bf16 i32 i64 u8"),
     "sum": ("torch.sum", "f32 f16 bf16 i32 i64 bool u8"),
+    "tanh": ("torch.tanh", "f32 f16 bf16 i32 i64 bool u8"),
     "topk": ("torch.topk", "f32 f16 bf16 i32 i64 u8"),
     "tril_": ("Tensor.tril_", "f32 f16 bf16 i32 i64 bool u8"),
     "triu": ("torch.triu", "f32 f16 bf16 i32 i64 bool u8"),
@@ -99,4 +102,5 @@ _PAGES = {
 
 
 def documented(operator):
-    return [_TYPES[name] for name in _PAGES.get(operator, ("", ""))[1].split()]
+    _, types = _PAGES.get(operator) or _PAGES.get(operator.removesuffix("_backward"), ("", ""))
+    return [_TYPES[name] for name in types.split()]
