@@ -9,9 +9,11 @@ import torch
 
 from ssm_megatron_patches.declaration import Patch
 
+_TORCH_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+
 
 def _uses_torch_adam(distributed: Any) -> bool:
-    return type(distributed.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    return type(distributed.optimizer) in _TORCH_ADAMS
 
 
 def _index_mixed_types(distributed: Any) -> None:
@@ -26,7 +28,7 @@ def _moments(shard: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: torch.zeros_like(shard, requires_grad=False) for name in ("exp_avg", "exp_avg_sq")}
 
 
-def _create_adam_state(adam: torch.optim.Optimizer) -> None:
+def _create_torch_state(adam: torch.optim.Optimizer) -> None:
     """Megatron cannot save or load until torch's Adam has a state, which it would get at its first step."""
     for group in adam.param_groups:
         for shard in group["params"]:
@@ -40,7 +42,7 @@ def _ready_to_checkpoint(init: Callable[..., None]) -> Callable[..., None]:
         if hasattr(self, "model_param_group_index_map"):  # a stub or an FSDP optimizer has no shards
             _index_mixed_types(self)
             if _uses_torch_adam(self):
-                _create_adam_state(self.optimizer)
+                _create_torch_state(self.optimizer)
 
     return wrapper
 
@@ -57,15 +59,18 @@ def _create_fused_state(adam: Any) -> None:
                 adam.state[shard] = _moments(shard)
 
 
-def _with_adam_state(read: Callable[..., Any]) -> Callable[..., Any]:
-    """The state is not made sooner because it may hold a copy of the weights, and those may yet be loaded."""
+def create_adam_state(adam: Any) -> None:
+    """If it has none. It is not made sooner because it may hold a copy of the weights, and those may yet be loaded."""
+    if type(adam).__name__ == "FusedAdam":
+        _create_fused_state(adam)
+    elif type(adam) in _TORCH_ADAMS and not adam.state:
+        _create_torch_state(adam)
 
+
+def _with_adam_state(read: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(read)
     def wrapper(self: Any, *arguments: Any, **options: Any) -> Any:
-        if type(self.optimizer).__name__ == "FusedAdam":
-            _create_fused_state(self.optimizer)
-        elif _uses_torch_adam(self) and not self.optimizer.state:
-            _create_adam_state(self.optimizer)
+        create_adam_state(self.optimizer)
         return read(self, *arguments, **options)
 
     return wrapper

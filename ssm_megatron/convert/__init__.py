@@ -1,4 +1,4 @@
 """Other checkpoint formats, each a table in `families/`. `ssm_megatron_launch.convert` is the way in.
 
-A reader yields a model block by block under the names in `blocks.py`, and a writer takes that stream.
+A reader gives a `Fetcher` of the weights that `blocks.py` names, and a writer asks it for one at a time.
 """

@@ -1,5 +1,6 @@
 """A model as a list of blocks (the embedding, each layer, the head, any prediction), and its checkpoints' keys."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -52,7 +53,15 @@ class Block:
     linears: dict[str, int] = field(default_factory=dict)  # copies of each; Megatron stores an object for every one
 
 
-Stream = Iterator[tuple[Block, dict[str, Tensor]]]
+class Fetcher(Protocol):
+    """Reads a weight of a block when it is asked for. Of a stacked one, it can read a single expert."""
+
+    def __call__(self, block: Block, name: str, expert: int | None = None) -> Tensor: ...
+
+
+def largest_weight(blocks: Sequence[Block]) -> int:
+    """In values. Each expert counts alone."""
+    return max(math.prod(weight.shape[weight.stacked :]) for block in blocks for weight in block.weights.values())
 
 
 def in_groups(parts: Sequence[Tensor], groups: int) -> Tensor:

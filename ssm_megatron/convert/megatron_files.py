@@ -1,16 +1,17 @@
-"""Reads and writes Megatron's torch_dist checkpoints block by block, with torch alone and no process group."""
+"""Reads and writes Megatron's torch_dist checkpoints a weight at a time, with torch alone and no process group."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ssm_megatron.convert.blocks import PREDICTION, Block, Stream, Weight, in_groups, out_of_groups
+from ssm_megatron.convert.blocks import PREDICTION, Block, Fetcher, Weight, in_groups, out_of_groups
 from ssm_megatron.convert.refusals import check_names, check_tensor
 from ssm_megatron.storage.manifest import write_manifest
+from ssm_megatron.storage.pieces import Piece
 from ssm_megatron.storage.reading import CheckpointReader
-from ssm_megatron.storage.writing import TensorFile, WrittenFile, serialized, write_index
+from ssm_megatron.storage.writing import serialized, serialized_object, write_index, write_pieces
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", PREDICTION)
 
@@ -23,29 +24,31 @@ def checked_reader(folder: Path, blocks: Sequence[Block]) -> CheckpointReader:
     return reader
 
 
-def read_megatron(folder: Path, blocks: Sequence[Block]) -> Stream:
+def read_megatron(folder: Path, blocks: Sequence[Block]) -> Fetcher:
     """The optimizer's state, if there is one, is left behind."""
     reader = checked_reader(folder, blocks)
 
-    def load(key: str, shape: tuple[int, ...]) -> Tensor:
-        piece = torch.empty(reader.size(key), dtype=reader.tensors[key].properties.dtype)
-        check_tensor(key, piece, shape)
-        reader.read_into(piece, key, [0] * piece.dim())
-        return piece
+    def load(key: str, shape: tuple[int, ...], expert: int | None) -> Tensor:
+        dtype, size, _ = reader.stored(key)
+        check_tensor(key, torch.empty(size, dtype=dtype, device="meta"), shape)
+        values = torch.empty(shape if expert is None else (1, *shape[1:]), dtype=dtype)
+        reader.read([Piece(key, shape, _offset(expert or 0, values), values)])
+        return values
 
-    def whole(block: Block, weight: Weight) -> Tensor:
-        return _whole(weight, [load(key, shape) for key, shape in _shapes(block, weight).items()])
+    def fetch(block: Block, name: str, expert: int | None = None) -> Tensor:
+        weight = block.weights[name]
+        whole = _whole(weight, [load(key, shape, expert) for key, shape in _shapes(block, weight).items()])
+        return whole if expert is None else whole[0]
 
-    for block in blocks:
-        yield block, {name: whole(block, weight) for name, weight in block.weights.items()}
+    return fetch
 
 
-def write_megatron(folder: Path, stream: Stream) -> None:
+def write_megatron(folder: Path, blocks: Sequence[Block], fetch: Fetcher) -> None:
     """Each block is written as if by a rank of its own, and so to a file of its own. `folder` must be empty."""
-    files: list[WrittenFile] = []
-    for block, tensors in stream:
-        files.append(_file_of(block, tensors, len(files)).write(folder))
-        del tensors  # before the next block is read
+    files = [
+        write_pieces(folder / f"__{number}_0.distcp", _pieces_of(block, fetch), _objects_of(block))
+        for number, block in enumerate(blocks)
+    ]
     write_manifest(folder, write_index(folder, files, serialized({})))
 
 
@@ -56,7 +59,7 @@ def _shapes(block: Block, weight: Weight) -> dict[str, tuple[int, ...]]:
     return {f"{key}.{part}": (*shape[:dim], size, *shape[dim + 1 :]) for part, size in weight.parts.items()}
 
 
-def _pieces(weight: Weight, whole: Tensor) -> Sequence[Tensor]:
+def _parts(weight: Weight, whole: Tensor) -> Sequence[Tensor]:
     sizes = list(weight.parts.values())
     if weight.groups > 1:
         return [in_groups(whole.split(sizes), weight.groups)]
@@ -69,15 +72,29 @@ def _whole(weight: Weight, pieces: Sequence[Tensor]) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), weight.dim)
 
 
-def _file_of(block: Block, tensors: dict[str, Tensor], number: int) -> TensorFile:
-    file = TensorFile(f"__{number}_")
+def _pieces_of(block: Block, fetch: Fetcher) -> Iterator[Piece]:
     for name, weight in block.weights.items():
-        whole = tensors[name].float() if weight.float32 else tensors[name]
-        for key, piece in zip(_shapes(block, weight), _pieces(weight, whole), strict=True):
-            # A loader reads a whole chunk for any part of it, so each expert is a chunk.
-            for row, chunk in enumerate(piece.split(1) if weight.stacked else [piece]):
-                file.add_chunk(key, piece.shape, [row] + [0] * (chunk.dim() - 1), chunk)
-    for linear, copies in block.linears.items():
-        for copy in range(copies):
-            file.add_object(f"{block.prefix}{linear}._extra_state/shard_{copy}_{copies}", None)
-    return file
+        if weight.stacked:  # Megatron's loader reads a whole chunk for any part of it, so each expert is a chunk
+            for expert in range(weight.shape[0]):
+                yield from _placed(block, weight, fetch(block, name, expert)[None], expert)
+        else:
+            yield from _placed(block, weight, fetch(block, name), 0)
+
+
+def _placed(block: Block, weight: Weight, values: Tensor, row: int) -> Iterator[Piece]:
+    parts = _parts(weight, values.float() if weight.float32 else values)
+    for (key, shape), part in zip(_shapes(block, weight).items(), parts, strict=True):
+        yield Piece(key, shape, _offset(row, part), part)
+
+
+def _offset(row: int, values: Tensor) -> tuple[int, ...]:
+    return tuple(0 if axis else row for axis in range(values.dim()))
+
+
+def _objects_of(block: Block) -> dict[str, bytes]:
+    empty = serialized_object(None)
+    return {
+        f"{block.prefix}{linear}._extra_state/shard_{copy}_{copies}": empty
+        for linear, copies in block.linears.items()
+        for copy in range(copies)
+    }

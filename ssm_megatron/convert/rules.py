@@ -33,6 +33,9 @@ class RuleUse:
     def spell(self, pattern: str) -> str:
         return self.prefix + pattern.replace("*", self.star).format(expert=self.expert)
 
+    def of_expert(self, expert: int) -> "RuleUse":
+        return dataclasses.replace(self, shape=self.shape[1:], expert=expert)
+
 
 class Rule(ABC):
     @abstractmethod
@@ -44,6 +47,10 @@ class Rule(ABC):
     def write(self, use: RuleUse, tensor: Tensor) -> Sequence[Tensor]:
         """In the order of `names`."""
         raise NotImplementedError(f"{type(self).__name__} is for import only")
+
+    def by_expert(self, use: RuleUse) -> "Rule | None":
+        """The rule for `use.of_expert`, if their files have tensors for each expert."""
+        return None
 
 
 class Joined(Rule):
@@ -141,22 +148,18 @@ class PerExpert(Rule):
     def __init__(self, *patterns: str, stacked: str) -> None:
         self.one, self.stacked = Joined(*patterns), stacked
 
-    def _experts(self, use: RuleUse) -> list[RuleUse]:
-        return [dataclasses.replace(use, shape=use.shape[1:], expert=expert) for expert in range(use.shape[0])]
+    def by_expert(self, use: RuleUse) -> Rule | None:
+        return None if use.spell(self.stacked) in use.present else self.one
 
     def names(self, use: RuleUse) -> list[str]:
-        if use.spell(self.stacked) in use.present:
+        if self.by_expert(use) is None:
             return [use.spell(self.stacked)]
-        return [name for expert in self._experts(use) for name in self.one.names(expert)]
+        return [name for expert in range(use.shape[0]) for name in self.one.names(use.of_expert(expert))]
 
     def read(self, use: RuleUse, fetch: Fetch) -> Tensor:
-        if use.spell(self.stacked) in use.present:
+        if self.by_expert(use) is None:
             return fetch(use.spell(self.stacked), use.shape)
-        return torch.stack([self.one.read(expert, fetch) for expert in self._experts(use)])
-
-    def write(self, use: RuleUse, tensor: Tensor) -> Sequence[Tensor]:
-        experts = zip(self._experts(use), tensor, strict=True)
-        return [part for expert, whole in experts for part in self.one.write(expert, whole)]
+        return torch.stack([self.one.read(use.of_expert(expert), fetch) for expert in range(use.shape[0])])
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ssm_megatron.convert.blocks import PREDICTION, Block, Stream
+from ssm_megatron.convert.blocks import PREDICTION, Block, Fetcher, largest_weight
 from ssm_megatron.convert.family import THEIR_PREDICTION, Config, Family
 from ssm_megatron.convert.refusals import check_names, check_tensor, listed
 from ssm_megatron.convert.rules import Joined, Rule, RuleUse
@@ -19,19 +19,19 @@ from ssm_megatron.mixers.registry import layer_kind
 _log = logging.getLogger(__name__)
 
 
-def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequence[Block]) -> Stream:
+def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequence[Block]) -> Fetcher:
     config, present = family.completed(config), files.locations
     embedding, output = str(family.tensors["embedding"]["embedding"]), str(family.tensors["head"]["output"])
     is_tied = not any("output" in block.weights for block in blocks if block.kind == "head")
     if is_tied and embedding not in present and output in present:
         present[embedding] = present.pop(output)
 
-    rules, table = [], blocks[0].weights["embedding"].shape
+    rules, table = {}, blocks[0].weights["embedding"].shape
     derived: dict[str, Tensor] = {}
     for block, prefix in zip(blocks, _prefixes(family, blocks), strict=True):
-        rules.append(_rules(family, block, prefix, table[1], config, present))
+        rules[block.kind, block.prefix] = _rules(family, block, prefix, table[1], config, present)
         derived |= {prefix + name: make(block.settings) for name, make in family.derived.get(block.kind, {}).items()}
-    needed = [name for table in rules for rule, use in table.values() for name in rule.names(use)]
+    needed = [name for table in rules.values() for rule, use in table.values() for name in rule.names(use)]
     spare = [name for name in present if family.spare and re.search(family.spare, name)]
     left = sorted(present.keys() - needed)
     unused = {what: list(filter(re.compile(pattern).search, left)) for what, pattern in family.unused.items()}
@@ -40,8 +40,16 @@ def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequ
         if names:
             _log.warning("warning: the weights of %s are dropped: %s", what, listed(names))
 
+    mapped, most = 0, largest_weight(blocks)
+
     def fetch(name: str, shape: Sequence[int | None]) -> Tensor:
-        return check_tensor(name, files[name], shape)
+        nonlocal mapped
+        if mapped >= most:  # not for every tensor, since to map a file again is to parse its list of them again
+            mapped = 0
+            files.release()
+        tensor = check_tensor(name, files[name], shape)
+        mapped += tensor.numel()
+        return tensor
 
     if is_tied and output in present and not torch.equal(fetch(output, table), fetch(embedding, table)):
         raise UserError(f"{output} would be dropped: the config ties it to {embedding}, but they differ")
@@ -50,9 +58,21 @@ def read_family(family: Family, config: Config, files: WeightFiles, blocks: Sequ
         stored = fetch(name, derived[name].shape).float()
         if not torch.allclose(stored, derived[name], *tolerances):
             raise UserError(f"{name} would be dropped: it is not what the config gives")
-    for block, uses in zip(blocks, rules, strict=True):
-        files.release()
-        yield block, {name: rule.read(use, fetch) for name, (rule, use) in uses.items()}
+    stacked: dict[str, Tensor] = {}  # the one whose experts are being read, if their files have them together
+
+    def fetch_ours(block: Block, name: str, expert: int | None = None) -> Tensor:
+        rule, use = rules[block.kind, block.prefix][name]
+        if (key := block.prefix + name) not in stacked:
+            stacked.clear()
+        if expert is None:
+            return rule.read(use, fetch)
+        if (one := rule.by_expert(use)) is not None:
+            return one.read(use.of_expert(expert), fetch)
+        if not stacked:
+            stacked[key] = rule.read(use, fetch)
+        return stacked[key][expert]
+
+    return fetch_ours
 
 
 def holds_prediction(family: Family, files: WeightFiles, blocks: Sequence[Block]) -> bool:
@@ -65,18 +85,18 @@ def holds_prediction(family: Family, files: WeightFiles, blocks: Sequence[Block]
     return needed == {name for name in files.locations if name.startswith(THEIR_PREDICTION)}
 
 
-def write_family(family: Family, stream: Stream, blocks: Sequence[Block], untie: bool) -> Iterator[dict[str, Tensor]]:
-    """Their tensors for each block. `untie` writes the embedding a second time, as the output layer."""
+def write_family(family: Family, blocks: Sequence[Block], fetch: Fetcher, untie: bool) -> Iterator[tuple[str, Tensor]]:
+    """Their tensors, each read when it is due. `untie` writes the embedding a second time, as the output layer."""
     hidden_size = blocks[0].weights["embedding"].shape[1]
-    for prefix in _prefixes(family, blocks):
-        block, tensors = next(stream)
-        theirs: dict[str, Tensor] = {}
+    for block, prefix in zip(blocks, _prefixes(family, blocks), strict=True):
         for name, (rule, use) in _rules(family, block, prefix, hidden_size, {}, ()).items():
-            theirs |= dict(zip(rule.names(use), rule.write(use, tensors[name]), strict=True))
-        if untie and block.kind == "embedding":
-            theirs[str(family.tensors["head"]["output"])] = tensors["embedding"]
-        yield theirs
-        del tensors, theirs  # before the next block is read
+            if (one := rule.by_expert(use)) is None:
+                yield from zip(rule.names(use), rule.write(use, fetch(block, name)), strict=True)
+                continue
+            for own in map(use.of_expert, range(use.shape[0])):
+                yield from zip(one.names(own), one.write(own, fetch(block, name, own.expert)), strict=True)
+    if untie:
+        yield str(family.tensors["head"]["output"]), fetch(blocks[0], "embedding")
 
 
 def _prefixes(family: Family, blocks: Sequence[Block]) -> Iterator[str]:

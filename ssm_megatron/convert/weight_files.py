@@ -5,7 +5,7 @@ import json
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -92,20 +92,30 @@ def _shards(source: Path) -> list[Path]:
     return [source.with_name(name) for name in sorted(set(files.values()))]
 
 
-def write_safetensors(folder: Path, shards: Iterator[dict[str, Tensor]], count: int) -> None:
-    files: dict[str, str] = {}
-    total = 0
-    for number in range(1, count + 1):
-        path = folder / f"model-{number:05d}-of-{count:05d}.safetensors"
-        # The format takes no views.
-        tensors = {name: view.clone(memory_format=torch.contiguous_format) for name, view in next(shards).items()}
-        try:
-            save_file(tensors, path, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        path.chmod(folder.stat().st_mode & 0o666)  # the library leaves it private to its owner
-        files |= dict.fromkeys(tensors, path.name)
-        total += sum(tensor.nbytes for tensor in tensors.values())
-        del tensors  # before the next shard is read
-    index = {"metadata": {"total_size": total}, "weight_map": files}
+def write_safetensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_size: int) -> None:
+    """The library writes a file in one go. So each is written as soon as it has `shard_size` values."""
+    shard: dict[str, Tensor] = {}
+    numbers: dict[str, int] = {}
+    count = total = held = 0
+    for name, view in tensors:
+        shard[name] = view.clone(memory_format=torch.contiguous_format)  # the format takes no views
+        numbers[name], total, held = count + 1, total + view.nbytes, held + view.numel()
+        del view  # before the next is read
+        if held >= shard_size:
+            _write_shard(folder / str(count := count + 1), shard)
+            shard, held = {}, 0
+    if shard:
+        _write_shard(folder / str(count := count + 1), shard)
+    names = {number: f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)}
+    for number, name in names.items():
+        (folder / str(number)).rename(folder / name)
+    index = {"metadata": {"total_size": total}, "weight_map": {name: names[n] for name, n in numbers.items()}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library leaves it private to its owner

@@ -23,6 +23,7 @@ from ssm_megatron.mcore.vocabulary import is_vocabulary, padded_size
 from ssm_megatron.mixers import MoeConfig
 from ssm_megatron.mixers.parameters import draw, normal
 from ssm_megatron.mixers.settings import LayerConfig
+from ssm_megatron.mixers.undrawn import is_drawn
 
 
 def build_model(
@@ -100,6 +101,8 @@ def _redraw_matrices(model: StockModel, seed: int) -> None:
     apply_factories(shards)
     for shard in nested_values(shards):
         if not isinstance(shard, ShardedTensor) or shard.data.dim() < 2 or shard.data.is_meta or ".mixer." in shard.key:
+            continue
+        if not is_drawn(shard.key):
             continue
         into_residual = shard.key.endswith(("linear_proj.weight", "linear_fc2.weight", "fc2_latent_proj.weight"))
         std = model.config.init_method_std / (model.config.num_layers**0.5 if into_residual else 1)

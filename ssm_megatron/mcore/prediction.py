@@ -24,6 +24,7 @@ from ssm_megatron.mcore.options import StackOptions, read_boundaries_once
 from ssm_megatron.mcore.output import ScoringModel
 from ssm_megatron.mcore.replicated import ReplicatedLinear
 from ssm_megatron.mcore.stack import own_padding_mask, recompute
+from ssm_megatron.mixers.undrawn import building
 
 _EMBEDDING = "embedding.word_embeddings.weight"
 
@@ -50,7 +51,8 @@ class PredictingModel(ScoringModel):
             self.prediction = _List()
             for index, specs in enumerate(depths):
                 before = config.num_layers + sum(map(len, depths[:index]))
-                self.prediction.append(Depth(config, specs, before, options, self.pg_collection))
+                with building("prediction."):
+                    self.prediction.append(Depth(config, specs, before, options, self.pg_collection))
         if config.pipeline_model_parallel_size > 1 and not self.share_embeddings_and_output_weights:
             config.mtp_num_layers = len(depths)  # Megatron then adds the two copies' gradients, as it does tied ones'
             if self.pre_process or self.post_process:

@@ -22,11 +22,6 @@ def is_vocabulary(shard: Any) -> bool:
     return isinstance(shard, ShardedTensor) and shard.allow_shape_mismatch
 
 
-def rows_before(shard: ShardedTensor, row: int) -> int:
-    """How many of the shard's rows come before this row of the whole."""
-    return min(max(0, row - shard.global_offset[0]), shard.local_shape[0])
-
-
 def hide_padding(logits: Tensor, scored: int) -> None:
     """In place, after the first `scored` columns. A softmax gives them no weight and no gradient, so autograd need not
     know of it. They stay finite, because a rank may hold nothing else.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ssm_megatron.mixers.dynamics import MARKS, HoldsDynamics, hold_dynamics
 from ssm_megatron.mixers.parameters import ParameterSpec, assign, draw
 from ssm_megatron.mixers.parts import PartReset, built_parts, label_parts, own_reset, owner_of, stored_in
+from ssm_megatron.mixers.undrawn import is_drawn
 
 
 class DeclaredParameters(HoldsDynamics):
@@ -75,7 +76,7 @@ class DeclaredParameters(HoldsDynamics):
     def _fill(self, keys: list[str], seed: int) -> None:
         for key in keys:
             spec, (parameter,) = self.specs[key], self.stored(key)
-            if parameter.is_meta or spec.fill is None:
+            if parameter.is_meta or spec.fill is None or not is_drawn(f"{self._seed_name}.{key}"):
                 continue
             shape = list(parameter.shape)
             if spec.split is not None:

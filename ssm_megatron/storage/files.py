@@ -17,6 +17,10 @@ class DamagedError(UserError):
     """Stored files are not as they were written."""
 
 
+class ChangedError(DamagedError):
+    """A size or a checksum shows it. Otherwise the file may have been unreadable from the start."""
+
+
 @contextlib.contextmanager
 def reading(folder: Path, name: str) -> Iterator[None]:
     """Words whatever goes wrong while `name` is read. Parsing a damaged file can raise anything."""

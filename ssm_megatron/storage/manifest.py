@@ -1,29 +1,27 @@
-"""The sizes and checksums of a folder's files, recorded once they are on the disk and checked before they are read."""
+"""The sizes and checksums of a folder's files, recorded once they are on the disk and checked before they are used."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from ssm_megatron.errors import UserError
+from ssm_megatron.storage.checksums import CheckedFile, Entry, check_size
 from ssm_megatron.storage.files import reading, sync, write_file
 
 MANIFEST = "manifest.json"
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2  # the first has no entry with blocks
 OPTIMIZER = "optimizer"  # begins the keys of its state, and the names of the files that hold nothing else
-
-
-class Entry(NamedTuple):
-    size: int
-    sha256: str
+METADATA = ".metadata"  # torch's index of a checkpoint, which can only be read whole
+INDEX = "index.zip"  # ours, which is read a key at a time
 
 
 def seal(path: Path) -> Entry:
     """For the process that wrote the file: on a shared file system no other can flush it."""
     sync(path)
-    return Entry(path.stat().st_size, _checksum(path))
+    with path.open("rb") as file:
+        return Entry(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
 
 def write_manifest(folder: Path, sealed: Mapping[str, Entry]) -> None:
@@ -40,34 +38,53 @@ def has_manifest(folder: Path) -> bool:
         return (folder / MANIFEST).exists()
 
 
-def verify(folder: Path, *, tensors: bool = True, optimizer: bool = True, rank: int = 0, ranks: int = 1) -> None:
-    """Raises `DamagedError` unless this rank's share of the files is as listed. A folder with no manifest passes.
-
-    Without `tensors`, the large files are checked by size alone. Without `optimizer`, its files are left out.
-    """
-
-    def check(name: str) -> None:
-        with reading(folder, name):
-            if (size := (folder / name).stat().st_size) != entries[name].size:
-                raise ValueError(f"it has {size:,} bytes, and had {entries[name].size:,}")
-            if (tensors or not name.endswith(".distcp")) and _checksum(folder / name) != entries[name].sha256:
-                raise ValueError("its checksum has changed")
-
-    entries = _read_manifest(folder) if has_manifest(folder) else {}
-    names = [name for name in entries if optimizer or not name.startswith(OPTIMIZER)]
-    names.sort(key=lambda name: -entries[name].size)  # so that the shares are even
-    with ThreadPoolExecutor(8) as threads:
-        list(threads.map(check, names[rank::ranks]))
-
-
-def _read_manifest(folder: Path) -> dict[str, Entry]:
+def read_manifest(folder: Path) -> dict[str, Entry]:
+    """A folder with no manifest has no entries, and so passes every check."""
+    if not has_manifest(folder):
+        return {}
     with reading(folder, MANIFEST):
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["version"] > MANIFEST_VERSION:
             raise UserError(f"{folder / MANIFEST} has format {manifest['version']}, which needs a newer ssm-megatron")
-        return {name: Entry(int(entry["size"]), entry["sha256"]) for name, entry in manifest["files"].items()}
+        entries = {name: Entry(**entry) for name, entry in manifest["files"].items()}
+        return {name: Entry(int(size), sha256, int(block)) for name, (size, sha256, block) in entries.items()}
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def verify(folder: Path, *, tensors: bool = True, optimizer: bool = True) -> None:
+    """Raises `DamagedError` unless the files are as listed.
+
+    Without `tensors`, the large files are checked by size alone. Without `optimizer`, its files are left out.
+    """
+    entries = _listed(folder, optimizer)
+    _check(folder, entries, lambda name: tensors or not _is_large(name, entries))
+
+
+def verify_descriptions(folder: Path) -> None:
+    """Only the small files, so that it costs the same however many ranks wrote the checkpoint."""
+    entries = read_manifest(folder)
+    _check(folder, {name: entry for name, entry in entries.items() if not _is_large(name, entries)}, lambda _: True)
+
+
+def verify_share(folder: Path, rank: int, ranks: int, *, optimizer: bool = True) -> None:
+    """This rank's share of what must precede loading: all but the blocks that a reader checks as it reads them."""
+    entries = _listed(folder, optimizer)
+    names = sorted(entries, key=lambda name: (bool(entries[name].block), -entries[name].size))  # for even shares
+    _check(folder, {name: entries[name] for name in names[rank::ranks]}, lambda name: not entries[name].block)
+
+
+def _listed(folder: Path, optimizer: bool) -> dict[str, Entry]:
+    return {name: entry for name, entry in read_manifest(folder).items() if optimizer or not name.startswith(OPTIMIZER)}
+
+
+def _is_large(name: str, entries: Mapping[str, Entry]) -> bool:
+    return name.endswith(".distcp") or (name in (INDEX, METADATA) and INDEX in entries)
+
+
+def _check(folder: Path, entries: Mapping[str, Entry], is_hashed: Callable[[str], bool]) -> None:
+    def check(name: str) -> None:
+        check_size(folder, name, entries[name])
+        if is_hashed(name):
+            CheckedFile(folder, name, entries[name]).check()
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(check, entries))

@@ -1,97 +1,138 @@
-"""Reads a checkpoint without running code from it. torch's and Megatron's own loaders unpickle whatever they find."""
+"""Reads the wanted parts of a checkpoint, and runs no code from it.
+
+torch's and Megatron's own loaders unpickle whatever they find, and read a whole chunk for any part of it.
+"""
 
 import contextlib
-import dataclasses
 import io
+import itertools
+import math
+import operator
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from ssm_megatron.errors import UserError
+from ssm_megatron.storage.checksums import CheckedFile, Window
 from ssm_megatron.storage.files import reading
+from ssm_megatron.storage.index import Chunk, StoredTensor, ZipIndex, read_metadata
+from ssm_megatron.storage.manifest import INDEX, read_manifest
+from ssm_megatron.storage.pieces import Piece, cropped
 
-_DCP = "torch.distributed.checkpoint"
-_PATHS = {"PosixPath", "PurePosixPath"}
-# All that `.metadata` is made of, besides types of tensor. They are records, and building one has no effect.
-_RECORDS = {
-    "torch": {"Size"},
-    "torch.serialization": {"_get_layout"},
-    "pathlib": _PATHS,
-    "pathlib._local": _PATHS,  # their home in Python 3.13
-    f"{_DCP}.filesystem": {"_StorageInfo", "_StoragePrefix"},
-    f"{_DCP}.planner": {"SavePlan", "TensorWriteData", "WriteItem", "WriteItemType"},
-    f"{_DCP}.metadata": {
-        *("BytesStorageMetadata", "ChunkStorageMetadata", "Metadata", "MetadataIndex", "StorageMeta"),
-        *("TensorProperties", "TensorStorageMetadata", "_MEM_FORMAT_ENCODING"),
-    },
-}
 _COMMON_STATE = "common_state/shard_0_1"  # where newer Megatron puts what was common.pt
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name in _RECORDS.get(module, ()) or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
-            return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"it names {module}.{name}, which could run code")
+_MOST_HELD = 2**24  # bytes, on their way from a file to a piece
 
 
 class CheckpointReader:
-    """`tensors` has the size and type of each stored tensor. Every method raises `UserError` if it fails."""
+    """`tensors` has the size and type of each stored tensor. Every method raises `UserError` if it fails.
+
+    What it reads of a file with blocks is checked first. Other files must have been verified.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._files = folder, FileSystemReader(folder)
-        with reading(folder, ".metadata"), (folder / ".metadata").open("rb") as file:
-            self._metadata: Metadata = _MetadataUnpickler(file).load()
-            self._files.set_up_storage_reader(self._metadata, True)
-            entries = self._metadata.state_dict_metadata
-            self.tensors = {key: entry for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
+        self.folder, self._entries = folder, read_manifest(folder)
+        self._file: CheckedFile | None = None  # the last one that was read
+        self.tensors: Mapping[str, StoredTensor]
+        self._objects: dict[str, Chunk] = {}
+        if INDEX in self._entries:
+            self.tensors = ZipIndex(folder, self._entries[INDEX])
+        else:
+            self.tensors, self._objects = read_metadata(folder)
 
-    def size(self, key: str) -> tuple[int, ...]:
+    def stored(self, key: str) -> StoredTensor:
         if key not in self.tensors:
             raise UserError(f"{self.folder} has no tensor {key}")
-        return tuple(self.tensors[key].size)
+        return self.tensors[key]
 
-    def read_into(self, target: Tensor, key: str, offset: Sequence[int]) -> None:
-        """Fills `target` from `offset` of the whole tensor. What lies beyond that tensor is left as it was."""
-        with reading(self.folder, key), _refusing_objects():
-            extent = ChunkStorageMetadata(torch.Size(offset), target.shape)
-            items = create_read_items_for_chunk_list(key, self.tensors[key], [extent])
-            self._files.read_data(LoadPlan(items), _Target(target)).wait()  # it loads with weights_only
+    def size(self, key: str) -> tuple[int, ...]:
+        return self.stored(key).size
+
+    @torch.no_grad()
+    def read(self, pieces: Iterable[Piece], growing: Iterable[str] = ()) -> None:
+        """Fills them. The keys in `growing` may have other numbers of rows, and those that are not stored are zero."""
+        parts: dict[Chunk, list[Piece]] = {}
+        growing = set(growing)
+        for key, own in itertools.groupby(sorted(pieces, key=lambda piece: piece.key), lambda piece: piece.key):
+            for chunk, part in self._parts(self.stored(key), own, key in growing):
+                parts.setdefault(chunk, []).append(part)
+        for chunk in sorted(parts):  # each file once, from its start to its end
+            with reading(self.folder, parts[chunk][0].key):
+                self._read_chunk(chunk, parts[chunk])
 
     def common_state(self) -> dict[str, Any]:
         """All that is not sharded, such as the optimizer's step."""
-        if (stored := self._metadata.storage_data.get(MetadataIndex(_COMMON_STATE))) is None:
+        if (chunk := self._objects.get(_COMMON_STATE)) is None:
             with reading(self.folder, "common.pt"):
-                return _plain_values((self.folder / "common.pt").read_bytes())
-        with reading(self.folder, stored.relative_path), (self.folder / stored.relative_path).open("rb") as file:
-            file.seek(stored.offset)
-            return _plain_values(file.read(stored.length))[0]
+                return _plain_values(io.BytesIO((self.folder / "common.pt").read_bytes()), "cpu")
+        with reading(self.folder, chunk.file), self._archive(chunk) as archive:
+            return _plain_values(archive, "cpu")[0]
+
+    def _parts(self, stored: StoredTensor, pieces: Iterable[Piece], grows: bool) -> Iterator[tuple[Chunk, Piece]]:
+        """What each chunk holds of each piece."""
+        table = len(stored.chunks), len(stored.size)  # stacked experts have thousands of chunks
+        starts = np.array([chunk.offset for chunk in stored.chunks], np.int64).reshape(table)
+        ends = starts + np.array([chunk.shape for chunk in stored.chunks], np.int64).reshape(table)
+        for key, size, offset, values in pieces:
+            if stored.size[grows:] != size[grows:]:
+                raise UserError(f"{self.folder} has {key} of size {stored.size}, and the model needs {size}")
+            if grows:
+                values[max(0, stored.size[0] - offset[0]) :].zero_()
+            missing = cropped(values, offset, [0] * len(size), stored.size)[1].numel()
+            for number in np.flatnonzero(((ends > offset) & (starts < np.add(offset, values.shape))).all(1)):
+                chunk = stored.chunks[number]
+                part = Piece(key, size, *cropped(values, offset, chunk.offset, chunk.shape))
+                missing -= part.values.numel()
+                if part.values.numel():
+                    yield chunk, part
+            if missing:
+                raise UserError(f"{self.folder} does not hold each part of {key} exactly once")
+
+    def _read_chunk(self, chunk: Chunk, parts: Iterable[Piece]) -> None:
+        with self._archive(chunk) as archive:
+            layout = _plain_values(archive, "meta")  # which reads no values, and says where they begin
+        storage = layout.untyped_storage()
+        if layout.shape != chunk.shape or storage._checkpoint_offset + storage.nbytes() > chunk.length:
+            raise ValueError(f"a chunk in {chunk.file} is not of the size that the index gives")
+        file, start = self._opened(chunk.file), chunk.start + storage._checkpoint_offset
+        for part in parts:
+            first = sum(map(operator.mul, map(operator.sub, part.offset, chunk.offset), layout.stride()))
+            _copy(part.values, file, start + (layout.storage_offset() + first) * layout.itemsize, layout)
+
+    @contextlib.contextmanager
+    def _archive(self, chunk: Chunk) -> Iterator[Any]:
+        window = Window(self._opened(chunk.file), chunk.start, chunk.length)
+        with window.parsing():
+            yield window
+
+    def _opened(self, name: str) -> CheckedFile:
+        if self._file is None or self._file.name != name:
+            self._file = CheckedFile(self.folder, name, self._entries.get(name))
+        return self._file
 
 
-@dataclasses.dataclass
-class _Target(DefaultLoadPlanner):
-    tensor: Tensor
+def _copy(target: Tensor, file: CheckedFile, start: int, layout: Tensor) -> None:
+    """From the values at byte `start` on, which have the type and the strides of `layout`."""
+    reaches = [
+        (size - 1) * stride * layout.itemsize for size, stride in zip(target.shape, layout.stride(), strict=True)
+    ]
+    if (length := sum(reaches) + layout.itemsize) > _MOST_HELD:
+        axis = reaches.index(max(reaches))
+        for part in target.chunk(math.ceil(length / _MOST_HELD), axis):
+            _copy(part, file, start, layout)
+            start += part.shape[axis] * layout.stride(axis) * layout.itemsize
+        return
+    content = np.empty(length, np.uint8)
+    file.read_into(content.data, start)
+    target.copy_(torch.from_numpy(content).view(layout.dtype).as_strided(target.shape, layout.stride()))
 
-    def resolve_tensor(self, read_item: ReadItem) -> Tensor:
-        return self.transform_tensor(read_item, self.tensor)
 
-
-def _plain_values(content: bytes) -> Any:
-    with _refusing_objects():
-        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-
-
-@contextlib.contextmanager
-def _refusing_objects() -> Iterator[None]:
+def _plain_values(archive: Any, device: str) -> Any:
     try:
-        yield
+        return torch.load(archive, map_location=device, weights_only=True)
     except pickle.UnpicklingError:  # torch's message advises turning the safeguard off
         raise ValueError("it holds more than tensors and plain values, which could run code") from None

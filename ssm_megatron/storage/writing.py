@@ -1,22 +1,19 @@
 """Writes a checkpoint one file at a time. The files may come from any processes and threads, in any order."""
 
-import dataclasses
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.storage import WriteResult
 
+from ssm_megatron.storage.checksums import Entry, HashingWriter
 from ssm_megatron.storage.files import write_file, writing
-from ssm_megatron.storage.manifest import Entry, seal
+from ssm_megatron.storage.index import Chunk, StoredTensor, write_metadata, write_zip_index
+from ssm_megatron.storage.manifest import INDEX
+from ssm_megatron.storage.pieces import Piece
 
 _FORMAT = {
     "sharded_backend": "torch_dist",
@@ -29,43 +26,37 @@ _FORMAT = {
 class WrittenFile(NamedTuple):
     name: str
     entry: Entry
-    plan: SavePlan
-    results: list[WriteResult]
+    tensors: dict[str, StoredTensor]
+    objects: dict[str, Chunk]
 
 
-class TensorFile(DefaultSavePlanner):
-    """The contents of one `.distcp` file. It holds the tensors that it is given, and does not copy them."""
+def write_pieces(path: Path, pieces: Iterable[Piece], objects: Mapping[str, bytes]) -> WrittenFile:
+    """Takes the pieces one at a time, from any device, and returns once the file is on the disk.
 
-    def __init__(self, prefix: str) -> None:
-        super().__init__()
-        self.prefix = prefix
-        self.items: list[WriteItem] = []
-        self._values: dict[MetadataIndex, Tensor | bytes] = {}
-
-    def add_chunk(self, key: str, size: Sequence[int], offset: Sequence[int], chunk: Tensor) -> None:
-        """`size` is that of the whole tensor."""
-        extent = ChunkStorageMetadata(torch.Size(offset), chunk.shape)
-        data = TensorWriteData(extent, TensorProperties(chunk.dtype), torch.Size(size))
-        self.items.append(WriteItem(MetadataIndex(key, extent.offsets), WriteItemType.SHARD, tensor_data=data))
-        self._values[self.items[-1].index] = chunk
-
-    def add_object(self, key: str, value: Any) -> None:
-        self.items.append(WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO))
-        self._values[self.items[-1].index] = serialized([value])
-
-    def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
-        value = self._values[write_item.index]
-        return io.BytesIO(value) if isinstance(value, bytes) else value.cpu().contiguous()
-
-    def write(self, folder: Path) -> WrittenFile:
-        """Returns once the file is on the disk."""
-        writer = FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # copying ahead needs a stream
-        (plan,) = writer.prepare_global_plan([SavePlan(self.items)])
-        plan = dataclasses.replace(plan, storage_data=dataclasses.replace(plan.storage_data, prefix=self.prefix))
-        path = folder / f"{self.prefix}0.distcp"
+    Each of `objects` is from `serialized_object`.
+    """
+    tensors: dict[str, StoredTensor] = {}
+    places = {}
+    with writing(path):
+        file = HashingWriter(path)
+    with file:
+        for key, size, offset, values in pieces:
+            start = file.tell()
+            with writing(path):
+                torch.save(on_its_own(values), file)
+            chunk = Chunk(path.name, start, file.tell() - start, offset, tuple(values.shape))
+            tensors.setdefault(key, StoredTensor(values.dtype, size, [])).chunks.append(chunk)
+            del values  # before the next is made
         with writing(path):
-            results = writer.write_data(plan, self).wait()
-        return WrittenFile(path.name, seal(path), plan, results)
+            for key, content in objects.items():
+                places[key] = Chunk(path.name, file.tell(), file.write(content))
+        return WrittenFile(path.name, file.finish(), tensors, places)
+
+
+def on_its_own(values: Tensor, copy: bool = False) -> Tensor:
+    """Contiguous, on the host, and alone in its storage, all of which `torch.save` would write."""
+    copy = copy or not values.is_contiguous() or values.untyped_storage().nbytes() != values.nbytes
+    return values.detach().to("cpu", memory_format=torch.contiguous_format, copy=copy)
 
 
 def serialized(value: Any) -> bytes:
@@ -73,14 +64,22 @@ def serialized(value: Any) -> bytes:
     return buffer.getvalue()
 
 
+def serialized_object(value: Any) -> bytes:
+    return serialized([value])
+
+
 def write_index(folder: Path, files: Sequence[WrittenFile], common: bytes) -> dict[str, Entry]:
-    """Adds what makes `files` a checkpoint, and returns their entries for its manifest.
+    """Adds what makes `files` a checkpoint, and returns the entries that are already known for its manifest.
 
     `common` is the serialized dictionary of all that is not sharded.
     """
-    _, metadata = create_default_global_save_plan([file.plan for file in files])
-    with writing(folder / ".metadata"):
-        FileSystemWriter(folder, sync_files=False).finish(metadata, [file.results for file in files])
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
+        for key, stored in file.tensors.items():
+            tensors.setdefault(key, stored._replace(chunks=[])).chunks.extend(stored.chunks)
+    if faulty := [key for key, stored in tensors.items() if not stored.is_tiled()]:
+        raise ValueError(f"the ranks did not save each part of {faulty[0]} exactly once")
+    write_metadata(folder, tensors, {key: chunk for file in files for key, chunk in file.objects.items()})
     write_file(folder / "common.pt", common)
     write_file(folder / "metadata.json", json.dumps(_FORMAT).encode())
-    return {file.name: file.entry for file in files}
+    return {INDEX: write_zip_index(folder, tensors)} | {file.name: file.entry for file in files}

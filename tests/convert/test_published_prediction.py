@@ -80,7 +80,9 @@ def test_an_export_names_the_depths_that_have_no_place(prediction, is_kept, left
     description["model"]["prediction"] = prediction
     blocks = blocks_of(Model.model_validate(description["model"]))
     (ours := tmp_path / "ours").mkdir()
-    write_megatron(ours, ((b, {name: torch.ones(w.shape) for name, w in b.weights.items()}) for b in blocks))
+    write_megatron(
+        ours, blocks, lambda block, name, expert=None: torch.ones(block.weights[name].shape[expert is not None :])
+    )
     (ours / "model.yaml").write_text(write_yaml(description))
 
     convert(ours, again := tmp_path / "again", "hf")

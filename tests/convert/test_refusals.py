@@ -125,7 +125,7 @@ def test_converted_model_that_was_changed(tmp_path, source):
     (ours / "__2_0.distcp").write_bytes(b"")
     assert_refused("is damaged at __2_0.distcp", tmp_path, ours, "hf")
     (ours / "manifest.json").unlink()
-    assert_refused("is damaged at decoder.layers.1", tmp_path, ours, "hf")
+    assert_refused("is damaged at __2_0.distcp: it is cut short", tmp_path, ours, "hf")
     description = ours / "model.yaml"
     description.write_text(description.read_text().replace("[mamba1, mamba1]", "[mamba1]"))
     assert_refused("would be dropped: decoder.layers.1.mixer.A_log", tmp_path, ours, "hf")

@@ -18,9 +18,9 @@ from ssm_megatron_launch import convert, load_model
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import plan_job
+from ssm_megatron_launch.job.weights import shards_of
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.recipes.stored import checkpoint_of, open_stored
-from ssm_megatron_launch.train.state import sharded_state
 from ssm_megatron_launch.train.trainer import Trainer
 from support.ranks import run_ranks
 
@@ -52,17 +52,22 @@ def plan(folder):
     return plan_job(load_recipe(folder / "recipe.yaml", [f"output={folder}"]))
 
 
+def _megatrons_state(trainer, is_loading):
+    state, metadata = {"model": shards_of(trainer.module)}, {"distrib_optim_sharding_type": "fully_reshardable"}
+    return state | {"optimizer": trainer.optimizer.sharded_state_dict(state, is_loading, metadata=metadata)}
+
+
 def _rewrite_with_megatron(checkpoint):
     """As earlier releases saved."""
     with megatron_groups(recipe := load_recipe(checkpoint / "recipe.yaml")):
         trainer = Trainer(recipe)
-        state = dist_checkpointing.load(sharded_state(trainer, is_loading=True), str(checkpoint))
+        state = dist_checkpointing.load(_megatrons_state(trainer, is_loading=True), str(checkpoint))
         trainer.module.load_state_dict(state["model"])
         trainer.optimizer.load_state_dict(state["optimizer"])
         for path in checkpoint.iterdir():
             if path.name not in ("recipe.yaml", "checkpoint.json"):
                 path.unlink()
-        dist_checkpointing.save(sharded_state(trainer, is_loading=False), str(checkpoint))
+        dist_checkpointing.save(_megatrons_state(trainer, is_loading=False), str(checkpoint))
     description = json.loads((checkpoint / "checkpoint.json").read_text())
     del description["skipped_steps"], description["corpora"][0]["digest"]
     (checkpoint / "checkpoint.json").write_text(json.dumps(description))
@@ -162,13 +167,8 @@ def plant(checkpoint, where, marker):
 @pytest.mark.parametrize("where", [".metadata", "common.pt", "final_norm.weight", "_extra_state"])
 def test_no_reader_runs_a_pickle(folder, tmp_path, where):
     plant(checkpoint := checkpoint_of(folder, 6), where, marker := tmp_path / "ran")
-    readers = {
-        "load": lambda: load_model(checkpoint).close(),
-        "convert": lambda: convert(checkpoint, tmp_path / "copy", "megatron"),
-    }
-    unread = {"common.pt": ["convert"], "_extra_state": ["load", "convert"]}.get(where, [])
-    for name, read in readers.items():
-        if name in unread:
+    for read in (lambda: load_model(checkpoint).close(), lambda: convert(checkpoint, tmp_path / "copy", "megatron")):
+        if where in ("common.pt", "_extra_state"):  # which only training needs, or nothing
             read()
         else:
             with pytest.raises(DamagedError, match="could run code"):

@@ -20,7 +20,8 @@ from ssm_megatron.mixers import AttentionConfig, MlpConfig
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron_launch.inference.runner import ModelRunner
 from ssm_megatron_launch.job.groups import megatron_groups
-from ssm_megatron_launch.job.model import load_weights, model_of, transformer_config
+from ssm_megatron_launch.job.model import model_of, transformer_config
+from ssm_megatron_launch.job.weights import load_weights
 from ssm_megatron_launch.recipes import load_recipe
 from support.converted import TOKENS, VOCABULARY, random_value
 from support.problems import assert_agree
@@ -131,7 +132,8 @@ def truth(tmp_path_factory):
         F.cross_entropy(logits.mT, LABELS, reduction="sum").backward()
         for kind, part in {"weights": torch.detach, "gradients": lambda weight: weight.grad}.items():
             (folder := root / name / kind).mkdir(parents=True)
-            write_megatron(folder, ((block, {k: part(w).float() for k, w in own.items()}) for block, own in stream))
+            values = {(block.prefix, k): part(w).float() for block, own in stream for k, w in own.items()}
+            write_megatron(folder, blocks_of(model), lambda block, k, values=values: values[block.prefix, k])
         torch.save(logits.detach(), root / name / "logits")
     return root
 

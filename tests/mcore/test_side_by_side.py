@@ -13,8 +13,9 @@ from megatron.core.packed_seq_params import PackedSeqParams
 import ssm_megatron_patches as patches
 from ssm_megatron.errors import SettingsError
 from ssm_megatron.mcore import build_model
-from ssm_megatron.mcore.checkpoints import Snapshot, load_state
+from ssm_megatron.mcore.checkpoints import Share, Snapshot
 from ssm_megatron.mixers import AttentionConfig, Mamba2Config, ShortConvConfig, SideBySideConfig
+from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron.storage.writing import write_index
 from ssm_megatron_launch.recipes import load_recipe
 from support.ranks import run_ranks
@@ -73,13 +74,13 @@ def _grafted(folder):
     )
     randomize(ours)
     expected = _checked_logits(ours)
-    snapshot = Snapshot(ours.sharded_state_dict(), copy=False)
+    snapshot = Snapshot(Share(ours.sharded_state_dict()), copy=False)
     write_index(folder, snapshot.write(folder), snapshot.common)
 
     with patches.apply(side_by_side=BLOCK):
         stock = model_of("PL", attention_output_gate=True, qk_layernorm=True)  # for its own attention alone
     assert _keys(stock) == _keys(ours)
-    stock.load_state_dict(load_state(stock.sharded_state_dict(), folder))
+    Share(stock.sharded_state_dict()).load(CheckpointReader(folder))
     torch.testing.assert_close(_checked_logits(stock), expected, **CLOSE)
 
     # In attention's place, the norm is the layer's own in one spec and inside the first projection in the other.

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from ssm_megatron.mcore import build_model
-from ssm_megatron.mcore.checkpoints import Snapshot
+from ssm_megatron.mcore.checkpoints import Share, Snapshot
 from ssm_megatron.mcore.vocabulary import padding_parameters
 from ssm_megatron.mixers import MlpConfig
 from ssm_megatron.storage.writing import write_index
@@ -40,7 +40,7 @@ def _scored(folder):
             table = (model.embedding.word_embeddings if is_tied else model.output_layer).weight
             found[loss, is_tied] = losses.detach(), table.grad
         assert padding_parameters(model) == 2 * 16 * (-ROWS % ranks)
-        snapshot = Snapshot(model.sharded_state_dict(), False, ROWS)
+        snapshot = Snapshot(Share(model.sharded_state_dict()), False, ROWS)
         return found, snapshot.write(folder), snapshot.common
 
 

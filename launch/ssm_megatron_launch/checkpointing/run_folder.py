@@ -18,8 +18,10 @@ from filelock import FileLock, Timeout
 from ssm_megatron.convert.settings import flattened
 from ssm_megatron.mixers.registry import BUILT_IN
 from ssm_megatron.settings.reading import read_yaml
+from ssm_megatron.storage.checksums import Entry
 from ssm_megatron.storage.files import DamagedError, reading, superseded, sync, write_atomically, write_file
-from ssm_megatron.storage.manifest import Entry, has_manifest, verify, write_manifest
+from ssm_megatron.storage.manifest import has_manifest, verify, verify_descriptions, write_manifest
+from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron_launch.checkpointing.history import History, takes_index
 from ssm_megatron_launch.data.agreement import changed_tokenizer
 from ssm_megatron_launch.data.corpus import Corpus
@@ -98,6 +100,8 @@ class RunFolder:
         for step in reversed(self.saved_steps()):
             with contextlib.suppress(DamagedError):
                 self.check_resumable(step)
+                if self.recipe.init_from is not None:  # its rows of the vocabulary are about to be looked up
+                    CheckpointReader(self.checkpoint(step)).size("embedding.word_embeddings.weight")
                 return step
         return 0
 
@@ -115,10 +119,10 @@ class RunFolder:
         return not self._surplus()
 
     def check_resumable(self, step: int) -> dict[str, Any]:
-        """Returns the checkpoint's description. Raises `DamagedError` for all damage but that inside tensors."""
+        """Returns the checkpoint's description. Raises `DamagedError` for damage to any of its small files."""
         checkpoint = self.checkpoint(step)
         description = read_checkpoint_description(checkpoint)
-        verify(checkpoint, tensors=False)
+        verify_descriptions(checkpoint)
         recipe = _recipe_of(checkpoint)
         unused = {"model": recipe.model.unused_kinds | self.recipe.model.unused_kinds}
         saved, asked = (flattened(r.model_dump(exclude=unused)) for r in (recipe, self.recipe))

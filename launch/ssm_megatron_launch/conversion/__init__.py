@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from ssm_megatron.convert.blocks import PREDICTION, Stream, blocks_of
+from torch import Tensor
+
+from ssm_megatron.convert.blocks import PREDICTION, Block, Fetcher, blocks_of, largest_weight
 from ssm_megatron.convert.families import FAMILIES
 from ssm_megatron.convert.megatron_files import write_megatron
 from ssm_megatron.convert.refusals import PRECISIONS, listed
@@ -37,7 +39,7 @@ def convert(
     family: str | None = None,
     config: str | Path | None = None,
 ) -> None:
-    """Writes the model in `source` to the new folder `target`, a layer at a time. See docs/using.md.
+    """Writes the model in `source` to the new folder `target`, a few tensors at a time. See docs/using.md.
 
     `family` names the source's family with `to="megatron"`, and the target's with `to="hf"`. `config` is the file of
     settings for weights that have no config.json beside them.
@@ -62,7 +64,7 @@ def _path(name: str | Path) -> Path:
 
 def _write_ours(source: Source, folder: Path) -> None:
     sizes: collections.Counter[Any] = collections.Counter()
-    write_megatron(folder, _counted(source.stream, sizes))
+    write_megatron(folder, blocks_of(source.model), _counted(source.fetch, sizes))
     tokenizer, eod_token = source.tokenizer, None
     if tokenizer != "bytes":
         eod_token = write_tokenizer(source, folder).get("eos_token")
@@ -88,14 +90,15 @@ def _write_transformers(source: Source, folder: Path, name: str | None) -> None:
         kept = source.model
     if kept.prediction:
         config |= family.prediction_config
-    # The blocks of the other depths end the stream, and are never read.
     if depths := range(len(kept.prediction_settings()), len(whole.prediction_settings())):
         left_out = listed([f"{PREDICTION}{depth}.*" for depth in depths])
         _log.warning("warning: the export leaves out these layers of multi-token prediction: %s", left_out)
     sizes: collections.Counter[Any] = collections.Counter()
     untie = source.model.tie_embeddings and not config["tie_word_embeddings"]
     blocks = blocks_of(kept)
-    write_safetensors(folder, write_family(family, _counted(source.stream, sizes), blocks, untie), len(blocks))
+    write_safetensors(
+        folder, write_family(family, blocks, _counted(source.fetch, sizes), untie), largest_weight(blocks)
+    )
 
     end = write_tokenizer(source, folder)
     if source.stored is not None and source.stored.description.is_trained:
@@ -105,13 +108,15 @@ def _write_transformers(source: Source, folder: Path, name: str | None) -> None:
     write_configs(source, folder, family, config | {"dtype": dtype, "torch_dtype": dtype}, end.get("eos_token_id"))
 
 
-def _counted(stream: Stream, sizes: collections.Counter[Any]) -> Stream:
+def _counted(fetch: Fetcher, sizes: collections.Counter[Any]) -> Fetcher:
     """Adds up the values of each precision as they pass."""
-    for block, tensors in stream:
-        for name in tensors:
-            sizes[PRECISIONS[tensors[name].dtype]] += tensors[name].numel()
-        yield block, tensors
-        del tensors  # before the next block is read
+
+    def counting(block: Block, name: str, expert: int | None = None) -> Tensor:
+        tensor = fetch(block, name, expert)
+        sizes[PRECISIONS[tensor.dtype]] += tensor.numel()
+        return tensor
+
+    return counting
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ssm_megatron.convert.blocks import Stream, blocks_of
+from ssm_megatron.convert.blocks import Fetcher, blocks_of
 from ssm_megatron.convert.config_files import read_config
 from ssm_megatron.convert.family import Config
 from ssm_megatron.convert.megatron_files import read_megatron
@@ -37,7 +37,7 @@ _DECODING = {
 @dataclass(frozen=True)
 class Source:
     model: Model
-    stream: Stream  # reads as it goes
+    fetch: Fetcher
     origin: dict[str, Any]
     folder: Path  # where a tokenizer's files may lie
     tokenizer: str | None = None  # a name for `load_tokenizer`
@@ -57,9 +57,9 @@ def open_source(path: Path, family_name: str | None, config_path: Path | None) -
         raise UserError(f"{path} describes itself, so it takes no {'family' if family_name else 'config'} to be read")
     stored = open_stored(path, checksums=True)
     about, folder = stored.description, stored.folder
-    stream, end = read_megatron(folder, blocks_of(about.model)), 255 if about.tokenizer == "bytes" else None
+    fetch, end = read_megatron(folder, blocks_of(about.model)), 255 if about.tokenizer == "bytes" else None
     return Source(
-        about.model, stream, stored.origin(), folder, about.tokenizer, about.eod_token, end, about.precision, stored
+        about.model, fetch, stored.origin(), folder, about.tokenizer, about.eod_token, end, about.precision, stored
     )
 
 
@@ -90,9 +90,9 @@ def _foreign(path: Path, family_name: str | None, config_path: Path | None) -> S
     origin = {"family": family.name, "config": {**family.implied, **repeated}}
     if (generation := folder / "generation_config.json").is_file():
         origin["generation_config"] = read_config(generation)
-    stream = read_family(family, config, files, blocks_of(model))
+    fetch = read_family(family, config, files, blocks_of(model))
     tokenizer = str(folder / "tokenizer.json") if (folder / "tokenizer.json").is_file() else None
-    return Source(model, stream, origin, folder, tokenizer, bytes_end=family.tokenizer_end(config))
+    return Source(model, fetch, origin, folder, tokenizer, bytes_end=family.tokenizer_end(config))
 
 
 def warn_of_decoding_options(source: Source) -> None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import ssm_megatron_patches
 from ssm_megatron import platforms
 from ssm_megatron.mixers.settings import check_parallel_size
+from ssm_megatron.mixers.undrawn import drawing_only
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.settings.keys import validated
 from ssm_megatron_launch.cluster.environment import job_rank
@@ -61,10 +62,12 @@ def load_model(
         stack.enter_context(ssm_megatron_patches.adapt())
         _hold_groups(stack, tensor_parallel, context_parallel)
         from ssm_megatron_launch.inference.model import LanguageModel  # these import Megatron, which is now safe
-        from ssm_megatron_launch.job.model import load_weights, model_of, transformer_config
+        from ssm_megatron_launch.job.model import model_of, transformer_config
+        from ssm_megatron_launch.job.weights import load_weights
 
         selection = Backend(backend, recipe.kernels.npu if npu else None)
-        module = model_of(recipe, transformer_config(recipe), backend=selection)
+        with drawing_only(()):
+            module = model_of(recipe, transformer_config(recipe), backend=selection)
         module = module.to(platforms.current().current_device())
         load_weights(module, stored.folder)
         return LanguageModel(module.eval().requires_grad_(False), stored, stack.pop_all())

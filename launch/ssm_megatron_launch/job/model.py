@@ -3,19 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 
 from ssm_megatron import apex
-from ssm_megatron.convert.blocks import PREDICTION
 from ssm_megatron.mcore import build_model
-from ssm_megatron.mcore.checkpoints import fill_new_rows, load_state
 from ssm_megatron.ops.backends import Backend
-from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron_launch.data.batches import pads_documents
 from ssm_megatron_launch.job.recompute import recompute_listed_kinds
 from ssm_megatron_launch.recipes import Recipe
@@ -140,17 +135,3 @@ def count_parameters(recipe: Recipe) -> int:
         model = model_of(recipe, dataclasses.replace(config, num_layers=len(kinds)), kinds)
     once, *sizes = (sum(p.numel() for p in module.parameters()) for module in [model, *model.decoder.layers])
     return once + sum((layers.count(kind) - 1) * size for kind, size in zip(kinds, sizes, strict=True))
-
-
-def load_weights(module: Any, checkpoint: Path) -> None:
-    """Rows of the vocabulary that were not stored start as the mean of those that were.
-
-    Prediction layers keep their values if none were stored.
-    """
-    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-    wanted = module.sharded_state_dict(metadata=metadata)
-    kept = {name: value for name, value in module.state_dict().items() if name.startswith(PREDICTION)}
-    if kept and not any(key.startswith(PREDICTION) for key in CheckpointReader(checkpoint).tensors):
-        wanted = {name: shard for name, shard in wanted.items() if not name.startswith(PREDICTION)}
-    module.load_state_dict(kept | load_state({"model": wanted}, checkpoint)["model"])
-    fill_new_rows(module.sharded_state_dict(metadata=metadata), checkpoint, module.unpadded_vocab_size)

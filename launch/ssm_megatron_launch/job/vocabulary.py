@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron_launch.data.corpus import Corpus
 from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.layout import vocab_size
@@ -23,7 +24,5 @@ def without_idle_rows(
         if known < asked and all(corpus.largest_token < known for corpus in corpora):
             rows = known
     elif resumed is not None and recipe.init_from is not None:
-        from ssm_megatron.storage.reading import CheckpointReader  # slow, and other runs do not need it yet
-
         rows = CheckpointReader(resumed).size("embedding.word_embeddings.weight")[0]
     return recipe.replaced(model={"vocab_size": rows}) if rows < asked else recipe

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ssm_megatron.convert.blocks import blocks_of
+from ssm_megatron.convert.megatron_files import checked_reader
 from ssm_megatron.settings.keys import Section, checked_keys, validated
 from ssm_megatron.settings.reading import read_yaml
 from ssm_megatron.storage.files import DamagedError, reading
 from ssm_megatron.storage.manifest import verify
+from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.sections.model import Model
 from ssm_megatron_launch.recipes.sections.numbers import Precision
@@ -147,8 +149,6 @@ def _warn_once(message: str) -> None:
 
 def _open(folder: Path, name: str | Path, checksums: bool, is_checkpoint: bool) -> StoredModel:
     if (folder / DESCRIPTION).is_file():
-        from ssm_megatron.convert.megatron_files import checked_reader  # slow, and a new run does not need it
-
         description = _validated(read_yaml(folder / DESCRIPTION), folder / DESCRIPTION)
         if description.tokenizer not in (None, "bytes"):
             description = description.model_copy(update={"tokenizer": str(folder.resolve() / description.tokenizer)})
@@ -180,8 +180,6 @@ def read_checkpoint_description(folder: Path) -> dict[str, Any]:
 
 
 def _of_checkpoint(folder: Path, progress: dict[str, Any]) -> Description:
-    from ssm_megatron.storage.reading import CheckpointReader  # slow, and a new run does not need it
-
     recipe = read_yaml(folder / "recipe.yaml")
     data, carried = recipe["data"], folder / "tokenizer.json"
     tokenizer = str(carried.resolve()) if carried.is_file() else data["tokenizer"]

@@ -22,7 +22,7 @@ from ssm_megatron_launch.recipes import Recipe
 from ssm_megatron_launch.recipes.stages import stage_layers
 from ssm_megatron_launch.train import tuning
 from ssm_megatron_launch.train.notices import notices
-from ssm_megatron_launch.train.resuming import restore, roll_back
+from ssm_megatron_launch.train.resuming import restore, roll_back, trainer_for
 from ssm_megatron_launch.train.sample_index import open_datasets
 from ssm_megatron_launch.train.saving import Saver
 from ssm_megatron_launch.train.trainer import Trainer
@@ -47,7 +47,7 @@ def train(job: Job) -> int:
                 stack.enter_context(folder.lock())
                 folder.hold_tokenizer()
                 folder.clear_leftovers()
-        trainer = Trainer(recipe)
+        trainer = trainer_for(job)
         job = dataclasses.replace(job, start=restore(trainer, job, consensus))
         with consensus.together():
             if leads:

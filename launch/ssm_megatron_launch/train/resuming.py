@@ -4,15 +4,26 @@ import math
 
 import torch.distributed as dist
 
-from ssm_megatron.storage.files import DamagedError
-from ssm_megatron.storage.manifest import has_manifest, verify
+from ssm_megatron.mixers.undrawn import drawing_only
+from ssm_megatron.storage.files import ChangedError, DamagedError
+from ssm_megatron.storage.manifest import has_manifest, verify_share
+from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron_launch.checkpointing.consensus import Consensus, from_first_rank
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder
 from ssm_megatron_launch.cluster.exits import say
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.preflight import Job
+from ssm_megatron_launch.job.weights import new_parts
 from ssm_megatron_launch.train import state, tuning
 from ssm_megatron_launch.train.trainer import Trainer
+
+
+def trainer_for(job: Job) -> Trainer:
+    """One for `restore`. It has initial values only where no checkpoint will replace them."""
+    if not job.start and job.initial is None:
+        return Trainer(job.recipe)
+    with drawing_only(() if job.initial is None else new_parts(CheckpointReader(job.initial.folder))):
+        return Trainer(job.recipe)
 
 
 def restore(trainer: Trainer, job: Job, consensus: Consensus) -> int:
@@ -39,9 +50,8 @@ def restore(trainer: Trainer, job: Job, consensus: Consensus) -> int:
         raise UserError(f"{folder.checkpoint(job.start)} was removed while the job started")
     if job.initial is not None:
         with consensus.together():
-            verify(job.initial.folder, optimizer=False, rank=dist.get_rank(), ranks=dist.get_world_size())
-        with consensus.together():
-            state.start_from(trainer, job.initial.folder)
+            verify_share(job.initial.folder, dist.get_rank(), dist.get_world_size(), optimizer=False)
+        state.start_from(trainer, job.initial.folder, consensus.together)
     return 0
 
 
@@ -49,15 +59,14 @@ def _load(trainer: Trainer, folder: RunFolder, step: int, consensus: Consensus) 
     checkpoint = folder.checkpoint(step)
     with consensus.together():
         description = folder.check_resumable(step)
-        verify(checkpoint, rank=dist.get_rank(), ranks=dist.get_world_size())
+        verify_share(checkpoint, dist.get_rank(), dist.get_world_size())
         chosen = tuning.read(checkpoint)
-    with consensus.together():
-        try:
-            state.load(trainer, checkpoint)
-        except DamagedError as error:
-            if has_manifest(checkpoint):  # the files are as written, so an earlier checkpoint would fare no better
-                raise UserError(str(error)) from None
+    try:
+        state.load(trainer, checkpoint, consensus.together)
+    except DamagedError as error:
+        if isinstance(error, ChangedError) or not has_manifest(checkpoint):
             raise
+        raise UserError(str(error)) from None  # the files are as written, so an earlier one would fare no better
     trainer.skipped_steps = description.get("skipped_steps", 0)
     trainer.set_warmup(folder.history.warmup_steps)
     tuning.resume(chosen)

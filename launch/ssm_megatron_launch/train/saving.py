@@ -47,9 +47,8 @@ class Saver:
         with self._consensus.together():
             if dist.get_rank() == 0:
                 partial.mkdir()
-        stages = self._stages(
-            state.snapshot(self._trainer, self._background), partial, step, self._trainer.skipped_steps
-        )
+        snapshot = state.snapshot(self._trainer, self._background)
+        stages = self._stages(snapshot, partial, step, self._trainer.skipped_steps)
         self._pending = stages, self._start(next(stages))
         if not self._background:
             self.finish()
