@@ -17,6 +17,7 @@ from ssm_megatron.convert.megatron_files import write_megatron
 from ssm_megatron.errors import UserError
 from ssm_megatron.mcore import stack_spec
 from ssm_megatron.mixers import AttentionConfig, MlpConfig
+from ssm_megatron.ops.attention import gathered
 from ssm_megatron.parallel import ContextParallel
 from ssm_megatron_launch.inference.runner import ModelRunner
 from ssm_megatron_launch.job.groups import megatron_groups
@@ -194,6 +195,7 @@ def test_on_one_rank(truth):
 def _in_each_layout(root):
     _equal_dense(root, layout(tensor=4), ["gated", "normed after"])  # two ranks share each key
     _equal_dense(root, layout(tensor=2, context=2), ["gated", "latent"])
+    gathered.ROUND_BYTES = 1  # a head at a time
     _equal_dense(root, layout(tensor=2, context=2, sequence=True), ["latent queries"])
 
 
@@ -206,6 +208,14 @@ def test_on_tensor_and_context_ranks(truth):
 @pytest.mark.each_megatron
 def test_with_transformer_engine(truth):
     overrides = [*layout(tensor=2, sequence=True), "kernels.backend=torch"]
+    run_ranks(2, _equal_dense, truth, overrides, device="cuda", transformer_engine=True)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.each_megatron
+def test_with_transformer_engine_on_context_ranks(truth):
+    overrides = [*layout(context=2), "kernels.backend=torch"]
     run_ranks(2, _equal_dense, truth, overrides, device="cuda", transformer_engine=True)
 
 

@@ -1,13 +1,36 @@
-"""What torch's CPU allocator holds, which unlike resident memory is exact."""
+"""What tensors hold, which unlike resident memory is exact."""
 
 import itertools
+import weakref
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 def held_bytes(call):
-    """The bytes above those at the start, after each allocation and release that `call` makes."""
+    """The CPU allocator's bytes above those at the start, after each allocation and release in `call`."""
     with torch.autograd.profiler.profile(profile_memory=True) as profiler:
         call()
     events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
     return list(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+class Storages(TorchDispatchMode):
+    """Follows the floating-point memory that operators return, on any device. Tables of indices are left out."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.peak = weakref.WeakKeyDictionary(), 0
+
+    @property
+    def held(self):
+        return sum(self.sizes.values())
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if torch.is_tensor(tensor) and tensor.is_floating_point():
+                self.sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        self.peak = max(self.peak, self.held)
+        return result

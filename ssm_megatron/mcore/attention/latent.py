@@ -24,9 +24,10 @@ from ssm_megatron.mcore.replicated import ReplicatedLinear
 from ssm_megatron.mixers.attention.cached import seen_in_a_step, seen_in_pieces
 from ssm_megatron.mixers.attention.settings import AttentionConfig
 from ssm_megatron.mixers.cache import CacheBatch, LayerCache
-from ssm_megatron.ops.attention.operator import attend_in_pieces, attention_step, own_pieces, seen_by_own_queries
+from ssm_megatron.ops.attention.gathered import attend_to_gathered, groups_in_a_round
+from ssm_megatron.ops.attention.operator import attend_in_pieces, attention_step, own_pieces
 from ssm_megatron.ops.attention.pieces import Pieces
-from ssm_megatron.parallel.context import ContextParallel, locate_tokens
+from ssm_megatron.parallel.context import ContextParallel, Placement, locate_tokens
 from ssm_megatron.parallel.tensor import share_out
 
 
@@ -123,7 +124,10 @@ class LatentAttention(MegatronModule):
         else:
             placement = locate_tokens(query, *self.options.sequence(packed_seq_params, self.cp_group, length))
             pieces = own_pieces(placement.layout, placement.rank, self.window)
-            output = self._attend(query, seen_by_own_queries(entries, placement, self.window), pieces)
+            if placement.group is None:
+                output = self._attend(query, entries, pieces)
+            else:
+                output = self._attend_across_ranks(query, entries, pieces, placement)
         return self.linear_proj(output.flatten(2).transpose(0, 1).contiguous())
 
     def _queries(self, hidden: Tensor) -> Tensor:
@@ -140,12 +144,31 @@ class LatentAttention(MegatronModule):
         return gather_from_sequence_parallel_region(entries, tensor_parallel_output_grad=False, group=self.tp_group)
 
     def _attend(self, query: Tensor, entries: Tensor, pieces: Pieces) -> Tensor:
-        """query [B,L,H,P]; entries [B,S,C]. Kernels take one head size, so the narrower side is padded."""
+        """query [B,L,H,P]; entries [B,S,C]."""
         latent, shared = entries.split(self.entry_parts, -1)
         expanded = self.linear_kv_up_proj(latent.contiguous())[0].unflatten(-1, (self.heads, -1))
+        shared = share_out(shared, self.tp_group) if self.settings.shared_key_dim else shared
+        return self._attend_to_heads(query, expanded, shared, pieces)
+
+    def _attend_across_ranks(self, query: Tensor, entries: Tensor, pieces: Pieces, placement: Placement) -> Tensor:
+        """Expands a few heads at a time. The projection's matrix is its image of the identity, adapters included."""
+        identity = torch.eye(self.entry_parts[0], dtype=entries.dtype, device=entries.device)
+        matrix = self.linear_kv_up_proj(identity[:, None])[0].view(len(identity), self.heads, -1)
+
+        def attend(seen: Tensor, query: Tensor, matrix: Tensor) -> Tensor:
+            latent, shared = seen.split(self.entry_parts, -1)
+            expanded = (latent @ matrix.flatten(1)).unflatten(-1, matrix.shape[1:])
+            return self._attend_to_heads(query, expanded, shared, pieces)
+
+        step = groups_in_a_round(query, self.heads, placement, self.window)
+        rounds = zip(query.split(step, 2), matrix.split(step, 1), strict=True)
+        return attend_to_gathered(attend, share_out(entries, self.tp_group), rounds, placement, self.window, False)
+
+    def _attend_to_heads(self, query: Tensor, expanded: Tensor, shared: Tensor, pieces: Pieces) -> Tensor:
+        """Kernels take one head size, so the narrower side is padded."""
         key, value = expanded.split(self.head_parts, -1)
         if self.settings.shared_key_dim:
-            key = torch.cat([key, share_out(shared, self.tp_group)[:, :, None].expand(-1, -1, self.heads, -1)], -1)
+            key = torch.cat([key, shared[:, :, None].expand(-1, -1, key.shape[2], -1)], -1)
         size = max(key.shape[-1], value.shape[-1])
         query, key, value = (
             F.pad(t, (0, size - t.shape[-1])) if t.shape[-1] < size else t for t in (query, key, value)

@@ -39,13 +39,24 @@ class _Kernels(varlen.Kernels):
 attend = functools.partial(varlen.attend, kernels=_Kernels())
 
 
+@torch.library.custom_op("ssm_megatron::meta_attention", mutates_args=())
+def _results(query: Tensor) -> tuple[Tensor, Tensor]:
+    """An operator, as a real kernel is, so that context ranks keep its results in the same way."""
+    raise NotImplementedError("only the meta device has this attention")
+
+
+_results.register_fake(
+    lambda query: (query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32))
+)
+
+
 class _FusedAttention(torch.autograd.Function):
     """What a fused kernel allocates for [...,heads,P], with the buffers that its backward holds inside."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output = query.new_empty(query.shape)
-        ctx.save_for_backward(query, key, value, output, query.new_empty(query.shape[:-1], dtype=torch.float32))
+        output, log_sums = _results(query)
+        ctx.save_for_backward(query, key, value, output, log_sums)
         return output
 
     @staticmethod

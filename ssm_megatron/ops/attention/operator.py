@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ssm_megatron import platforms
 from ssm_megatron.ops import dispatch
-from ssm_megatron.ops.attention.pieces import Pieces
+from ssm_megatron.ops.attention.gathered import attend_to_gathered, groups_in_a_round
+from ssm_megatron.ops.attention.pieces import Pieces, joined
 from ssm_megatron.ops.backends import Backend
 from ssm_megatron.parallel.context import Placement
 from ssm_megatron.parallel.layouts import Layout
-from ssm_megatron.parallel.whole_sequence import gather_pasts, gather_recent
 
 ATTENTION = dispatch.Operator("attention", __package__, ("torch", "npu"))
 
@@ -29,16 +29,23 @@ def causal_attention(
 ) -> Tensor:
     """query [B,L,H,P]; key and value [B,L,G,P]. With a `window` a query sees so many tokens, its own included.
 
-    Context ranks send each other the keys and values that their queries see.
+    Context ranks send each other the keys and values that their queries see, in forward and again in backward.
     """
-    if placement.group is not None:
-        key, value = seen_by_own_queries(torch.stack([key, value], 2), placement, window).unbind(2)
-    return attend_in_pieces(query, key, value, own_pieces(placement.layout, placement.rank, window), dropout, backend)
+    pieces = own_pieces(placement.layout, placement.rank, window)
+    if placement.group is None:
+        return attend_in_pieces(query, key, value, pieces, dropout, backend)
 
+    def attend(pairs: Tensor, query: Tensor) -> Tensor:
+        key, value = pairs.unbind(2)
+        return attend_in_pieces(query, key, value, pieces, dropout, backend)
 
-def seen_by_own_queries(x: Tensor, placement: Placement, window: int | None) -> Tensor:
-    """From x [B,L,...] of this rank's tokens to x of the keys of its `own_pieces`."""
-    return gather_pasts(x, placement) if window is None else gather_recent(x, placement, window - 1)
+    step = groups_in_a_round(query, key.shape[2], placement, window)
+    queries, pairs = query.split(step * query.shape[2] // key.shape[2], 2), torch.stack([key, value], 2).split(step, 3)
+    outputs = [
+        attend_to_gathered(attend, own, [(heads,)], placement, window, dropout > 0)
+        for heads, own in zip(queries, pairs, strict=True)
+    ]
+    return joined(outputs, 2)
 
 
 def attend_to_earlier_keys(

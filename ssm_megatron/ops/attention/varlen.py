@@ -105,7 +105,7 @@ def step(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
 
 def lower_right_bias(queries: int, keys: int) -> Tensor:
     """torch's `causal_lower_right`, which as it stands allocates two unused [queries,keys] matrices on the host."""
-    bias = CausalBias.__new__(CausalBias)
+    bias = torch.empty(0).as_subclass(CausalBias)  # `__new__` fails inside a dispatch mode
     CausalBias.__init__(bias, CausalVariant.LOWER_RIGHT, queries, keys)
     return bias
 

@@ -79,56 +79,68 @@ def fusion_attention(query, key, value, head_num, input_layout, **options):
 IMPLEMENTATIONS = {"npu_rms_norm": rms_norm, "npu_swiglu": swiglu, "npu_fusion_attention": fusion_attention}
 
 
-def _checked(name, operator, shape_function):
-    def run(*arguments, **options):
-        calls[name] += 1
-        given = dict(zip((a.name for a in operator._schema.arguments), arguments, strict=False)) | options
-        defaults = {a.name: a.default_value for a in operator._schema.arguments if a.has_default_value()}
-        given = {key: v for key, v in given.items() if torch.is_tensor(v) or key not in defaults or v != defaults[key]}
-        devices = {v.device for v in given.values() if torch.is_tensor(v)}
-        assert len(devices) == 1, devices
-        results = _Opaque.apply(name, list(given), *given.values())
-        expected = shape_function(*(torch.empty_like(a, device="meta") if torch.is_tensor(a) else a for a in arguments))
-        for found, wanted in zip(*((r if isinstance(r, tuple) else (r,)) for r in (results, expected)), strict=True):
-            assert not torch.is_tensor(wanted) or (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-        return results
+def _on_host(name, given):
+    """It works on the host's view of the memory, so that what happens inside is not seen as the device's work."""
+    own = {
+        key: to_host(v).detach().requires_grad_(v.requires_grad) if torch.is_tensor(v) else v
+        for key, v in given.items()
+    }
+    results = IMPLEMENTATIONS[name](**own)
+    return own, results if isinstance(results, tuple) else (results,)
 
-    return run
+
+def _given(operator, arguments, options):
+    given = dict(zip((a.name for a in operator._schema.arguments), arguments, strict=False)) | options
+    defaults = {a.name: a.default_value for a in operator._schema.arguments if a.has_default_value()}
+    return {key: v for key, v in given.items() if torch.is_tensor(v) or key not in defaults or v != defaults[key]}
+
+
+def _kernel(name, operator, shape_function, *arguments, **options):
+    calls[name] += 1
+    given = _given(operator, arguments, options)
+    (device,) = {v.device for v in given.values() if torch.is_tensor(v)}
+    with torch.no_grad():
+        results = [to_device(r.clone(), device) if torch.is_tensor(r) else r for r in _on_host(name, given)[1]]
+    expected = shape_function(*(torch.empty_like(a, device="meta") if torch.is_tensor(a) else a for a in arguments))
+    for found, wanted in zip(results, expected if isinstance(expected, tuple) else (expected,), strict=True):
+        assert not torch.is_tensor(wanted) or (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _differentiable(name, operator, *arguments, **options):
+    given = _given(operator, arguments, options)
+    return _Opaque.apply(name, operator, list(given), *given.values())
 
 
 class _Opaque(torch.autograd.Function):
-    """As in op-plugin's derivatives.yaml, only the first result carries a gradient.
-
-    It works on the host's view of the memory, so that what happens inside is not seen as the device's work.
-    """
+    """As in op-plugin's derivatives.yaml, it saves its inputs, and only the first result carries a gradient."""
 
     @staticmethod
-    def forward(ctx, name, names, *values):
-        ctx.device = values[0].device
-        ctx.inputs = [
-            to_host(v).detach().requires_grad_(v.is_floating_point()) if torch.is_tensor(v) else v for v in values
-        ]
-        with (
-            torch.enable_grad(),
-            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-        ):
-            results = IMPLEMENTATIONS[name](**dict(zip(names, ctx.inputs, strict=True)))
-        ctx.output, *others = results if isinstance(results, tuple) else (results,)
-        first, *others = (
-            to_device(r.detach().clone(), ctx.device) if torch.is_tensor(r) else r for r in (ctx.output, *others)
-        )
-        ctx.mark_non_differentiable(*filter(torch.is_tensor, others))
-        return (first, *others) if others else first
+    def forward(ctx, name, operator, names, *values):
+        given = dict(zip(names, values, strict=True))
+        ctx.name, ctx.names, ctx.random = name, names, torch.get_rng_state().numpy().tobytes()
+        ctx.options = {key: v for key, v in given.items() if not torch.is_tensor(v)}
+        ctx.save_for_backward(*filter(torch.is_tensor, values))
+        with torch._C._AutoDispatchBelowAutograd():
+            results = operator(**given)
+        if isinstance(results, tuple):
+            ctx.mark_non_differentiable(*filter(torch.is_tensor, results[1:]))
+        return results
 
     @staticmethod
     def backward(ctx, gradient, *ignored):
-        leaves = [v for v in ctx.inputs if getattr(v, "requires_grad", False)]
-        found = iter(torch.autograd.grad(ctx.output, leaves, to_host(gradient), retain_graph=True))
-        return (
-            None,
-            None,
-            *(to_device(next(found), ctx.device) if getattr(v, "requires_grad", False) else None for v in ctx.inputs),
-        )
+        saved = dict(zip((key for key in ctx.names if key not in ctx.options), ctx.saved_tensors, strict=True))
+        with (
+            torch.enable_grad(),
+            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+            torch.random.fork_rng([]),
+        ):
+            torch.set_rng_state(torch.frombuffer(bytearray(ctx.random), dtype=torch.uint8))
+            own, (output, *_) = _on_host(ctx.name, saved | ctx.options)
+        wanted = [key for key, tensor in saved.items() if tensor.requires_grad]
+        found = torch.autograd.grad(output, [own[key] for key in wanted], to_host(gradient))
+        gradients = {key: to_device(each, gradient.device) for key, each in zip(wanted, found, strict=True)}
+        return None, None, None, *map(gradients.get, ctx.names)
 
 
 @functools.cache
@@ -141,8 +153,9 @@ def torch_npu():
         assert name in wheel.exported("torch_npu/utils/exposed_api.py", "public_npu_functions")
         library.define(wheel.schemas()[name])
         operator = getattr(torch.ops.npu, name)
-        for key in ("CPU", "AutogradCPU", "PrivateUse1", "AutogradPrivateUse1"):
-            library.impl(name, _checked(name, operator.default, shape_function), key)
+        for key in ("CPU", "PrivateUse1"):
+            library.impl(name, functools.partial(_kernel, name, operator.default, shape_function), key)
+            library.impl(name, functools.partial(_differentiable, name, operator.default), f"Autograd{key}")
         library.impl(name, shape_function, "Meta")
         setattr(module, name, operator)
     return module
