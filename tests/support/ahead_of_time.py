@@ -60,7 +60,7 @@ CHECKOUT = Path(__file__).parents[2]
 TRITONS = {"oldest": CHECKOUT / ".venv-bare/bin/python", "newest": Path(sys.executable)}  # see .ci/run
 GPU_ONLY = {"slide_forward", "slide_backward"}  # on Ascend, conv_forward and conv_backward do their work
 GPU_ONLY |= {"tabulate_powers", "multiply_modes", "multiply_mode_gradients"}
-GPU_ONLY |= {"tabulate_spans", "turn_keys", "summarize_spans", "walk_ranks", "span_key_gradients"}  # Mamba-3's
+GPU_ONLY |= {"tabulate_spans", "tabulate_rotations", "walk_states", "walk_ranks", "span_gradients"}  # Mamba-3's
 GPU_ONLY |= {"sum_turned_gradients", "gather_token_gradients", "mamba3_step"}
 
 # Small enough to interpret, with a document that is empty and one shorter than a filter.

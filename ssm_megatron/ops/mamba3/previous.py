@@ -4,7 +4,7 @@ That share is a matrix that joins the entering state. So no kernel reads beyond 
 """
 
 import collections
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from ssm_megatron.capture import table_cache
 from ssm_megatron.ops.backends.interface import Gradients, Relay, Scan
 from ssm_megatron.ops.mamba3.interface import Mamba3Inputs, written_by
+from ssm_megatron.ops.mamba3.relays import Between
 from ssm_megatron.ops.mamba3.transition import Turn
 from ssm_megatron.parallel.segments import Segments, device_table
 
@@ -53,13 +54,12 @@ class ScanWithShare:
         return *gradients, watching.d_entering
 
 
-class _Adding:
+class _Adding(Between):
     """The forward `Relay`."""
 
-    is_local, result = False, cast(Tensor | None, None)  # it needs the scan to `send`
-
     def __init__(self, relay: Relay, share: Tensor) -> None:
-        self.relay, self.share, self.wants_summary, self.pass_on = relay, share, relay.wants_summary, relay.pass_on
+        super().__init__(relay)
+        self.share = share
         self.effect: Tensor | None = None
 
     def send(self, summary: Tensor, effect: Tensor | None = None) -> None:
@@ -72,13 +72,12 @@ class _Adding:
         return self.share if entering is None else entering + self.share
 
 
-class _Watching:
+class _Watching(Between):
     """The backward `Relay`. It learns the gradient of each segment's entering state, which is the share's too."""
 
-    wants_summary, is_local, result = True, False, cast(Tensor | None, None)
-
     def __init__(self, relay: Relay, effect: Tensor | None) -> None:
-        self.relay, self.effect, self.pass_on = relay, effect, relay.pass_on
+        super().__init__(relay)
+        self.effect, self.wants_summary = effect, True
 
     def send(self, summary: Tensor, effect: Tensor | None = None) -> None:
         self.d_entering = summary

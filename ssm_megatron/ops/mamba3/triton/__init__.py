@@ -9,136 +9,94 @@ from torch import Tensor
 from ssm_megatron.capture import table_cache
 from ssm_megatron.ops.backends.interface import Gradients, Relay
 from ssm_megatron.ops.backends.triton.platform import grid
-from ssm_megatron.ops.backends.triton.tables import (
-    chunk_table,
-    contiguous,
-    gradient_of,
-    like,
-    strided,
-    with_adjacent_channels,
-    with_strides,
-)
+from ssm_megatron.ops.backends.triton.tables import contiguous, like, strided, with_adjacent_channels, with_strides
 from ssm_megatron.ops.backends.triton.tiles import cdiv, power_of_2, product_type
 from ssm_megatron.ops.backends.triton.tuning import choose
 from ssm_megatron.ops.mamba3.interface import Mamba3Inputs, Mamba3Options
-from ssm_megatron.ops.mamba3.transition import effect_of, turned
+from ssm_megatron.ops.mamba3.relays import TurningGradients, TurningSummaries
 from ssm_megatron.ops.mamba3.triton import tiles
 from ssm_megatron.ops.mamba3.triton.step_kernels import mamba3_step
-from ssm_megatron.ops.mamba3.triton.table_kernels import SUMS, WHOLE_TURN, gather_token_gradients, tabulate_spans
-from ssm_megatron.ops.mamba3.triton.turn_kernels import sum_turned_gradients, turn_keys
-from ssm_megatron.ops.mamba3.triton.walk_kernels import span_key_gradients, summarize_spans, walk_ranks
-from ssm_megatron.ops.ssd.triton.summary_kernels import pass_states
-from ssm_megatron.ops.ssd.triton.tiles import LONGEST_CHUNK, ssd_chunk_size
+from ssm_megatron.ops.mamba3.triton.table_kernels import (
+    SUMS,
+    WHOLE_TURN,
+    gather_token_gradients,
+    tabulate_rotations,
+    tabulate_spans,
+)
+from ssm_megatron.ops.mamba3.triton.turn_kernels import sum_turned_gradients
+from ssm_megatron.ops.mamba3.triton.walk_kernels import span_gradients, walk_ranks, walk_states
+from ssm_megatron.ops.ssd.triton.launcher import HEAD_BLOCK, Launcher, product_dtype
 from ssm_megatron.parallel.segments import Segments, device_table
 
-_PASS_BLOCK = 512
-_HEAD_BLOCK = 16
 _STEP_ELEMENTS = 4096  # of the state, in a decode step's tile
+_ROTATION_PAIRS = 512  # of one token, over the heads that a program tabulates
+_UNUSED = (None,) * 5  # by a summary: the spans' states, and what reaches each chunk
 
 
-class _Launcher:
-    """The buffers and arguments that the kernels have in common."""
-
-    table: Tensor
+class _Launcher(Launcher):
     turns: Tensor
 
     def __init__(self, inputs: Mamba3Inputs, options: Mamba3Options, segments: Segments, kept: Any = None) -> None:
-        self.segments, self.device = segments, inputs.x.device
-        self.ranks, self.heads, self.head_dim = inputs.x.shape[2:]
-        (self.groups, self.state_size), self.pairs = inputs.B.shape[3:], inputs.angles.shape[2]
-        self.x, self.z = (
-            with_adjacent_channels(inputs.x),
-            None if inputs.z is None else with_adjacent_channels(inputs.z),
-        )
-        self.factors = [with_adjacent_channels(t) for t in (inputs.dt, inputs.A, inputs.trapezoid)]
-        self.turning = [with_adjacent_channels(t) for t in (inputs.B, inputs.C, inputs.angles)]
+        self.ranks, self.pairs = inputs.x.shape[2], inputs.angles.shape[2]
+        self.tiles = own = tiles.mamba3_tiles(inputs.B.shape[4], self.pairs, product_dtype(inputs))
+        super().__init__(inputs, options, segments, own.rows // self.ranks, own.head)
+        self.A, self.angles = _unit_rates(self.heads, self.x.device), with_adjacent_channels(inputs.angles)
+        self.factors = [self.dt, with_adjacent_channels(inputs.A), with_adjacent_channels(inputs.trapezoid)]
         self.D, self.biases = contiguous(inputs.D), (contiguous(inputs.B_bias), contiguous(inputs.C_bias))
-
-        dtype = torch.promote_types(inputs.x.dtype, torch.promote_types(inputs.B.dtype, inputs.C.dtype))
-        self.tiles = own = tiles.mamba3_tiles(self.state_size, dtype)
         self.choice = choose(tiles.Mamba3Trial, tiles.mamba3_candidates(own), inputs._asdict())
-        self.blocks, self.parts, span = cdiv(self.head_dim, own.head), own.state // own.part, own.rows // self.ranks
-        size = options.chunk_size or ssd_chunk_size(segments, self.heads * self.blocks, span)
-        self.chunks = chunk_table(segments, cdiv(min(size, LONGEST_CHUNK), span) * span, span, self.device)
-        self.spans = chunk_table(segments, span, span, self.device)
-        self.splits = tiles.mamba3_splits(self.spans.chunks * self.groups * self.parts, self.heads // self.groups)
-        self.sizes = {"H": self.heads, "R": self.ranks, "ROWS": own.table_rows, "TILE": own.rows}
-
-        self.table, self.turns = self._tabulate() if kept is None else kept
-        self.keys = self.x.new_empty(self.spans.chunks, self.heads, 2, own.rows, own.state, dtype=dtype)
-        self.by_split(turn_keys, [], self.keys)
+        self.sizes = {"H": self.heads, "R": self.ranks, "ROWS": own.table_rows, "TILE": own.rows, "BLOCK_F": own.pairs}
+        self.decays, self.turns = self._tabulate() if kept is None else kept
+        self.rotations = self._rotations()
 
     def _tabulate(self) -> tuple[Tensor, Tensor]:
         table = self.floats(self.spans.chunks, self.heads, self.tiles.table_rows + 2, self.tiles.rows)
-        turns = self.x.new_zeros(self.heads, self.pairs, self.spans.chunks + 1, dtype=torch.int64)
-        grid(tabulate_spans, self.spans.chunks * cdiv(self.heads, _HEAD_BLOCK))(
-            *(*strided(*self.factors, self.turning[2]), turns, turns.shape[2], table, self.spans.entries),
-            **self.sizes,
-            F=self.pairs,
-            BLOCK_H=_HEAD_BLOCK,
-            BLOCK_F=power_of_2(self.pairs),
-        )
+        turns = self.x.new_empty(self.heads, self.pairs, self.spans.chunks + 1, dtype=torch.int64)
+        arguments = (*strided(*self.factors, self.angles), turns, turns.shape[2], table)
+        self.by_span(tabulate_spans, HEAD_BLOCK, *arguments, **self.sizes, F=self.pairs)
         return table, turns.cumsum_(2)
 
-    def floats(self, *shape: int) -> Tensor:
-        return self.x.new_empty(shape, dtype=torch.float32)
+    def _rotations(self) -> Tensor:
+        tokens, pairs = self.tiles.rows // self.ranks, self.tiles.pairs
+        dtype = torch.float32 if self.tiles.dtype == torch.float32 else torch.float16
+        rotations = self.x.new_empty(self.spans.chunks, self.heads, tokens, pairs, 2, dtype=dtype)
+        arguments = (*strided(self.dt, self.angles), self.turns, self.turns.shape[2], rotations)
+        sizes = {"H": self.heads, "F": self.pairs, "TOKENS": tokens, "BLOCK_F": pairs}
+        self.by_span(tabulate_rotations, _ROTATION_PAIRS // pairs, *arguments, **sizes)
+        return rotations
 
     def segment_angles(self) -> Tensor:
         """[S,H,F]."""
         turns = self.turns.index_select(2, self.spans.first).diff().permute(2, 0, 1)
         return (turns & (WHOLE_TURN.value - 1)).float() * (math.tau / WHOLE_TURN.value)
 
-    def by_chunk(self, kernel: Any, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
-        chunks = self.spans if kernel is span_key_gradients else self.chunks
-        grid(kernel, chunks.chunks * self.heads * self.blocks)(
-            *(*strided(*tokens), *arguments, self.keys, self.table, chunks.entries),
-            **(self.sizes | product_type(self.tiles.dtype) | self.choice[kernel.__name__] | constants),
-            P=self.head_dim,
-            N=self.state_size,
-            BLOCK_P=self.tiles.head,
-            BLOCK_N=self.tiles.state,
-            num_stages=1,
-        )
+    def by_span(self, kernel: Any, heads: int, *arguments: Any, **constants: Any) -> None:
+        launch = grid(kernel, self.spans.chunks * cdiv(self.heads, heads))
+        launch(*arguments, self.spans.entries, BLOCK_H=heads, **constants)
 
-    def by_split(self, kernel: Any, tokens: list[Tensor], *arguments: Any, **constants: Any) -> None:
-        grid(kernel, self.spans.chunks * self.groups * self.splits * self.parts)(
-            *(*strided(*self.turning, *tokens), *arguments, *self.biases),
-            *(self.turns, self.turns.shape[2], self.table, self.spans.entries, self.splits),
+    def with_keys(self, kernel: Any, programs: int, entries: Tensor, *arguments: Any, **constants: Any) -> None:
+        grid(kernel, programs)(
+            *(*arguments, *self.biases, self.rotations, self.decays, entries),
             **(self.sizes | self.choice[kernel.__name__] | constants),
             G=self.groups,
             N=self.state_size,
-            F=self.pairs,
             BLOCK_N=self.tiles.state,
-            PART=self.tiles.part,
             num_stages=1,
         )
 
-    def reaching(self, states: Tensor | None, gaps: Tensor | None, incoming: Tensor | None) -> tuple[Any, ...]:
-        """Without `states` the kernels get a pointer that they do not follow."""
-        linked = (self.table, self.table, 0) if states is None else (states, gaps, 1)
-        return *linked, contiguous(incoming), _unit_rates(self.heads, self.device)
-
-    def summarize(self, relay: Relay, values: Tensor, reverse: bool) -> tuple[Tensor | None, Tensor | None]:
-        """As Mamba-2's. States are turned to the angles of their segment's start, but travel at those of their own."""
-        chunks, count, whole = self.chunks.chunks, len(self.segments), relay.wants_summary
-        if chunks == count and not whole:
-            return None, None
-        states = self.floats(chunks, self.heads, self.head_dim, self.state_size)
-        log_decays, gaps = self.floats(chunks, self.heads), self.floats(chunks, self.heads)
-        self.by_chunk(summarize_spans, (values,), states, log_decays, int(whole), REVERSE=reverse)
-
-        summary, total = (self.floats(count, *t.shape[1:]) for t in (states, gaps)) if whole else (None, None)
-        size = self.head_dim * self.state_size
-        grid(pass_states, count * self.heads * cdiv(size, _PASS_BLOCK))(
-            *(states, log_decays, gaps, _unit_rates(self.heads, self.device), self.chunks.first, summary, total),
-            *(self.heads, size, reverse, _PASS_BLOCK),
+    def by_chunk(self, kernel: Any, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
+        chunks = self.spans if kernel is span_gradients else self.chunks
+        self.with_keys(
+            *(kernel, chunks.chunks * self.heads * self.blocks, chunks.entries, *strided(*tokens), *arguments, self.A),
+            **(product_type(self.tiles.dtype) | constants),
+            P=self.head_dim,
+            BLOCK_P=self.tiles.head,
         )
-        if summary is not None and reverse:
-            relay.send(summary)
-        elif summary is not None and total is not None:
-            effect = effect_of(total, self.segment_angles())
-            relay.send(turned(summary, -effect[..., 1:]), effect)
-        return (states, gaps) if chunks > count else (None, None)
+
+    def span_states(self, tokens: Gradients, reaching: tuple[Any, ...], reverse: bool) -> Tensor:
+        count = self.spans.chunks + reverse * len(self.segments)
+        states = self.x.new_empty(count, self.heads, self.head_dim, self.state_size, dtype=self.tiles.dtype)
+        self.by_chunk(walk_states, tokens, None, None, 0, states, *reaching, REVERSE=reverse)
+        return states
 
 
 @table_cache(8)
@@ -149,73 +107,71 @@ def _unit_rates(heads: int, device: torch.device) -> Tensor:
 
 def forward(inputs: Mamba3Inputs, options: Mamba3Options, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
     launcher = _Launcher(inputs, options, segments)
-    states, gaps = launcher.summarize(relay, launcher.x, reverse=False)
-    y, entering = like(launcher.x, segments), relay.receive()
-    tokens = (launcher.x, y, launcher.z, None, None)
-    launcher.by_chunk(walk_ranks, tokens, launcher.D, None, *launcher.reaching(states, gaps, entering), REVERSE=False)
-    return y.view(inputs.x.shape), (launcher.table, launcher.turns, states, gaps, entering)
+    x, B, relay = launcher.x, launcher.B, TurningSummaries(relay, launcher.segment_angles)
+    states, gaps = launcher.summarize(relay, walk_states, (x, None, B), *_UNUSED, reverse=False)
+    y, entering = like(x, segments), relay.receive()
+    tokens = (x, launcher.z, B, launcher.C, y)
+    launcher.by_chunk(walk_ranks, tokens, launcher.D, *launcher.reaching(states, gaps, entering))
+    return y.view(inputs.x.shape), (launcher.decays, launcher.turns, states, gaps, entering)
 
 
 def backward(
     inputs: Mamba3Inputs, options: Mamba3Options, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
 ) -> Gradients:
     launcher = _Launcher(inputs, options, segments, kept[:2])
-    x, z, dy, own = launcher.x, launcher.z, with_adjacent_channels(dy), launcher.tiles
-    spans, heads, blocks = launcher.spans.chunks, launcher.heads, launcher.blocks
-    span_states = x.new_empty(spans, heads, launcher.head_dim, launcher.state_size, dtype=own.dtype)
-    replay, dz = (launcher.D, span_states, *launcher.reaching(*kept[2:])), None
-    if z is not None:
-        dz, gated, dy = gradient_of(z, segments, options.gradient_out.get("z")), dy, like(dy, segments)
-        launcher.by_chunk(walk_ranks, (x, dz, z, gated, dy), *replay, REVERSE=False)
-    d_states, gaps = launcher.summarize(relay, dy, reverse=True)
-    if z is None:  # then the exchange runs beside it
-        launcher.by_chunk(walk_ranks, (x, None, None, None, None), *replay, REVERSE=False)
-    if (d_leaving := relay.receive()) is not None:
-        d_leaving = turned(d_leaving, launcher.segment_angles()[:, :, None])
+    x, z, B, C, dy = launcher.x, launcher.z, launcher.B, launcher.C, with_adjacent_channels(dy)
+    own, spans, heads, blocks = launcher.tiles, launcher.spans.chunks, launcher.heads, launcher.blocks
+    relay = TurningGradients(relay, launcher.segment_angles)
+    d_chunks = launcher.summarize(relay, walk_states, (dy, z, C), *_UNUSED, reverse=True)
+    states = launcher.span_states((x, None, B), launcher.reaching(*kept[2:]), False)  # the exchange runs beside it
+    d_states = launcher.span_states((dy, z, C), launcher.reaching(*d_chunks, relay.receive()), True)
 
-    dx = gradient_of(x, segments, options.gradient_out.get("x"))
-    d_span_states, d_reaching = (
-        x.new_empty(span_states.shape, dtype=own.dtype),
-        launcher.reaching(d_states, gaps, d_leaving),
-    )
-    launcher.by_chunk(walk_ranks, (dy, dx, None, None, None), launcher.D, d_span_states, *d_reaching, REVERSE=True)
+    dx, dz = launcher.gradient("x"), None if z is None else launcher.gradient("z")
     d_keys = x.new_empty(spans, heads, blocks, 2, own.rows, own.state, dtype=own.dtype)
     sums = launcher.floats(spans, heads, blocks, SUMS.value, own.rows)
-    crossing = launcher.floats(spans, heads, blocks, own.state // 2)
-    results = (d_keys, sums, crossing)
-    launcher.by_chunk(span_key_gradients, (x, dy), span_states, d_span_states, *results, PART=min(64, own.state))
-    del replay, span_states, d_span_states, launcher.keys
+    crossing = launcher.floats(spans, heads, blocks, own.pairs)
+    launcher.by_chunk(span_gradients, (x, z, B, C, dy, dx, dz), launcher.D, states, d_states, d_keys, sums, crossing)
+    del d_chunks, states, d_states
 
+    # Each span has a row of shares: those of both biases' gradients, and then of D's.
+    bias_shape = (2, heads, launcher.ranks, launcher.state_size)
+    shares = launcher.floats(spans, math.prod(bias_shape) + heads)
+    programs, parts = spans * launcher.groups * (own.state // own.part), cdiv(2 * launcher.pairs, own.part)
+    splits = tiles.mamba3_splits(programs, heads // launcher.groups)
     new = x.new_zeros if segments.has_gaps else x.new_empty
-    widths = (launcher.turning[0].shape[2], launcher.turning[0].shape[2], launcher.groups * launcher.pairs)
-    by_split = [new(*x.shape[:2], launcher.splits * width, dtype=torch.float32) for width in widths]
-    parts = cdiv(2 * launcher.pairs, own.part)
+    dBC = new(*x.shape[:2], splits, 2, *inputs.B.shape[2:], dtype=own.dtype)
+    d_angles = new(*x.shape[:2], launcher.groups * splits, launcher.pairs, dtype=torch.float32)
     through_angles = launcher.floats(spans, heads, parts, own.rows)
-    d_biases = launcher.floats(spans, 2, heads, launcher.ranks, launcher.state_size)
-    launcher.by_split(sum_turned_gradients, by_split, d_keys, crossing, through_angles, d_biases, BLOCKS=blocks)
-    dB, dC, d_angles = map(_summed, by_split, (inputs.B, inputs.C, inputs.angles))
+    launcher.with_keys(
+        *(sum_turned_gradients, programs * splits, launcher.spans.entries),
+        *(*strided(B, C, launcher.angles, dBC, d_angles), d_keys, crossing, through_angles),
+        *(shares, shares.shape[1], splits),
+        F=launcher.pairs,
+        PART=own.part,
+        BLOCKS=blocks,
+    )
 
     d_dt, dA, d_trapezoid = (like(factor, segments) for factor in launcher.factors)
-    dD = launcher.floats(spans, heads)
-    grid(gather_token_gradients, spans * cdiv(heads, _HEAD_BLOCK))(
-        *(*strided(*launcher.factors, d_dt, dA, d_trapezoid), sums, through_angles, dD, launcher.spans.entries),
-        *(heads, launcher.ranks),
+    launcher.by_span(
+        *(gather_token_gradients, HEAD_BLOCK, *strided(*launcher.factors, d_dt, dA, d_trapezoid)),
+        *(sums, through_angles, shares[:, -heads:], shares.shape[1]),
+        H=heads,
+        R=launcher.ranks,
         BLOCKS=blocks,
         PARTS=parts,
         TILE=own.rows,
-        BLOCK_H=_HEAD_BLOCK,
     )
+    totals = shares.sum(0)
+    d_biases = zip(launcher.biases, totals[:-heads].view(bias_shape), strict=True)
     return (
-        *(dx.view(inputs.x.shape), d_dt, dA, dB, dC, d_trapezoid, d_angles),
-        None if inputs.D is None else dD.sum(0),
+        *(dx.view(inputs.x.shape), d_dt, dA, *_over_splits(dBC).unbind(2), d_trapezoid, _over_splits(d_angles)),
+        None if inputs.D is None else totals[-heads:],
         None if dz is None else dz.view(inputs.x.shape),
-        *(None if bias is None else d_biases[:, index].sum(0) for index, bias in enumerate(launcher.biases)),
+        *(None if bias is None else gradient for bias, gradient in d_biases),
     )
 
 
-def _summed(shares: Tensor, tokens: Tensor) -> Tensor:
-    """From one or more shares of the gradient of `tokens`, side by side."""
-    shares = shares.unflatten(2, (shares.shape[2] // tokens.shape[2:].numel(), *tokens.shape[2:]))
+def _over_splits(shares: Tensor) -> Tensor:
     return shares[:, :, 0] if shares.shape[2] == 1 else shares.sum(2)
 
 

@@ -6,8 +6,8 @@ import triton.language as tl
 
 from ssm_megatron.ops.backends.triton.shared_kernels import helper, program_index, sigmoid
 from ssm_megatron.ops.backends.triton.slot_kernels import floats, put, slot_of
-from ssm_megatron.ops.mamba3.triton.table_kernels import TURNS_A_RADIAN
-from ssm_megatron.ops.mamba3.triton.turn_kernels import cos_and_sin, turned
+from ssm_megatron.ops.mamba3.triton.table_kernels import TURNS_A_RADIAN, cos_less_one_and_sin
+from ssm_megatron.ops.mamba3.triton.turn_kernels import turned
 
 
 @helper
@@ -38,7 +38,7 @@ def mamba3_step(
     step = tl.load(dt + row * dt_row + head).to(tl.float32)
     share = tl.load(trapezoid + row * trapezoid_row + head).to(tl.float32)
     decay = tl.exp(step * tl.load(A + row * A_row + head).to(tl.float32))
-    cos, sin = cos_and_sin(step * (floats(angles + row * angles_row + f, f < F) * TURNS_A_RADIAN))
+    cos_less_one, sin = cos_less_one_and_sin(step * (floats(angles + row * angles_row + f, f < F) * TURNS_A_RADIAN))
     for first in range(0, P, BLOCK_P):
         p = first + tl.arange(0, BLOCK_P)
         pointers, held = state + (p[:, None] * N + n[None, :]) * state_element, (p < P)[:, None] & (n < N)[None, :]
@@ -46,7 +46,7 @@ def mamba3_step(
         for rank in range(R):
             before = floats(last + (rank * (P + N) + p) * state_element, p < P) * ((1 - share) * step)
             new += before[:, None] * floats(last + (rank * (P + N) + P + n) * state_element, n < N)[None, :]
-        new = turned(new, decay * cos[None, :], -decay * sin[None, :])
+        new = turned(new, decay * (1 + cos_less_one[None, :]), -decay * sin[None, :])
         for rank in range(R):
             inputs = floats(x + rank * (H * P) + p, p < P) * (share * step)
             new += inputs[:, None] * _key(B, B_bias, head, rank, n, R, G, N)[None, :]

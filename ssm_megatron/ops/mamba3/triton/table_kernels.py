@@ -4,6 +4,9 @@ A span is one tile, in which each token has R rows. It holds TILE // R tokens, a
 The table [spans,H,ROWS+2,TILE] starts with Mamba-2's rows. Its STEPS are the weights with which later tokens see a
 write: the token's own share of the trapezoid, and the next token's share of it. Then come that own share, and dt.
 A token decays and turns at its first row.
+
+The rotations [spans,H,TILE//R,BLOCK_F,2] hold the cosine less one, and the sine, of each pair's angle since the
+segment's start. So the zeros of a masked load turn nothing.
 """
 # mypy: allow-untyped-defs
 
@@ -26,8 +29,9 @@ from ssm_megatron.ops.ssd.triton.gradient_kernels import over_parts
 
 TURNS_A_RADIAN = tl.constexpr(0.15915494309189535)
 WHOLE_TURN = tl.constexpr(2**30)  # angles are summed over spans as integers, which is exact at any length
+_FEW = tl.constexpr(8)
 
-# The rows of the sums [spans,H,blocks,SUMS,TILE] that backward's walk leaves: the gradients of the log decays, of the
+# The rows of the sums [spans,H,blocks,SUMS,TILE] that `span_gradients` leaves: the gradients of the log decays, of the
 # table's STEPS, of the own shares and of D.
 OF_DECAY, OF_STEPS, OF_OWN, OF_SKIP, SUMS = (tl.constexpr(row) for row in range(5))
 
@@ -71,6 +75,26 @@ def wrapped(turns):
 
 
 @helper
+def cos_less_one_and_sin(turns):
+    """Within 4e-7, by Taylor's series of half the angle. `tl.sin` would bring its slow path for huge angles."""
+    half = wrapped(turns) * 3.141592653589793
+    s = half * half
+    sin = ((((-2.5052108e-8 * s + 2.7557319e-6) * s - 1.9841270e-4) * s + 8.3333333e-3) * s - 0.16666667) * s + 1
+    cos = ((((2.0876757e-9 * s - 2.7557319e-7) * s + 2.4801587e-5) * s - 1.3888889e-3) * s + 4.1666667e-2) * s - 0.5
+    sin *= half
+    return -2 * sin * sin, 2 * sin * (cos * s + 1)
+
+
+@helper
+def _turns_of_few(dt, dt_token, angles, angles_token, first, end, heads, f, H: tl.constexpr, F: tl.constexpr):
+    """[tokens,heads,pairs]: by how much each of the next few tokens turns."""
+    few = tl.arange(0, _FEW)
+    sizes = load_tile(dt, first, dt_token, few, heads, tile_mask(few < end - first, heads, H)).to(tl.float32)
+    rates = load_tile(angles, first, angles_token, few, f, tile_mask(few < end - first, f, F)).to(tl.float32)
+    return wrapped(sizes[:, :, None] * (rates * TURNS_A_RADIAN)[:, None, :])
+
+
+@helper
 def _of_heads(factors, first, token_stride, tokens, heads, valid, H: tl.constexpr):
     return tl.trans(load_tile(factors, first, token_stride, tokens, heads, tile_mask(valid, heads, H))).to(tl.float32)
 
@@ -83,7 +107,7 @@ def tabulate_spans(
     ROWS: tl.constexpr, TILE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_F: tl.constexpr, first_program,
 ):
     # fmt: on
-    """`turns` [H,F,1+spans] takes the sum of each span's angles."""
+    """`turns` [H,F,1+spans] takes a zero, and then the sum of each span's angles."""
     span, heads = span_and_heads(first_program, H, BLOCK_H)
     row, start, end, _ = chunk_bounds(spans, span)
     _segment_start, segment_end = segment_bounds(spans, span)
@@ -103,24 +127,50 @@ def tabulate_spans(
     tl.store(entries + ROWS * TILE, own, mask=inside)
     tl.store(entries + (ROWS + 1) * TILE, steps, mask=inside)
 
-    f, few = tl.arange(0, BLOCK_F), tl.arange(0, 8)
+    f, total = tl.arange(0, BLOCK_F), tl.zeros([_FEW, BLOCK_H, BLOCK_F], tl.float32)
     angles += row * angles_row
-    total = tl.zeros([8, BLOCK_H, BLOCK_F], tl.float32)
-    for offset in range(0, TILE // R, 8):
-        present = few < end - start - offset
-        sizes = load_tile(dt, start + offset, dt_token, few, heads, tile_mask(present, heads, H)).to(tl.float32)
-        rates = load_tile(angles, start + offset, angles_token, few, f, tile_mask(present, f, F)).to(tl.float32)
-        total += wrapped(sizes[:, :, None] * (rates * TURNS_A_RADIAN)[:, None, :])
+    for offset in range(0, TILE // R, _FEW):
+        total += _turns_of_few(dt, dt_token, angles, angles_token, start + offset, end, heads, f, H, F)
     counted = (wrapped(tl.sum(total, 0)) * WHOLE_TURN).to(tl.int32).to(tl.int64)
-    columns = (heads[:, None] * F + f[None, :]).to(tl.int64)
-    tl.store(turns + columns * turn_stride + (span + 1), counted, mask=inside & (f < F)[None, :])
+    sums, present = turns + (heads[:, None] * F + f[None, :]).to(tl.int64) * turn_stride, inside & (f < F)[None, :]
+    tl.store(sums + (span + 1), counted, mask=present)
+    if span == 0:
+        tl.store(sums, tl.zeros([BLOCK_H, BLOCK_F], tl.int64), mask=present)
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["turn_stride"])
+def tabulate_rotations(
+    dt, dt_row, dt_token, angles, angles_row, angles_token, turns, turn_stride, rotations, spans, H: tl.constexpr,
+    F: tl.constexpr, TOKENS: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_F: tl.constexpr, first_program,
+):
+    # fmt: on
+    """`turns` has been summed along its spans, each of which holds that many TOKENS."""
+    span, heads = span_and_heads(first_program, H, BLOCK_H)
+    row, start, end, _ = chunk_bounds(spans, span)
+    segment_start, _segment_end = segment_bounds(spans, span)
+    f, n, few = tl.arange(0, BLOCK_F), tl.arange(0, 2 * BLOCK_F), tl.arange(0, _FEW)[:, None, None]
+    dt += row * dt_row
+    angles += row * angles_row
+    rotations += span * (H * TOKENS * 2 * BLOCK_F)
+
+    sums, present = turns + (heads[:, None] * F + f[None, :]).to(tl.int64) * turn_stride, tile_mask(heads < H, f, F)
+    counted = tl.load(sums + span, present, 0) - tl.load(sums + (span - (start - segment_start) // TOKENS), present, 0)
+    before = (counted & (WHOLE_TURN - 1)).to(tl.int32).to(tl.float32) * (1 / WHOLE_TURN)
+    for offset in tl.range(0, TOKENS, _FEW, num_stages=3):
+        own = _turns_of_few(dt, dt_token, angles, angles_token, start + offset, end, heads, f, H, F)
+        cos_less_one, sin = cos_less_one_and_sin(before[None, :, :] + tl.cumsum(own, 0))
+        before += tl.sum(own, 0)
+        pairs = tl.reshape(tl.join(cos_less_one, sin), [_FEW, BLOCK_H, 2 * BLOCK_F])
+        places = (heads[None, :, None] * TOKENS + (offset + few)) * (2 * BLOCK_F) + n[None, None, :]
+        tl.store(rotations + places, pairs, mask=(offset + few < TOKENS) & (heads < H)[None, :, None])
 
 
 # fmt: off
 @triton.jit
 def gather_token_gradients(
     dt, dt_row, dt_token, A, A_row, A_token, trapezoid, trapezoid_row, trapezoid_token, d_dt, d_dt_row, d_dt_token,
-    dA, dA_row, dA_token, d_trapezoid, d_trapezoid_row, d_trapezoid_token, sums, through_angles, dD, spans,
+    dA, dA_row, dA_token, d_trapezoid, d_trapezoid_row, d_trapezoid_token, sums, through_angles, dD, dD_span, spans,
     H: tl.constexpr, R: tl.constexpr, BLOCKS: tl.constexpr, PARTS: tl.constexpr, TILE: tl.constexpr,
     BLOCK_H: tl.constexpr, first_program,
 ):
@@ -155,4 +205,4 @@ def gather_token_gradients(
     store_tile(d_dt + row * d_dt_row, start, d_dt_token, tokens, heads, mask, tl.trans(d_steps))
     store_tile(dA + row * dA_row, start, dA_token, tokens, heads, mask, tl.trans(d_log_decay * steps))
     store_tile(d_trapezoid + row * d_trapezoid_row, start, d_trapezoid_token, tokens, heads, mask, d_share)
-    tl.store(dD + span * H + heads, tl.sum(skipped, 1), mask=heads < H)
+    tl.store(dD + span * dD_span + heads, tl.sum(skipped, 1), mask=heads < H)

@@ -10,17 +10,16 @@ from ssm_megatron.ops.backends.triton.tiles import power_of_2
 from ssm_megatron.ops.backends.triton.trials import ScanTrial
 from ssm_megatron.ops.backends.triton.tuning import Table
 from ssm_megatron.ops.mamba3.interface import Mamba3Inputs, Mamba3Options
-from ssm_megatron.ops.ssd.triton.tiles import ssd_tiles
+from ssm_megatron.ops.ssd.triton.tiles import fitting_candidates, ssd_tiles
 
 _ENOUGH_PROGRAMS = 2112  # sixteen for each multiprocessor of an H100
 
 # Each kernel's candidates: warps, and the pipeline stages of its loop.
 _LAUNCHES = {
-    "turn_keys": [(4, 1), (8, 1)],
-    "summarize_spans": [(4, 3), (4, 2)],
+    "walk_states": [(4, 2), (4, 3), (4, 1)],
     "walk_ranks": [(4, 2), (4, 1)],
-    "span_key_gradients": [(4, 1), (4, 2)],
-    "sum_turned_gradients": [(4, 2), (4, 1)],
+    "span_gradients": [(4, 1), (8, 1)],
+    "sum_turned_gradients": [(4, 2), (4, 3), (4, 1)],
 }
 
 
@@ -28,15 +27,16 @@ class Mamba3Tiles(NamedTuple):
     rows: int  # of a span: its tokens' ranks
     head: int
     state: int
-    part: int  # the columns of B and C that one program turns
+    pairs: int  # of columns, in a row of the rotations
+    part: int  # the columns of B and C whose gradients one program sums
     table_rows: int  # those that Mamba-2's table of decays has too
     dtype: torch.dtype
 
 
-def mamba3_tiles(state_size: int, dtype: torch.dtype) -> Mamba3Tiles:
+def mamba3_tiles(state_size: int, pairs: int, dtype: torch.dtype) -> Mamba3Tiles:
     """A program holds as much of a state as Mamba-2's does."""
     shared, state = ssd_tiles(state_size, dtype), max(32, power_of_2(state_size))
-    return Mamba3Tiles(shared.tokens, shared.head, state, 32, shared.rows, dtype)
+    return Mamba3Tiles(shared.tokens, shared.head, state, max(8, power_of_2(pairs)), 32, shared.rows, dtype)
 
 
 def mamba3_splits(programs: int, heads: int) -> int:
@@ -46,12 +46,7 @@ def mamba3_splits(programs: int, heads: int) -> int:
 
 @functools.cache
 def mamba3_candidates(tiles: Mamba3Tiles) -> Table:
-    table = {}
-    for kernel, launches in _LAUNCHES.items():
-        if tiles.dtype == torch.float32 or tiles.state > 128 or torch.version.hip:  # stages would not fit
-            launches = [(4, 1), (8, 1)]
-        table[kernel] = [{"num_warps": warps, "STAGES": stages} for warps, stages in launches]
-    return table
+    return fitting_candidates(_LAUNCHES, tiles.state, tiles.dtype)
 
 
 class Mamba3Trial(ScanTrial):

@@ -1,7 +1,7 @@
-"""Mamba-3's scan of turned keys: its chunks' summaries, its outputs, and their gradients.
+"""Mamba-3's scan: the walks that make its states and its outputs, and then each span's gradients.
 
-The conventions are those of Mamba-2's walk, and so is the state's advance. Row j writes and row i reads, and in
-reverse they swap roles. Every chunk has at least one span, even if it is empty.
+The conventions are those of Mamba-2's walk, and so is the state's advance. Row j writes and row i reads. Every chunk
+has at least one span, even if it is empty.
 """
 # mypy: allow-untyped-defs
 
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ssm_megatron.ops.backends.triton.shared_kernels import (
+    INTERPRETED,
     LOG2_E,
     bound,
     chunk_bounds,
@@ -31,9 +32,28 @@ from ssm_megatron.ops.mamba3.triton.table_kernels import (
     store_rows,
     used_rows,
 )
-from ssm_megatron.ops.mamba3.triton.turn_kernels import key_tile, torque
+from ssm_megatron.ops.mamba3.triton.turn_kernels import key_gradient_tile, rotation_of, torque, turned_keys
 from ssm_megatron.ops.ssd.triton.decay_kernels import CLOSING, OPENING, REMAINDER, RUNNING, STEPS, between, tabulated
 from ssm_megatron.ops.ssd.triton.walk_kernels import advanced, program_position, state_reaching_chunk, state_tile
+
+
+@helper
+def _operand(values, DTYPE: tl.constexpr):
+    """Rounded, behind a move that Triton cannot see through. It would otherwise make them anew for each layout."""
+    values = rounded(values, DTYPE)
+    if not INTERPRETED:
+        if DTYPE != tl.float32 and tl.target_info.is_cuda():
+            values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2)
+    return values
+
+
+@helper
+def _with_skip(mixing, D, head):
+    """Each row also reads D times its own values."""
+    if D is not None:
+        index = tl.arange(0, mixing.shape[0])
+        mixing += tl.where(index[:, None] == index[None, :], tl.load(D + head).to(tl.float32), 0.0)
+    return mixing
 
 
 @helper
@@ -44,167 +64,206 @@ def _seen(entry, writer, reader, R: tl.constexpr, ROWS: tl.constexpr, TILE: tl.c
 
 
 @helper
+def _stored(states, slot, p, n, P: tl.constexpr, N: tl.constexpr):
+    pointers, mask = state_tile(states, slot, 1, p, n, P, N)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@helper
 def _excess(entry, writer, TILE: tl.constexpr):
     """In float16, B.C times a large step would overflow. So this part of a weight is applied to the values."""
     return tl.maximum(tabulated(entry, STEPS, writer, TILE), 1.0)
 
 
+@helper
+def _within_span(values, mixing, entry, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+    """[P,i]: what each row reads of the span's own `values` [P,j]."""
+    if DTYPE == tl.float16:
+        index = tl.arange(0, mixing.shape[0])
+        values *= _excess(entry, index[None, :], mixing.shape[0])
+        mixing /= _excess(entry, index[:, None], mixing.shape[0])
+    return matmul(values, mixing, DTYPE, PRECISION)
+
+
 # fmt: off
-@triton.jit(do_not_specialize=["whole"])
-def summarize_spans(
-    x, x_row, x_token, summaries, log_decays, whole, keys, table, chunks, H: tl.constexpr, REVERSE: tl.constexpr,
-    R: tl.constexpr, P: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr,
-    BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
+@triton.jit(do_not_specialize=["whole", "linked"])
+def walk_states(
+    x, x_row, x_token, z, z_row, z_token, B, B_row, B_token, summaries, log_decays, whole, span_states, states, gaps,
+    linked, incoming, ones, B_bias, C_bias, rotations, table, chunks, REVERSE: tl.constexpr, H: tl.constexpr,
+    G: tl.constexpr, R: tl.constexpr, P: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_F: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
+    STAGES: tl.constexpr, first_program,
 ):
     # fmt: on
-    """The recurrence from a zero state. A segment's last chunk reaches no other, and counts only for the `whole`."""
+    """The recurrence alone. In REVERSE it is that of the state's gradient: x is dy, which z gates, and B is C.
+
+    For `summaries` it starts at zero. A segment's last chunk reaches no other, and counts only for the `whole`.
+    Otherwise `span_states` takes the state that enters each span. In REVERSE it takes the gradient at both ends of
+    each, so it has one more entry for each segment.
+    """
     chunk, head, block = program_position(first_program, H, P, BLOCK_P)
-    row, start, end, _ = chunk_bounds(chunks, chunk)
+    row, start, end, segment = chunk_bounds(chunks, chunk)
     segment_start, segment_end = segment_bounds(chunks, chunk)
     p, n = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N)
     x += row * x_row + head * P
-    first_slot = tiles_before(chunks, chunk) * H + head
+    B += row * B_row
+    first_slot, spans = tiles_before(chunks, chunk) * H + head, tl.maximum(tl.cdiv(end - start, TILE // R), 1)
+    if summaries is None:
+        state = state_reaching_chunk(states, gaps, linked, incoming, ones, chunk, segment, head, H, p, n, P, N)
+    else:
+        reaches = start > segment_start if REVERSE else end < segment_end
+        state, spans = tl.zeros([BLOCK_P, BLOCK_N], tl.float32), tl.where(reaches | (whole != 0), spans, 0)
 
-    state, log_decay = tl.zeros([BLOCK_P, BLOCK_N], tl.float32), tl.zeros([], tl.float32)
-    reaches = start > segment_start if REVERSE else end < segment_end
-    spans = tl.where(reaches | (whole != 0), tl.cdiv(end - start, TILE // R), 0)
+    log_decay = tl.zeros([], tl.float32)
     for count in tl.range(bound(spans), num_stages=STAGES):
         span = spans - 1 - count if REVERSE else count
         first, slot = start + span * (TILE // R), first_slot + span * H
-        entry, in_head = span_entry(table, slot, ROWS, TILE), tile_mask(used_rows(end - first, R, TILE), p, P)
-        log_decay += tabulated(entry, RUNNING, TILE - 1, TILE)
-        if ROWS > REMAINDER:
-            log_decay += tabulated(entry, REMAINDER, TILE - 1, TILE)
-        values = tl.trans(load_rows(x, first, x_token, p, in_head, H * P, R, TILE))
-        own_keys = tl.load(key_tile(keys, slot, n, TILE, BLOCK_N) + (TILE * BLOCK_N if REVERSE else 0))
-        state = advanced(state, values, own_keys, entry, REVERSE, TILE, TILE, DTYPE, PRECISION)
+        entry, valid = span_entry(table, slot, ROWS, TILE), used_rows(end - first, R, TILE)
+        values = load_rows(x, first, x_token, p, tile_mask(valid, p, P), H * P, R, TILE)
+        if z is not None:
+            z_tile = load_rows(z + row * z_row + head * P, first, z_token, p, tile_mask(valid, p, P), H * P, R, TILE)
+            values = values.to(tl.float32) * silu_and_slope(z_tile.to(tl.float32))[0]
+        cos, sin = rotation_of(rotations, slot, valid, n, R, BLOCK_F)
+        keys = turned_keys(B, B_token, C_bias if REVERSE else B_bias, first, head, valid, n, cos, sin, H, G, R, N)
+        if summaries is None:
+            pointers, mask = state_tile(span_states, slot + (segment + 1) * H if REVERSE else slot, 1, p, n, P, N)
+            tl.store(pointers, rounded(state, DTYPE), mask=mask)
+        else:
+            log_decay += tabulated(entry, RUNNING, TILE - 1, TILE)
+            if ROWS > REMAINDER:
+                log_decay += tabulated(entry, REMAINDER, TILE - 1, TILE)
+        state = advanced(state, tl.trans(values), keys, entry, REVERSE, TILE, TILE, DTYPE, PRECISION)
 
-    pointers, mask = state_tile(summaries, chunk * H + head, 1, p, n, P, N)
-    tl.store(pointers, state, mask=mask)
-    tl.store(log_decays + chunk * H + head, log_decay / LOG2_E, mask=block == 0)
+    if summaries is not None:
+        pointers, mask = state_tile(summaries, chunk * H + head, 1, p, n, P, N)
+        tl.store(pointers, state, mask=mask)
+        tl.store(log_decays + chunk * H + head, log_decay / LOG2_E, mask=block == 0)
+    elif REVERSE:
+        if start == segment_start:
+            pointers, mask = state_tile(span_states, first_slot + segment * H, 1, p, n, P, N)
+            tl.store(pointers, rounded(state, DTYPE), mask=mask)
 
 
 # fmt: off
 @triton.jit(do_not_specialize=["linked"])
 def walk_ranks(
-    x, x_row, x_token, y, y_row, y_token, z, z_row, z_token, dy, dy_row, dy_token, ungated, ungated_row, ungated_token,
-    D, span_states, states, gaps, linked, incoming, ones, keys, table, chunks, H: tl.constexpr, REVERSE: tl.constexpr,
+    x, x_row, x_token, z, z_row, z_token, B, B_row, B_token, C, C_row, C_token, y, y_row, y_token, D, states, gaps,
+    linked, incoming, ones, B_bias, C_bias, rotations, table, chunks, H: tl.constexpr, G: tl.constexpr,
     R: tl.constexpr, P: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr,
-    BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
+    BLOCK_N: tl.constexpr, BLOCK_F: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    first_program,
 ):
     # fmt: on
-    """`span_states` takes the state that enters each span, or in REVERSE the gradient of the one that leaves it.
-
-    Given `dy`, it stores the gate's gradient in `y`, and the gradient before the gate in `ungated`.
-    """
     chunk, head, block = program_position(first_program, H, P, BLOCK_P)
     row, start, end, segment = chunk_bounds(chunks, chunk)
     p, n, index = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, TILE)
     x += row * x_row + head * P
+    B += row * B_row
+    C += row * C_row
     first_slot = tiles_before(chunks, chunk) * H + head
 
     state = state_reaching_chunk(states, gaps, linked, incoming, ones, chunk, segment, head, H, p, n, P, N)
-    spans = tl.maximum(tl.cdiv(end - start, TILE // R), 1)
-    for count in tl.range(bound(spans), num_stages=STAGES, disable_licm=True):
-        span, j, i = spans - 1 - count if REVERSE else count, index[:, None], index[None, :]
-        first, slot = start + span * (TILE // R), first_slot + span * H
-        entry, in_head = span_entry(table, slot, ROWS, TILE), tile_mask(used_rows(end - first, R, TILE), p, P)
+    for span in tl.range(bound(tl.cdiv(end - start, TILE // R)), num_stages=STAGES, disable_licm=True):
+        first, slot, j, i = start + span * (TILE // R), first_slot + span * H, index[:, None], index[None, :]
+        entry, valid = span_entry(table, slot, ROWS, TILE), used_rows(end - first, R, TILE)
+        in_head = tile_mask(valid, p, P)
+        cos, sin = rotation_of(rotations, slot, valid, n, R, BLOCK_F)
+        written = _operand(turned_keys(B, B_token, B_bias, first, head, valid, n, cos, sin, H, G, R, N), DTYPE)
+        read = tl.trans(_operand(turned_keys(C, C_token, C_bias, first, head, valid, n, cos, sin, H, G, R, N), DTYPE))
         values = tl.trans(load_rows(x, first, x_token, p, in_head, H * P, R, TILE))
-        own_keys = key_tile(keys, slot, n, TILE, BLOCK_N)
-        written, operand = tl.load(own_keys + (TILE * BLOCK_N if REVERSE else 0)), rounded(state, DTYPE)
-        if span_states is not None:
-            pointers, mask = state_tile(span_states, slot, 1, p, n, P, N)
-            tl.store(pointers, operand, mask=mask)
-        if y is not None:
-            read = tl.trans(tl.load(own_keys + (0 if REVERSE else TILE * BLOCK_N)))
-            mixing, out = matmul(written, read, DTYPE, PRECISION), matmul(operand, read, DTYPE, PRECISION)
-            if REVERSE:
-                mixing *= _seen(entry, i, j, R, ROWS, TILE)
-                out *= tabulated(entry, CLOSING, i, TILE) * tabulated(entry, STEPS, i, TILE)
-            else:
-                mixing *= _seen(entry, j, i, R, ROWS, TILE)
-                out *= tabulated(entry, OPENING, i, TILE)
-            if DTYPE != tl.float16:
-                out += matmul(values, mixing, DTYPE, PRECISION)
-            elif REVERSE:
-                out += matmul(values, mixing / _excess(entry, i, TILE), DTYPE, PRECISION) * _excess(entry, i, TILE)
-            else:
-                out += matmul(values * _excess(entry, i, TILE), mixing / _excess(entry, j, TILE), DTYPE, PRECISION)
-            if D is not None:
-                out += tl.load(D + head).to(tl.float32) * values.to(tl.float32)
-            out = tl.trans(out)
-            if z is not None:
-                z_tile = load_rows(z + row * z_row + head * P, first, z_token, p, in_head, H * P, R, TILE)
-                gate, slope = silu_and_slope(z_tile.to(tl.float32))
-                if dy is not None:
-                    d_out = load_rows(dy + row * dy_row + head * P, first, dy_token, p, in_head, H * P, R, TILE)
-                    before_gate, d_out = ungated + row * ungated_row + head * P, d_out.to(tl.float32)
-                    store_rows(before_gate, first, ungated_token, p, in_head, gate * d_out, H * P, R)
-                    gate = slope * d_out
-                out *= gate
-            store_rows(y + row * y_row + head * P, first, y_token, p, in_head, out, H * P, R)
-        state = advanced(state, values, written, entry, REVERSE, TILE, TILE, DTYPE, PRECISION)
+
+        mixing = _with_skip(matmul(written, read, DTYPE, PRECISION) * _seen(entry, j, i, R, ROWS, TILE), D, head)
+        out = matmul(state, read, DTYPE, PRECISION) * tabulated(entry, OPENING, i, TILE)
+        out += _within_span(values, mixing, entry, DTYPE, PRECISION)
+        out = tl.trans(out)
+        if z is not None:
+            z_tile = load_rows(z + row * z_row + head * P, first, z_token, p, in_head, H * P, R, TILE)
+            out *= silu_and_slope(z_tile.to(tl.float32))[0]
+        store_rows(y + row * y_row + head * P, first, y_token, p, in_head, out, H * P, R)
+        state = advanced(state, values, written, entry, False, TILE, TILE, DTYPE, PRECISION)
 
 
 # fmt: off
 @triton.jit
-def span_key_gradients(
-    x, x_row, x_token, dy, dy_row, dy_token, span_states, d_span_states, d_keys, sums, crossing, keys, table, spans,
-    H: tl.constexpr, R: tl.constexpr, P: tl.constexpr, N: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr,
-    TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
-    STAGES: tl.constexpr, first_program,
+def span_gradients(
+    x, x_row, x_token, z, z_row, z_token, B, B_row, B_token, C, C_row, C_token, dy, dy_row, dy_token, dx, dx_row,
+    dx_token, dz, dz_row, dz_token, D, span_states, d_span_states, d_keys, sums, crossing, ones, B_bias, C_bias,
+    rotations, table, spans, H: tl.constexpr, G: tl.constexpr, R: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_F: tl.constexpr,
+    DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
 ):
     # fmt: on
-    """The gradients of one span's turned keys, and its `sums`. Each block of a head has its own.
+    """One span's dx and dz, the gradients of its turned keys, and its `sums`. Each block of a head has its own.
 
-    `crossing` [spans,H,blocks,BLOCK_N/2] takes the torque of the paths that come from earlier spans. The gradient of a
+    `crossing` [spans,H,blocks,BLOCK_F] takes the torque of the paths that come from earlier spans. The gradient of a
     log decay adds up the paths that cross it, as in Mamba-2.
     """
     span, head, block = program_position(first_program, H, P, BLOCK_P)
-    row, start, end, _ = chunk_bounds(spans, span)
-    p, index, slot = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, TILE), span * H + head
-    own, down, across = slot * ((P + BLOCK_P - 1) // BLOCK_P) + block, index[:, None], index[None, :]
-    entry, in_head = span_entry(table, slot, ROWS, TILE), tile_mask(used_rows(end - start, R, TILE), p, P)
+    row, start, end, segment = chunk_bounds(spans, span)
+    p, n, index = block * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_N), tl.arange(0, TILE)
+    slot, j, i = span * H + head, index[:, None], index[None, :]
+    own, entry = slot * ((P + BLOCK_P - 1) // BLOCK_P) + block, span_entry(table, slot, ROWS, TILE)
+    valid, own_sums = used_rows(end - start, R, TILE), sums + own * (SUMS * TILE) + index
+    in_head = tile_mask(valid, p, P)
+
+    cos, sin = rotation_of(rotations, slot, valid, n, R, BLOCK_F)
+    written = turned_keys(B + row * B_row, B_token, B_bias, start, head, valid, n, cos, sin, H, G, R, N)
+    read = turned_keys(C + row * C_row, C_token, C_bias, start, head, valid, n, cos, sin, H, G, R, N)
+    written, read = _operand(written, DTYPE), _operand(read, DTYPE)
+
+    turning = tl.arange(0, 2 * BLOCK_F)
+    entering = _stored(span_states, slot, p, turning, P, N).to(tl.float32)
+    d_entering = _stored(d_span_states, slot + segment * H, p, turning, P, N).to(tl.float32)
+    state = _stored(span_states, slot, p, n, P, N)
+    d_state = _stored(d_span_states, slot + (segment + 1) * H, p, n, P, N)
+    torques = tl.sum(torque(d_entering, entering), 0)
+    passing = tl.sum(tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1), 0)
+
     values = load_rows(x + row * x_row + head * P, start, x_token, p, in_head, H * P, R, TILE)
-    d_out = load_rows(dy + row * dy_row + head * P, start, dy_token, p, in_head, H * P, R, TILE)
-    steps, whole = tabulated(entry, STEPS, down, TILE), tabulated(entry, OPENING, TILE - 1, TILE)
+    d_out = load_rows(dy + row * dy_row + head * P, start, dy_token, p, in_head, H * P, R, TILE).to(tl.float32)
+    if z is not None:
+        z_tile = load_rows(z + row * z_row + head * P, start, z_token, p, in_head, H * P, R, TILE)
+        gate, slope = silu_and_slope(z_tile.to(tl.float32))
+        d_out, slope = d_out * gate, _operand(d_out * slope, DTYPE)
+    d_out = _operand(d_out, DTYPE)
+    tl.store(crossing + own * BLOCK_F + tl.arange(0, BLOCK_F), torques)
 
-    # No product may take the transpose of another, so this one is made both ways.
-    by_reader = matmul(d_out, tl.trans(values), DTYPE, PRECISION) * _seen(entry, across, down, R, ROWS, TILE)
-    by_writer = matmul(values, tl.trans(d_out), DTYPE, PRECISION) * _seen(entry, down, across, R, ROWS, TILE)
-    by_reader, by_writer = rounded(by_reader, DTYPE), rounded(by_writer, DTYPE)
-    scores, passing = tl.zeros([TILE, TILE], tl.float32), tl.zeros([BLOCK_P], tl.float32)
-    starting, ending = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
-    for first in tl.range(0, BLOCK_N, PART, num_stages=STAGES, disable_licm=True):
-        n = first + tl.arange(0, PART)
-        own_keys, d_own_keys = key_tile(keys, slot, n, TILE, BLOCK_N), key_tile(d_keys, own, n, TILE, BLOCK_N)
-        written, read = tl.load(own_keys), tl.load(own_keys + TILE * BLOCK_N)
-        pointers, mask = state_tile(span_states, slot, 1, p, n, P, N)
-        state = tl.load(pointers, mask=mask, other=0.0)
-        pointers, mask = state_tile(d_span_states, slot, 1, p, n, P, N)
-        d_state = tl.load(pointers, mask=mask, other=0.0)
-        passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
-        torques = tl.sum(torque(d_state.to(tl.float32), state.to(tl.float32)), 0) * whole
-        scores += matmul(written, tl.trans(read), DTYPE, PRECISION)
+    # The paths within the span, as [j,i].
+    scores, pairs = matmul(written, tl.trans(read), DTYPE, PRECISION), matmul(values, tl.trans(d_out), DTYPE, PRECISION)
+    seen, same = _seen(entry, j, i, R, ROWS, TILE), j // R == i // R
+    steps, closing = tabulated(entry, STEPS, j, TILE), tabulated(entry, CLOSING, j, TILE)
+    mixing, d_scores = _with_skip(scores * seen, D, head), rounded(pairs * seen, DTYPE)
+    d_skip, d_own = tl.sum(tl.where(j == i, pairs, 0.0), 1), tl.sum(tl.where(same, scores * pairs, 0.0), 1)
+    paths = tl.where(same, 0.0, scores * pairs * between(entry, j, i, ROWS, TILE))
+    d_steps, from_earlier = tl.sum(paths, 1), matmul(tl.where(i < j, 1.0, 0.0), paths * steps, DTYPE, PRECISION)
+    d_log_decay = tl.sum(tl.where(j <= i, from_earlier, 0.0), 1)
 
-        d_read = matmul(d_out, state, DTYPE, PRECISION) * tabulated(entry, OPENING, down, TILE)
-        ending += tl.sum(d_read * read.to(tl.float32), 1)
-        torques += tl.sum(torque(read.to(tl.float32), d_read), 0)
-        tl.store(crossing + own * (BLOCK_N // 2) + first // 2 + tl.arange(0, PART // 2), torques)
-        tl.store(d_own_keys + TILE * BLOCK_N, rounded(d_read + matmul(by_reader, written, DTYPE, PRECISION), DTYPE))
+    d_values = matmul(written, tl.trans(d_state), DTYPE, PRECISION) * closing
+    starting = tl.sum(d_values * values.to(tl.float32), 1)
+    if DTYPE == tl.float16:
+        excess = _excess(entry, j, TILE)
+        d_values = d_values * steps + matmul(mixing / excess, d_out, DTYPE, PRECISION) * excess
+    else:
+        d_values = d_values * steps + matmul(mixing, d_out, DTYPE, PRECISION)
+    store_rows(dx + row * dx_row + head * P, start, dx_token, p, in_head, d_values, H * P, R)
 
-        d_written = matmul(values, d_state, DTYPE, PRECISION) * tabulated(entry, CLOSING, down, TILE)
-        starting += tl.sum(d_written * written.to(tl.float32), 1)
-        tl.store(d_own_keys, rounded(d_written * steps + matmul(by_writer, read, DTYPE, PRECISION), DTYPE))
+    # What the readers have is [P,i] or [N,i], since no product may take the transpose of another.
+    out = matmul(state, tl.trans(read), DTYPE, PRECISION) * tabulated(entry, OPENING, i, TILE)
+    ending = tl.sum(out * tl.trans(d_out).to(tl.float32), 0)
+    if z is not None:
+        out = tl.trans(out + _within_span(tl.trans(values), mixing, entry, DTYPE, PRECISION))
+        store_rows(dz + row * dz_row + head * P, start, dz_token, p, in_head, out * slope.to(tl.float32), H * P, R)
 
-    # These are [j,i]. A path into a later span counts as ending at this one's last row.
-    own_sums = sums + own * (SUMS * TILE) + index
-    pairs, same = matmul(values, tl.trans(d_out), DTYPE, PRECISION), down // R == across // R
-    tl.store(own_sums + OF_SKIP * TILE, tl.sum(tl.where(down == across, pairs, 0.0), 1))
-    tl.store(own_sums + OF_OWN * TILE, tl.sum(tl.where(same, scores * pairs, 0.0), 1))
-    paths = tl.where(same, 0.0, scores * pairs * between(entry, down, across, ROWS, TILE))
-    paths += tl.where(across == TILE - 1, starting[:, None], 0.0)
-    tl.store(own_sums + OF_STEPS * TILE, tl.sum(paths, 1))
-    from_earlier = matmul(tl.where(across < down, 1.0, 0.0), paths * steps, DTYPE, PRECISION) + ending[None, :]
-    crossed = tl.sum(tl.where(down <= across, from_earlier, 0.0), 1)
-    tl.store(own_sums + OF_DECAY * TILE, crossed + tl.sum(passing, 0) * whole)
+    onward = starting * tabulated(entry, STEPS, index, TILE)
+    d_log_decay += tl.sum(tl.where(j <= i, ending[None, :], onward[None, :]), 1)
+    tl.store(own_sums + OF_DECAY * TILE, d_log_decay + passing * tabulated(entry, OPENING, TILE - 1, TILE))
+    tl.store(own_sums + OF_STEPS * TILE, d_steps + starting)
+    tl.store(own_sums + OF_OWN * TILE, d_own)
+    tl.store(own_sums + OF_SKIP * TILE, d_skip)
+
+    d_own_keys = key_gradient_tile(d_keys, own, n, TILE, BLOCK_N)
+    d_written = matmul(values, d_state, DTYPE, PRECISION) * (closing * steps) + matmul(d_scores, read, DTYPE, PRECISION)
+    tl.store(d_own_keys, rounded(d_written, DTYPE))
+    d_read = matmul(tl.trans(state), tl.trans(d_out), DTYPE, PRECISION) * tabulated(entry, OPENING, i, TILE)
+    d_read += matmul(tl.trans(written), d_scores, DTYPE, PRECISION)
+    tl.store(d_own_keys + TILE * BLOCK_N, tl.trans(rounded(d_read, DTYPE)))

@@ -8,15 +8,7 @@ from torch import Tensor
 
 from ssm_megatron.ops.backends.interface import Gradients, Relay, ScanInputs, ScanOptions
 from ssm_megatron.ops.backends.triton.platform import grid
-from ssm_megatron.ops.backends.triton.tables import (
-    chunk_table,
-    contiguous,
-    gradient_of,
-    like,
-    strided,
-    with_adjacent_channels,
-    with_strides,
-)
+from ssm_megatron.ops.backends.triton.tables import contiguous, like, strided, with_adjacent_channels, with_strides
 from ssm_megatron.ops.backends.triton.tiles import cdiv, is_interpreted, state_tiles
 from ssm_megatron.ops.backends.triton.tuning import choose
 from ssm_megatron.ops.ssd.triton import tiles
@@ -26,55 +18,31 @@ from ssm_megatron.ops.ssd.triton.gradient_kernels import (
     sum_key_gradients,
     sum_score_gradients,
 )
+from ssm_megatron.ops.ssd.triton.launcher import HEAD_BLOCK, Launcher, product_dtype
 from ssm_megatron.ops.ssd.triton.step_kernels import scan_step
-from ssm_megatron.ops.ssd.triton.summary_kernels import pass_states, replay_states, summarize_chunks
+from ssm_megatron.ops.ssd.triton.summary_kernels import replay_states, summarize_chunks
 from ssm_megatron.ops.ssd.triton.walk_kernels import walk_outputs
 from ssm_megatron.parallel.segments import Segments
 
-_PASS_BLOCK = 512
-_HEAD_BLOCK = 16
 
-
-class _Launcher:
-    """The buffers and arguments that the kernels have in common."""
-
+class _Launcher(Launcher):
     def __init__(self, inputs: ScanInputs, options: ScanOptions, segments: Segments, decays: Tensor | None) -> None:
-        self.segments, self.gradient_out = segments, options.gradient_out
-        self.heads, self.head_dim = inputs.x.shape[2:]
-        self.groups, self.state_size = inputs.B.shape[2:]
-        self.x, self.B, self.C, self.dt = map(with_adjacent_channels, (inputs.x, inputs.B, inputs.C, inputs.dt))
-        self.z = None if inputs.z is None else with_adjacent_channels(inputs.z)
+        self.tiles = own = tiles.ssd_tiles(inputs.B.shape[3], product_dtype(inputs))
+        super().__init__(inputs, options, segments, own.span, own.head)
         self.A, D = inputs.A.contiguous(), inputs.D
         self.skip = (None, 0, 0) if D is None else (D, D.stride(0), D.stride(1) if D.dim() == 2 else 0)
         self.steps = (contiguous(inputs.dt_bias), *(options.dt_limit or (-math.inf, math.inf)))
         self.softplus, self.sizes = options.dt_softplus, {"P": self.head_dim, "N": self.state_size}
 
-        dtype = torch.promote_types(self.x.dtype, torch.promote_types(self.B.dtype, self.C.dtype))
-        self.tiles = own = tiles.ssd_tiles(self.state_size, dtype)
         self.choice = choose(tiles.SsdTrial, tiles.ssd_candidates(own), inputs._asdict(), dt_softplus=self.softplus)
-        self.blocks, self.parts = cdiv(self.head_dim, own.head), cdiv(self.state_size, own.key)
-        size = options.chunk_size or tiles.ssd_chunk_size(segments, self.heads * self.blocks, own.span)
-        size = min(cdiv(size, own.span) * own.span, tiles.LONGEST_CHUNK)
-        self.table = chunk_table(segments, size, own.span, self.x.device)
-        self.spans = chunk_table(segments, own.span, own.span, self.x.device)
+        self.parts = cdiv(self.state_size, own.key)
         self.splits = tiles.ssd_splits(self.spans.chunks * self.groups, self.heads // self.groups * self.blocks)
         self.decays = self.floats(self.spans.chunks, self.heads, own.rows, own.span) if decays is None else decays
 
-    def floats(self, *shape: int) -> Tensor:
-        return self.x.new_empty(shape, dtype=torch.float32)
-
-    def gradient(self, name: str) -> Tensor:
-        return gradient_of(getattr(self, name), self.segments, self.gradient_out.get(name))
-
-    def reaching(self, states: Tensor | None, gaps: Tensor | None, incoming: Tensor | None) -> tuple[Any, ...]:
-        """Without `states` the kernels get a pointer that they do not follow."""
-        linked = (self.decays, self.decays, 0) if states is None else (states, gaps, 1)
-        return *linked, contiguous(incoming)
-
     def by_chunk(self, kernel: Any, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
-        grid(kernel, self.table.chunks * self.heads * self.blocks)(
+        grid(kernel, self.chunks.chunks * self.heads * self.blocks)(
             *(*strided(*tokens), *arguments),
-            *(self.A, self.decays, self.table.entries, self.heads, self.heads // self.groups),
+            *(self.A, self.decays, self.chunks.entries, self.heads, self.heads // self.groups),
             **constants,
             **self.sizes,
             **self.tiles.walking(self.choice[kernel.__name__]),
@@ -89,41 +57,17 @@ class _Launcher:
         )
 
     def by_span(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
-        grid(kernel, self.spans.chunks * cdiv(self.heads, _HEAD_BLOCK))(
+        grid(kernel, self.spans.chunks * cdiv(self.heads, HEAD_BLOCK))(
             *(*arguments, *self.steps, self.A, self.decays, self.spans.entries, self.heads, self.softplus),
             ROWS=self.tiles.rows,
             SPAN=self.tiles.span,
-            BLOCK_H=_HEAD_BLOCK,
+            BLOCK_H=HEAD_BLOCK,
             **constants,
         )
 
     def walk(self, y: Tensor, reaching: tuple[Any, ...], dy: Tensor | None, ungated: Tensor | None) -> None:
         tokens = (self.x, self.B, self.C, y, self.z, dy, ungated)
         self.by_chunk(walk_outputs, tokens, *self.skip, None, *reaching, REVERSE=False)
-
-    def summarize(self, relay: Relay, values: Tensor, keys: Tensor, reverse: bool) -> Gradients:
-        """Summarizes chunks, then segments, and sends the latter. In reverse, does so for the state's gradient.
-
-        Returns what reaches each chunk from the rest of its segment, and the steps between the chunk and the
-        segment's edge. Both are None if every segment is one chunk.
-        """
-        chunks, count, whole = self.table.chunks, len(self.segments), relay.wants_summary
-        if chunks == count and not whole:
-            return None, None
-        states = self.floats(chunks, self.heads, self.head_dim, self.state_size)
-        total_step, gaps = self.floats(chunks, self.heads), self.floats(chunks, self.heads)
-        self.by_chunk(summarize_chunks, (values, keys), states, total_step, int(whole), REVERSE=reverse)
-
-        summary = self.floats(count, *states.shape[1:]) if whole else None
-        segment_step = self.floats(count, self.heads, 1, 1) if whole else None
-        size = self.head_dim * self.state_size
-        grid(pass_states, count * self.heads * cdiv(size, _PASS_BLOCK))(
-            *(states, total_step, gaps, self.A, self.table.first, summary, segment_step),
-            *(self.heads, size, reverse, _PASS_BLOCK),
-        )
-        if summary is not None:
-            relay.send(summary, None if reverse else segment_step)
-        return (states, gaps) if chunks > count else (None, None)
 
     def key_gradient(
         self, values: Tensor, keys: Tensor, others: Tensor, span_states: Tensor, d_scores: Tensor, readers: bool
@@ -145,7 +89,7 @@ class _Launcher:
 def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
     launcher = _Launcher(inputs, options, segments, None)
     launcher.by_span(tabulate_decays, *strided(launcher.dt), TILE=launcher.tiles.tokens)
-    states, gaps = launcher.summarize(relay, launcher.x, launcher.B, reverse=False)
+    states, gaps = launcher.summarize(relay, summarize_chunks, (launcher.x, launcher.B), reverse=False)
     y, entering = like(launcher.x, segments), relay.receive()
     launcher.walk(y, launcher.reaching(states, gaps, entering), None, None)
     return y.view(inputs.x.shape), (launcher.decays, states, gaps, entering)
@@ -161,7 +105,7 @@ def backward(
     if launcher.z is not None:
         dz, gated, dy = launcher.gradient("z"), dy, like(dy, segments)
         launcher.walk(dz, reaching, gated, dy)
-    d_reaching = launcher.summarize(relay, dy, C, reverse=True)
+    d_chunks = launcher.summarize(relay, summarize_chunks, (dy, C), reverse=True)
 
     # These need no state, so the exchange runs beside them.
     d_scores = x.new_empty(spans * launcher.groups * launcher.splits, span, span, dtype=launcher.tiles.dtype)
@@ -175,10 +119,10 @@ def backward(
     # One buffer holds the states' gradients, and then the states.
     span_states = x.new_empty(spans, heads, head_dim, launcher.state_size, dtype=launcher.tiles.dtype)
     dx = launcher.gradient("x")
-    d_reaching = launcher.reaching(d_reaching[0], d_reaching[1], relay.receive())
+    d_reaching = launcher.reaching(*d_chunks, relay.receive())
     tokens = (dy, C, B, dx, None, None, None)
     launcher.by_chunk(walk_outputs, tokens, *launcher.skip, span_states, *d_reaching, REVERSE=True)
-    del d_reaching
+    del d_chunks, d_reaching
     dB, starting = launcher.key_gradient(x, B, C, span_states, d_scores, readers=False)
     passing = launcher.floats(spans, heads, launcher.blocks)
     launcher.by_chunk(replay_states, (x, B), span_states, passing, *reaching)

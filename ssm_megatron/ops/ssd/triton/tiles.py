@@ -56,10 +56,14 @@ class SsdTiles(NamedTuple):
 
 @functools.cache
 def ssd_candidates(tiles: SsdTiles) -> Table:
+    return fitting_candidates(_SSD_LAUNCHES, tiles.state, tiles.dtype)
+
+
+def fitting_candidates(by_kernel: dict[str, list[tuple[int, int]]], state: int, dtype: torch.dtype) -> Table:
     table = {}
-    for kernel, launches in _SSD_LAUNCHES.items():
-        if tiles.dtype == torch.float32 or tiles.state > 128 or torch.version.hip:  # stages would not fit
-            warps = 4 if tiles.dtype == torch.float32 else launches[0][0]
+    for kernel, launches in by_kernel.items():
+        if dtype == torch.float32 or state > 128 or torch.version.hip:  # stages would not fit
+            warps = 4 if dtype == torch.float32 else launches[0][0]
             launches = [(warps, 1), (4 if warps == 8 else 8, 1)]
         table[kernel] = [{"num_warps": warps, "STAGES": stages} for warps, stages in launches]
     return table
