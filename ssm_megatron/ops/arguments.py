@@ -67,6 +67,10 @@ class Shapes:
                 raise self.error(f"gradient_out maps {', '.join(names)} to destinations from `split`; see its {name!r}")
         return gradient_out or {}
 
+    def check_chunk_size(self, size: int | None) -> None:
+        if size is not None and (not isinstance(size, int) or size < 1):
+            raise self.error(f"chunk_size must be a positive integer, not {size!r}")
+
     def check_divides(self, part: str, whole: str) -> None:
         if self[whole] % self[part]:
             raise self.error(f"{part}={self[part]} must divide {whole}={self[whole]}")

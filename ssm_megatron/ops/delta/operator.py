@@ -57,8 +57,7 @@ def delta_rule(
     """
     shapes = Shapes("delta_rule")
     inputs = _checked(shapes, "B L", q, k, v, beta, log_decay)
-    if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
-        raise shapes.error(f"chunk_size must be a positive integer, not {chunk_size!r}")
+    shapes.check_chunk_size(chunk_size)
     placement = shapes.locate(v, cu_seqlens, mask, cp)
     shapes.check_optional("state", state, "S H K V")
     gradient_out = shapes.check_destinations(gradient_out, "q", "k", "v")

@@ -78,8 +78,7 @@ def mamba3(
     """
     shapes = Shapes("mamba3")
     inputs = _checked(shapes, "B L", Mamba3Inputs(x, dt, A, B, C, trapezoid, angles, D, z, B_bias, C_bias))
-    if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
-        raise shapes.error(f"chunk_size must be a positive integer, not {chunk_size!r}")
+    shapes.check_chunk_size(chunk_size)
     placement = shapes.locate(x, cu_seqlens, mask, cp)
     shapes.check_optional("state", state, f"S H {_HEAD_STATE}")
     options = Mamba3Options(chunk_size, shapes.check_destinations(gradient_out, "x", "z"))

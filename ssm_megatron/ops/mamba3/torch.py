@@ -17,7 +17,6 @@ from torch import Tensor
 from ssm_megatron.ops.backends.interface import Gradients, Relay, compute_dtype
 from ssm_megatron.ops.backends.torch.chunking import Chunking, chunking
 from ssm_megatron.ops.backends.torch.slots import read_slots, write_slots, zero_padding
-from ssm_megatron.ops.backends.torch.steps import silu_backward
 from ssm_megatron.ops.mamba3.interface import (
     Mamba3Inputs,
     Mamba3Options,
@@ -27,7 +26,8 @@ from ssm_megatron.ops.mamba3.interface import (
     stored_token,
     written_by,
 )
-from ssm_megatron.ops.mamba3.transition import effect_of, turned
+from ssm_megatron.ops.mamba3.relays import TurningGradients, TurningSummaries
+from ssm_megatron.ops.mamba3.transition import turned
 from ssm_megatron.ops.ssd.chunked import Chunked, Paths, chunk_size
 from ssm_megatron.parallel.segments import Segments
 
@@ -80,11 +80,25 @@ class _Chunked(Chunked):
         keys = by_member.clone(memory_format=torch.contiguous_format).flatten(1, 2)
         return _turn_(keys if bias is None else keys.add_(bias[:, None]), self.cos, self.sin)
 
-    def outputs(self, relay: Relay | None = None) -> Tensor:
-        """Before the gate, and without what the states add."""
-        y = self.outputs_within_chunks(relay)
+    def outputs_within_chunks(self, relay: Relay | None = None) -> Tensor:
+        y = super().outputs_within_chunks(relay)
         _add_mixed(self.by_token(y), self.own_scores * self.own[..., None, None], self.by_token(self.x))
         return y
+
+
+class _Paths(Paths):
+    def __init__(self, data: _Chunked, relay: Relay, entering: Tensor | None, d_gated: Tensor) -> None:
+        self.crossing = torch.zeros_like(data.cos[:, :, 0, 0])  # [K,H,F]: the torque of the paths into each chunk
+        super().__init__(data, TurningGradients(relay, lambda: data.segment_angles), entering, d_gated)
+
+    def add_from_earlier_chunks(self, states: Tensor) -> None:
+        super().add_from_earlier_chunks(states)
+        self.crossing -= _torque(states, self.d_carry.added, self.crossing.shape[2])
+
+    def add_to_later_chunks(self, states: Tensor | None, d_states: Tensor) -> None:
+        super().add_to_later_chunks(states, d_states)
+        if states is not None:
+            self.crossing -= self.data.decays.total * _torque(states, d_states, self.crossing.shape[2])
 
 
 def _shifted(values: Tensor, shift: int, edges: Tensor) -> Tensor:
@@ -138,16 +152,7 @@ def _add_mixed(total: Tensor, weights: Tensor, values: Tensor) -> None:
 
 def forward(inputs: Mamba3Inputs, options: Mamba3Options, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
     data = _Chunked(inputs, options, segments)
-    chunks = data.chunks
-    carry = data.carry(data.x, data.written_onward, data.B) if chunks.links or relay.wants_summary else None
-    if carry is not None and relay.wants_summary:
-        effect = effect_of(chunks.sum_by_segment(data.log_decay.sum(-1)), data.segment_angles)
-        relay.send(turned(carry.summary(), -effect[..., 1:]), effect)
-    y = data.outputs(relay)
-    entering = relay.receive()
-    data.add_outputs_of_states(y, carry.finish(entering) if carry is not None and chunks.links else entering)
-    if data.z is not None:
-        y *= F.silu(data.z)
+    y, entering = data.forward(TurningSummaries(relay, lambda: data.segment_angles), data.log_decay)
     return data.from_rows(y, inputs.x.dtype), (entering,)
 
 
@@ -155,36 +160,14 @@ def backward(
     inputs: Mamba3Inputs, options: Mamba3Options, segments: Segments, relay: Relay, kept: Gradients, dy: Tensor
 ) -> Gradients:
     data, (entering,) = _Chunked(inputs, options, segments), kept
-    chunks, count, d_gated = data.chunks, inputs.angles.shape[2], data.rows(dy)
-    dy = d_gated if data.z is None else F.silu(data.z).mul_(d_gated)
-    d_carry = data.carry(dy, data.decays.from_start, data.C, reverse=True)
-    if relay.wants_summary:
-        relay.send(d_carry.summary())
-
-    paths = Paths(data, dy)
-    relay.pass_on()
-    states = data.carry(data.x, data.written_onward, data.B).finish(entering) if chunks.links else entering
-    crossing = torch.zeros_like(data.cos[:, :, 0, 0])  # the torque of the paths into each chunk
-    if states is not None:
-        paths.add_from_earlier_chunks(states)
-        crossing -= _torque(states, d_carry.added, count)
-    dz = None
-    if data.z is not None:
-        y = data.add_outputs_of_states(data.outputs(), states)
-        dz = data.from_rows(silu_backward(y.mul_(d_gated), data.z), data.dtype)
-    if (d_leaving := relay.receive()) is not None:
-        d_leaving = turned(d_leaving, data.segment_angles[:, :, None])
-    if (d_states := d_carry.finish(d_leaving) if chunks.links else d_leaving) is not None:
-        paths.add_to_later_chunks(states, d_states)
-        if states is not None:
-            crossing -= data.decays.total * _torque(states, d_states, count)
+    chunks, count, paths = data.chunks, inputs.angles.shape[2], _Paths(data, relay, entering, data.rows(dy))
 
     # A token's angle turns all tokens from it on. Starting anew from each chunk's state keeps errors from adding up.
     d_keys, d_queries = paths.dB.view_as(data.keys), paths.dC.view_as(data.keys)
     torques = _torque(data.keys, d_keys, count).add_(_torque(data.queries, d_queries, count))
-    d_angles = crossing[:, :, None] - F.pad(torques[:, :, :-1].cumsum(2), (0, 0, 1, 0))
+    d_angles = paths.crossing[:, :, None] - F.pad(torques[:, :, :-1].cumsum(2), (0, 0, 1, 0))
 
-    own, dy_by_token = data.own[..., None, None], data.by_token(dy)
+    own, dy_by_token = data.own[..., None, None], data.by_token(paths.dy)
     pairs = dy_by_token @ data.by_token(data.x).mT
     _add_mixed(data.by_token(paths.dx), (data.own_scores * own).mT, dy_by_token)
     _add_mixed(d_queries, pairs * own, data.keys)
@@ -207,7 +190,9 @@ def backward(
         *(data.from_rows(paths.dx, inputs.x.dtype), of_factors(d_dt), of_factors(d_log_decay * data.dt), dB, dC),
         of_factors((d_own - d_late) * data.dt),
         chunks.from_rows(d_angles.mul_(data.dt[..., None]).sum(1), data.dtype),
-        *(None if inputs.D is None else paths.dD.sum(1), dz, dB_bias, dC_bias),
+        None if inputs.D is None else paths.dD.sum(1),
+        None if paths.dz is None else data.from_rows(paths.dz, data.dtype),
+        *(dB_bias, dC_bias),
     )
 
 

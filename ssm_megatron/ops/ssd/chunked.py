@@ -5,14 +5,17 @@ layout, [K,Q,H,P], and B and C are [K,G,Q,N]: a product with a state takes the R
 Every pass takes a block of a few chunks at a time, so only states and results are ever held at full length.
 """
 
+import functools
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ssm_megatron.ops.backends.interface import Relay
 from ssm_megatron.ops.backends.torch.blocks import blocks, sized_for_a_cache
 from ssm_megatron.ops.backends.torch.chunking import Carry, Chunking, fitted_size
 from ssm_megatron.ops.backends.torch.products import matmul
-from ssm_megatron.ops.backends.torch.steps import Decays
+from ssm_megatron.ops.backends.torch.steps import Decays, silu_backward
 from ssm_megatron.parallel.segments import Segments
 from ssm_megatron.parallel.transitions import Decay
 
@@ -34,6 +37,8 @@ class Chunked:
     `log_decay` are [K,H,Q], as all factors are.
     """
 
+    z: Tensor | None  # the gate, like x
+
     def __init__(
         self, chunks: Chunking, x: Tensor, B: Tensor, C: Tensor, steps: Tensor, log_decay: Tensor, D: Tensor | None
     ) -> None:
@@ -44,6 +49,19 @@ class Chunked:
         self.scores = self.masked_(C @ B.mT)[:, :, None]  # [K,G,1,i,j]
         self.decays = Decays(log_decay)
         self.written_within, self.written_onward = steps / self.decays.into, steps * self.decays.to_end
+
+    def forward(self, relay: Relay, effects: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The outputs and the entering state. The relay gets each segment's sum of the factors `effects`."""
+        chunks = self.chunks
+        carry = self.carry(self.x, self.written_onward, self.B) if chunks.links or relay.wants_summary else None
+        if carry is not None and relay.wants_summary:
+            relay.send(carry.summary(), chunks.sum_by_segment(effects.sum(-1))[..., None, None])
+        y = self.outputs_within_chunks(relay)
+        entering = relay.receive()
+        self.add_outputs_of_states(y, carry.finish(entering) if carry is not None and chunks.links else entering)
+        if self.z is not None:
+            y *= F.silu(self.z)
+        return y, entering
 
     def masked_(self, scores: Tensor) -> Tensor:
         """Zeroes [...,i,j] where i does not read j."""
@@ -110,8 +128,31 @@ class Paths:
     directly, not as a difference of running sums, keeps the gradient right beside a huge step.
     """
 
-    def __init__(self, data: Chunked, dy: Tensor) -> None:
-        self.data, self.dy, decays = data, dy, data.decays
+    def __init__(self, data: Chunked, relay: Relay, entering: Tensor | None, d_gated: Tensor) -> None:
+        self.data, self.dy = data, d_gated if data.z is None else F.silu(data.z).mul_(d_gated)
+        linked = bool(data.chunks.links)
+        if relay.wants_summary:
+            relay.send(self.d_carry.summary())
+        self._start_within_chunks()
+        relay.pass_on()
+        states = data.carry(data.x, data.written_onward, data.B).finish(entering) if linked else entering
+        if states is not None:
+            self.add_from_earlier_chunks(states)
+        self.dz = None
+        if data.z is not None:
+            y = data.add_outputs_of_states(data.outputs_within_chunks(), states)
+            self.dz = silu_backward(y.mul_(d_gated), data.z)
+        d_leaving = relay.receive()
+        if (d_states := self.d_carry.finish(d_leaving) if linked else d_leaving) is not None:
+            self.add_to_later_chunks(states, d_states)
+
+    @functools.cached_property
+    def d_carry(self) -> Carry:
+        """Of the state's gradient."""
+        return self.data.carry(self.dy, self.data.decays.from_start, self.data.C, reverse=True)
+
+    def _start_within_chunks(self) -> None:
+        data, dy, decays = self.data, self.dy, self.data.decays
         self.dx, self.dD = dy.new_empty(dy.shape), dy.new_zeros(dy.shape[2:])
         self.d_steps, self.d_log_decay, d_scores = (torch.empty_like(t) for t in (data.steps, data.steps, data.scores))
         before = 1 - decays.causal  # [j,t]

@@ -63,8 +63,7 @@ def ssd(
     shapes.check_optional("D", D, "H", "H P")
     shapes.check_optional("z", z, "B L H P")
     shapes.check_optional("dt_bias", dt_bias, "H")
-    if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
-        raise shapes.error(f"chunk_size must be a positive integer, not {chunk_size!r}")
+    shapes.check_chunk_size(chunk_size)
     placement = shapes.locate(x, cu_seqlens, mask, cp)
     shapes.check_optional("state", state, "S H P N")
     inputs = ScanInputs(x, dt, A, B, C, D, z, dt_bias)

@@ -7,7 +7,7 @@ from torch import Tensor
 from ssm_megatron.ops.backends.interface import Gradients, Relay, ScanInputs, ScanOptions, compute_dtype
 from ssm_megatron.ops.backends.torch.chunking import chunking
 from ssm_megatron.ops.backends.torch.slots import read_slots, write_slots, zero_padding
-from ssm_megatron.ops.backends.torch.steps import silu_backward, step_sizes, step_slopes
+from ssm_megatron.ops.backends.torch.steps import step_sizes, step_slopes
 from ssm_megatron.ops.ssd.chunked import Chunked, Paths, chunk_size
 from ssm_megatron.parallel.segments import Segments
 
@@ -26,16 +26,8 @@ class _Chunked(Chunked):
 
 def forward(inputs: ScanInputs, options: ScanOptions, segments: Segments, relay: Relay) -> tuple[Tensor, Gradients]:
     data = _Chunked(inputs, options, segments)
-    chunks = data.chunks
-    carry = data.carry(data.x, data.written_onward, data.B) if chunks.links or relay.wants_summary else None
-    if carry is not None and relay.wants_summary:
-        relay.send(carry.summary(), chunks.sum_by_segment(data.steps.sum(-1))[..., None, None])
-    y = data.outputs_within_chunks(relay)
-    entering = relay.receive()
-    data.add_outputs_of_states(y, carry.finish(entering) if carry is not None and chunks.links else entering)
-    if data.z is not None:
-        y *= F.silu(data.z)
-    return chunks.from_rows(y, inputs.x.dtype), (entering,)
+    y, entering = data.forward(relay, data.steps)
+    return data.chunks.from_rows(y, inputs.x.dtype), (entering,)
 
 
 def backward(
@@ -43,27 +35,7 @@ def backward(
 ) -> Gradients:
     data, (entering,) = _Chunked(inputs, options, segments), kept
     chunks = data.chunks
-    d_gated = chunks.rows(dy, data.dtype)
-    dy = d_gated if data.z is None else F.silu(data.z).mul_(d_gated)
-    d_carry = None
-    if chunks.links or relay.wants_summary:
-        d_carry = data.carry(dy, data.decays.from_start, data.C, reverse=True)
-        if relay.wants_summary:
-            relay.send(d_carry.summary())
-
-    paths = Paths(data, dy)
-    relay.pass_on()
-    states = data.carry(data.x, data.written_onward, data.B).finish(entering) if chunks.links else entering
-    if states is not None:
-        paths.add_from_earlier_chunks(states)
-    dz = None
-    if data.z is not None:
-        y = data.add_outputs_of_states(data.outputs_within_chunks(), states)
-        dz = chunks.from_rows(silu_backward(y.mul_(d_gated), data.z), data.dtype)
-    d_leaving = relay.receive()
-    d_states = d_carry.finish(d_leaving) if d_carry is not None and chunks.links else d_leaving
-    if d_states is not None:
-        paths.add_to_later_chunks(states, d_states)
+    paths = Paths(data, relay, entering, chunks.rows(dy, data.dtype))
 
     # A token in no segment may hold anything, so its slope must not be multiplied by its zero gradient.
     slopes = chunks.rows(step_slopes(inputs.dt, inputs.dt_bias, options, data.dtype), data.dtype)
@@ -75,7 +47,7 @@ def backward(
         chunks.from_rows(paths.dB.transpose(1, 2), inputs.B.dtype),
         chunks.from_rows(paths.dC.transpose(1, 2), inputs.C.dtype),
         None if inputs.D is None else paths.dD.sum(1) if inputs.D.dim() == 1 else paths.dD,
-        dz,
+        None if paths.dz is None else chunks.from_rows(paths.dz, data.dtype),
         None if inputs.dt_bias is None else d_dt.sum((0, 1)),
     )
 
