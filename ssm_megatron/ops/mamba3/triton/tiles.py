@@ -17,9 +17,9 @@ _ENOUGH_PROGRAMS = 2112  # sixteen for each multiprocessor of an H100
 # Each kernel's candidates: warps, and the pipeline stages of its loop.
 _LAUNCHES = {
     "walk_states": [(4, 2), (4, 3), (4, 1)],
-    "walk_ranks": [(4, 2), (4, 1)],
+    "walk_ranks": [(4, 1), (4, 2)],  # with two stages, only one program fits a multiprocessor
     "span_gradients": [(4, 1), (8, 1)],
-    "sum_turned_gradients": [(4, 2), (4, 3), (4, 1)],
+    "sum_turned_gradients": [(4, 3), (4, 2), (4, 1)],
 }
 
 
