@@ -19,7 +19,7 @@ from support.simulator import device
 
 OTHER_LENGTHS = 70  # more than any cache holds
 OPERATORS = SEQUENCE_PROBLEMS | {"long-conv": long_conv_problem}
-MIXERS = ["mamba2", "mamba1-jamba", "hyena-complex", "hyena-medium", "hyena-implicit"]
+MIXERS = ["mamba2", "mamba1-jamba", "hyena-complex", "mamba3-mimo", "hyena-medium", "hyena-implicit"]
 
 
 def operator_training(name, backend, packed, length):

@@ -84,7 +84,7 @@ def test_complex_poles_and_a_wide_state():
 
 @pytest.mark.slow
 @compiled_targets
-@pytest.mark.parametrize("name", ["conv", "ssd", "modal-complex", "delta"])
+@pytest.mark.parametrize("name", ["conv", "ssd", "mamba3", "modal-complex", "delta"])
 def test_decode_steps(target, name):
     problem = steps.STEP_PROBLEMS[name]
     step = Whole(steps._STEPS[problem.operator], target.device)

@@ -1,8 +1,6 @@
-"""Conformance of `mamba3`. It is slow to interpret, so these stand in for the tests of every sequence operator."""
+"""Conformance of `mamba3`, beyond what holds for every sequence operator."""
 
-import itertools
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +10,6 @@ from benchmarks.compiled.candidates import each_candidate
 from ssm_megatron import ops
 from ssm_megatron.ops.mamba3.triton import tiles
 from ssm_megatron.parallel import ContextParallel
-from support.compiler import Whole
 from support.problems import TOLERANCE, assert_agree, assert_values, mamba3_problem, ssd_problem
 from support.ranks import run_ranks
 from support.sharded import LAYOUTS, check_sharded
@@ -26,54 +23,6 @@ def test_an_impulse_is_shared_between_two_steps_and_then_turns(target):
     B, C = (ones[..., None] * ones.new_tensor(pair) for pair in ([1, 0], [1, 10]))
     y, _ = ops.mamba3(x, ones, -math.log(2) * ones, B, C, ones / 4, math.pi / 2 * ones, backend=target.backend)
     assert_values(y, [1 / 4, -10 / 2, -1 / 4, 10 / 8, 1 / 16])
-
-
-@fast_targets
-def test_padded_documents_among_nans_and_under_autocast(target, monkeypatch):
-    """Every tensor is strided, and NaN fills the padding, the gaps between elements and all new memory."""
-    mask = torch.tensor([[False, *[True] * 34, False, True, False, False]])
-    problem = mamba3_problem(documents=[36, 0, 1, 2], mask=mask, chunk_size=32).rounded(torch.float32)
-    for tensor in problem.tokens.values():
-        tensor[~mask] = torch.nan
-    truth, new_empty = problem.truth(), torch.Tensor.new_empty
-    for tensors in (problem.tokens, problem.shared):
-        tensors |= {name: torch.stack([t, t * torch.nan], -1).to(target.device)[..., 0] for name, t in tensors.items()}
-
-    def dirty(*arguments, **options):
-        tensor = new_empty(*arguments, **options)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", dirty)
-    with torch.autocast(target.device, dtype=torch.bfloat16):
-        assert_agree(problem.solve(*target), truth, TOLERANCE[torch.float32])
-
-
-@pytest.mark.parametrize("backend", ["reference", "torch"])
-def test_pieces_equal_one_call_and_a_documents_nan_stays_in_it(backend):
-    problem = mamba3_problem(documents=[3, 12, 3], R=2, chunk_size=4)
-    for tensor in problem.tokens.values():
-        tensor[:, :3] = tensor[:, 15:] = torch.nan
-    y, leaving = ops.mamba3(**problem.tokens, **problem.shared, **problem.options, backend=backend)
-    state, outputs = problem.shared.pop("state")[1:2], []
-    for start, end in itertools.pairwise([3, 4, 4, 6, 15]):
-        piece = {name: t[:, start:end] for name, t in problem.tokens.items()}
-        output, state = ops.mamba3(**piece, **problem.shared, state=state, return_state=True, backend=backend)
-        outputs.append(output)
-    assert_agree({"y": torch.cat(outputs, 1), "leaving": state}, {"y": y[:, 3:15], "leaving": leaving[1:2]}, 1e-12)
-
-
-def test_either_state_alone_in_float64():
-    problem = mamba3_problem(length=11, R=2, chunk_size=4)
-    problem.with_options(return_state=False).check(("torch", "cpu"), torch.float64)
-    del problem.shared["state"]
-    problem.check(("torch", "cpu"), torch.float64)
-
-
-@pytest.mark.slow
-def test_it_compiles_whole():
-    problem = mamba3_problem(length=5).rounded(torch.float32)
-    compiled = replace(problem, operator=Whole(ops.mamba3, dynamic=False))
-    assert_agree(compiled.solve("torch"), problem.truth(), TOLERANCE[torch.float32])
 
 
 @pytest.mark.gpu
@@ -147,17 +96,12 @@ def test_a_token_changes_no_earlier_output(target):
     assert torch.equal(earlier(), before)
 
 
-def _ranks_in_every_layout(interpreted):
+def _ranks_in_every_layout():
     unit = 2 * dist.get_world_size()
     mask = (torch.arange(4 * unit) >= 1) & (torch.arange(4 * unit) < 3 * unit - 1)
     for layout in LAYOUTS:
         check_sharded(mamba3_problem(H=3, P=5, R=3, documents=[unit, 0, 3 * unit], mask=mask[None]), layout, "torch")
     check_sharded(mamba3_problem(1, unit, R=2, states=False), "zigzag", "torch")  # segments of one token
-    for kept in (range(2), range(unit - 2, unit), range(0)):  # ranks that hold only padding
-        mask = torch.tensor([[token in kept for token in range(unit)]])
-        check_sharded(mamba3_problem(1, unit, mask=mask, states=0 not in kept), "contiguous", "torch")
-    check_sharded(mamba3_problem(1, unit), "zigzag", "torch", leaving_used_by=1)
-    check_sharded(mamba3_problem(1, unit, H=1, extras=False), "zigzag", "triton" if interpreted else "torch")
 
     sent, original = [], dist.all_to_all_single
     dist.all_to_all_single = lambda output, rows, *rest, **options: (
@@ -173,7 +117,7 @@ def _ranks_in_every_layout(interpreted):
 
 @pytest.mark.slow
 def test_context_parallelism_is_one_halo_and_one_state_scan():
-    for short, long in run_ranks(3, _ranks_in_every_layout, not torch.cuda.is_available()):
+    for short, long in run_ranks(3, _ranks_in_every_layout):
         assert short == long and len(short) == 2 * (1 + 2)
 
 

@@ -33,7 +33,7 @@ def call(problem, target, tokens=slice(None), rows=slice(None), **changes):
 @every_operator
 @every_dtype
 @pytest.mark.parametrize("everything", [True, False], ids=["every-option", "bare"])
-@pytest.mark.thorough("bare-torch.*float16-*-triton")
+@pytest.mark.thorough("bare-torch.*float16-*-triton", "bare-*float16-mamba3-*", "*-mamba3-reference", "*-mamba3-npu")
 def test_matches_float64(target, make, dtype, everything):
     make(1 if everything else 2, 70 if dtype == torch.float16 else 150, states=everything, extras=everything).check(
         target, dtype
@@ -43,6 +43,7 @@ def test_matches_float64(target, make, dtype, everything):
 @fast_targets
 @every_operator
 @pytest.mark.parametrize("length", [20, 135])
+@pytest.mark.thorough("135-mamba3-*")
 def test_either_state_alone(target, make, length):
     problem = make(1, length)
     problem.with_options(return_state=False).check(target)
@@ -112,6 +113,7 @@ def test_padded_prompts_equal_their_solo_runs(target, make):
 @every_target
 @every_operator
 @pytest.mark.parametrize("pieces", [[5, 7], [1, 2, 9], [1] * 12, [0, 12, 0]], ids=str)
+@pytest.mark.thorough("*1?-mamba3-triton", "*7?-mamba3-triton")
 def test_feeding_in_pieces_equals_one_call(target, make, pieces):
     problem = make(length=12).rounded(torch.float32)
     state, outputs, edges = problem.shared["state"], [], boundaries(pieces).tolist()
@@ -177,6 +179,7 @@ def test_autocast_changes_nothing(target, make):
 
 @fast_targets
 @every_operator
+@pytest.mark.thorough("mamba3-triton")
 def test_training_after_inference_mode(target, make):
     problem = make(documents=[3, 31, 7]).rounded(torch.float32)
     with torch.inference_mode():
@@ -186,6 +189,7 @@ def test_training_after_inference_mode(target, make):
 
 @fast_targets
 @every_operator
+@pytest.mark.thorough("mamba3-triton")
 def test_results_can_be_changed_in_place(target, make):
     problem = make(length=5).rounded(torch.float32)
     x = STRIDES["length-first"](problem.tokens[problem.main]).to(target.device).requires_grad_()

@@ -14,12 +14,21 @@ from ssm_megatron.ops.backends import BackendError, choices
 from ssm_megatron.ops.backends.triton import trials, tuning
 from ssm_megatron.ops.conv.triton.tiles import ConvTrial
 from ssm_megatron.ops.delta.triton.tiles import DeltaTrial
+from ssm_megatron.ops.mamba3.triton.tiles import Mamba3Trial
 from ssm_megatron.ops.modal.triton.tiles import ModalTrial
 from ssm_megatron.ops.norm import triton as norm
 from ssm_megatron.ops.norm.triton import tiles
 from ssm_megatron.ops.selective.triton.tiles import SelectiveTrial
 from ssm_megatron.ops.ssd.triton.tiles import SsdTrial
-from support.problems import conv_problem, delta_problem, modal_problem, norm_problem, selective_problem, ssd_problem
+from support.problems import (
+    conv_problem,
+    delta_problem,
+    mamba3_problem,
+    modal_problem,
+    norm_problem,
+    selective_problem,
+    ssd_problem,
+)
 from support.targets import needs_interpreter, triton_targets
 
 CPU = ("triton", "cpu")
@@ -239,6 +248,7 @@ def _shape(trial, problem, **options):
 
 TRIALS = [
     _shape(SsdTrial, ssd_problem(H=1, G=1, states=False), dt_softplus=True),
+    _shape(Mamba3Trial, mamba3_problem(H=1, R=1, states=False)),
     _shape(SelectiveTrial, selective_problem(states=False, extras=False), dt_softplus=False),
     _shape(DeltaTrial, delta_problem(H=1, states=False), normalize_qk=True),
     _shape(ModalTrial, modal_problem(states=False)),

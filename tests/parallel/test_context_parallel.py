@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
-from ssm_megatron.mixers import GatedDelta, GatedDeltaConfig, Mamba2, Mamba2Config
+from ssm_megatron.mixers import GatedDelta, GatedDeltaConfig, Mamba2, Mamba2Config, Mamba3, Mamba3Config
 from ssm_megatron.ops.conv.operator import CAUSAL_CONV
 from ssm_megatron.parallel import ContextParallel, halo, state_scan
 from ssm_megatron.parallel.state_scan import StateScan
@@ -17,6 +17,7 @@ from support.problems import (
     assert_values,
     conv_problem,
     long_conv_problem,
+    mamba3_problem,
     modal_problem,
     selective_problem,
     ssd_problem,
@@ -34,7 +35,7 @@ def _layouts_equal_one_rank(backend):
         aligned = layout == "zigzag_per_document"
         documents = [unit, 0, 3 * unit, unit] if aligned else [1, 0, 4 * unit - 3, 2, unit, 0]
         for make in SEQUENCE_PROBLEMS.values():
-            small = {"H": 2, "G": 1} if make is ssd_problem else {}
+            small = {ssd_problem: {"H": 2, "G": 1}, mamba3_problem: {"H": 1}}.get(make, {})
             check_sharded(make(rows=3, length=3 * unit, states=aligned, **small), layout, backend)
             check_sharded(make(documents=documents, states=not aligned, **small), layout, backend)
 
@@ -114,8 +115,12 @@ def _products_beside_transfers(kind, settings):
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [(Mamba2, Mamba2Config(state_size=8)), (GatedDelta, GatedDeltaConfig(key_heads=2, value_head_dim=8))],
-    ids=["mamba2", "gated_delta"],
+    [
+        (Mamba2, Mamba2Config(state_size=8)),
+        (Mamba3, Mamba3Config(state_size=8)),
+        (GatedDelta, GatedDeltaConfig(key_heads=2, value_head_dim=8)),
+    ],
+    ids=["mamba2", "mamba3", "gated_delta"],
 )
 def test_both_rounds_run_beside_products(kind, settings):
     for beside in run_ranks(2, _products_beside_transfers, kind, settings):

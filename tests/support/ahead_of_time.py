@@ -66,7 +66,7 @@ GPU_ONLY |= {"sum_turned_gradients", "gather_token_gradients", "mamba3_step"}
 # Small enough to interpret, with a document that is empty and one shorter than a filter.
 SMALL = {name: make(documents=[21, 0, 2]) for name, make in SEQUENCE_PROBLEMS.items() if name != "modal-fft"}
 SMALL |= {"conv-9": conv_problem(W=9, documents=[21, 0, 2]), "norm": norm_problem()}
-SMALL |= {"mamba3": mamba3_problem(1, 3, H=1)}
+SMALL |= {"mamba3": mamba3_problem(1, 3, H=1)}  # its spans are slow to interpret
 SMALL |= {"delta-channel": delta_problem(1, 66, H=1, decay="channel", chunk_size=64)}
 
 _TENSOR_MEMORY_COLUMNS, _MOST_THREADS = 512, 1024

@@ -124,7 +124,8 @@ def ssd_problem(rows=2, length=37, H=4, P=8, G=2, N=8, *, documents=None, states
 def mamba3_problem(
     rows=2, length=37, H=2, P=4, G=1, N=8, F=3, R=None, *, documents=None, states=True, extras=True, seed=0, **options
 ):
-    """Without `R` there is no dimension of ranks."""
+    """Without `R`, odd seeds have two ranks, and even ones no dimension of ranks."""
+    R = R or (2 if seed % 2 else None)
     draw, ranks = _draw(seed), [] if R is None else [R]
     rows, length, sequences, common = _sequences(rows, length, documents, states)
     tokens = {"x": draw(rows, length, *ranks, H, P), "angles": 2 * draw(rows, length, F)}
@@ -216,6 +217,7 @@ def long_conv_problem(rows=2, length=37, C=4, *, documents=None, **options):
 SEQUENCE_PROBLEMS = {
     "conv": conv_problem,
     "ssd": ssd_problem,
+    "mamba3": mamba3_problem,
     "wide-conv": partial(conv_problem, C=8, W=20, G=2),
     "selective": selective_problem,
     "modal": modal_problem,

@@ -21,12 +21,14 @@ from ssm_megatron_launch.train.trainer import Trainer
 from ssm_megatron_patches.devices import npu
 from support.ascend import operators, wheel
 from support.ascend.documented import documented
-from support.problems import DECAYS, delta_problem
+from support.problems import DECAYS, delta_problem, mamba3_problem
 from support.ranks import run_ranks
 from support.runs import QUICK, assert_same_run, layout, run, training_samples
 from support.scripts import assert_same_figures, train
 from support.sharded import check_sharded
 from support.simulator import device
+from support.steps import check_steps, stepper
+from support.targets import Target
 
 SHORT = ["training.steps=3", "training.global_batch_size=2", "training.validation_samples=2"]
 # What Megatron itself uses and Ascend's pages leave out. docs/devices.md lists the same.
@@ -198,6 +200,36 @@ def test_the_delta_rule_uses_only_documented_operators_and_types():
     used, _ = run_ranks(2, _record_delta_rules, device="npu")
     assert ("baddbmm", "float32") in used
     assert {(name, dtype) for name, dtype in used if dtype not in documented(name)} == set()
+
+
+def _record_mamba3():
+    """With what a training step leaves out: states, a mask and decoding."""
+    used, mask = set(), torch.arange(24)[None] > 1
+
+    def record(name, tensors):
+        tensors = [t for t in tensors if t.is_floating_point()] or tensors
+        used.update((name, str(t.dtype).removeprefix("torch.")) for t in tensors)
+
+    for ranks in (None, 2):
+        problem = mamba3_problem(documents=[21, 3], R=ranks, chunk_size=4, mask=mask).rounded(torch.bfloat16)
+        check_sharded(problem, "zigzag", "npu", torch.bfloat16, device="npu")
+        leaves = {name: t.to("npu").requires_grad_() for name, t in (problem.tokens | problem.shared).items()}
+        with device.recording(record):
+            results = problem.operator(**leaves, **problem.options)
+            torch.autograd.grad(results, list(leaves.values()), results)
+        problem = mamba3_problem(2, 2, R=ranks)
+        check_steps(problem, Target("npu", "npu"), torch.bfloat16)
+        step = stepper(problem.rounded(torch.bfloat16), Target("npu", "npu"), [3, -1, 1])[1]
+        with device.recording(record):
+            step(0)
+    return used
+
+
+@pytest.mark.slow
+def test_mamba3_uses_only_documented_operators_and_types():
+    used, _ = run_ranks(2, _record_mamba3, device="npu")
+    assert ("cos", "float32") in used
+    assert sorted((name, dtype) for name, dtype in used if dtype not in documented(name)) == []
 
 
 def test_the_adaptation_names_only_what_torch_npu_has():

@@ -3,7 +3,7 @@
 The source is Ascend/pytorch, docs/zh/api/native_api/pytorch_2-13-0 at commit 9e73e708a, but for `aclnn` names, which
 are CANN's operator reference, and `Hccl` names, which are HCCL's (docs/zh/api_ref at commit 09300b70).
 Each entry names the page's API. A backward operator has that of its forward.
-Wider types are left out, and so is any operator that a training step does not use.
+Wider types are left out, and so is any operator that training and decoding do not use.
 """
 
 _TYPES = {
@@ -28,7 +28,9 @@ _PAGES = {
     "allreduce_": ("torch.distributed.all_reduce", "f32 f16 bf16 i32 i64 bool"),
     "alltoall_base_": ("HcclAlltoAllV", "f32 f16 bf16 i32 i64 u8"),
     "amax": ("aclnnAmax", "f32 f16 bf16 i32 i64 bool u8"),
+    "any": ("torch.any", "f32 f16 bf16 i32 i64 bool u8"),
     "arange": ("torch.arange", "f32 f16 bf16 i32 i64"),
+    "argmax": ("torch.argmax", "f32 f16 bf16 i32 i64 u8"),
     "baddbmm": ("torch.baddbmm", "f32 f16 bf16"),
     "bitwise_and": ("torch.bitwise_and", "i32 i64 bool u8"),
     "bitwise_not": ("torch.bitwise_not", "i32 i64 bool u8"),
