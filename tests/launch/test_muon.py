@@ -5,7 +5,9 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from ssm_megatron.mcore.muon import homes, sharded
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import plan_job
@@ -118,6 +120,34 @@ def test_each_part_of_a_matrix_takes_muons_step_and_all_else_adamws(tmp_path, mo
     run_ranks(1, _steps_beside_the_definition, model, parts, tmp_path)
 
 
+def test_bfloat16_is_torchs_muon_and_float32_is_not_rounded():
+    gradient, weight = torch.randn(24, 10), torch.zeros(24, 10)
+    expected = -_direction(gradient.double(), "o" * 24)
+    torch.testing.assert_close(sharded.direction_of(gradient.clone()).double(), expected, rtol=0, atol=1e-5)
+    weight.grad = gradient.bfloat16().float()
+    torch.optim.Muon([weight], lr=1, momentum=0, adjust_lr_fn="match_rms_adamw").step()
+    torch.testing.assert_close(sharded.direction_of(gradient.bfloat16()), weight.bfloat16(), rtol=2e-2, atol=0)
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 8, 4096])
+def test_work_is_dealt_evenly_and_in_bounded_rounds(ranks):
+    shapes = [(18560, 4096), (4096, 8192)] * 24 + [(512, 2048)] * 300 + [(1, 64)]
+    rounds, work = homes.deal(shapes, ranks), [0] * ranks
+    assert sorted(index for dealt in rounds for index, _ in dealt) == list(range(len(shapes)))
+    for dealt in rounds:
+        for home in {home for _, home in dealt}:
+            own = [shapes[index] for index, rank in dealt if rank == home]
+            assert len(own) == 1 or sum(rows * columns for rows, columns in own) <= homes.ROUND_ELEMENTS
+            work[home] += sum(min(shape) ** 2 * max(shape) for shape in own)
+    assert max(work) <= max(18560 * 4096**2, 1.02 * sum(work) / ranks)
+
+
+@pytest.mark.parametrize("key", ["muon_momentum", "muon_lr_multiplier"])
+def test_adamw_refuses_muons_keys(key):
+    with pytest.raises(UserError, match=f"{key} would have no effect"):
+        load_recipe("tiny-mamba2", [f"training.{key}=0.5"])
+
+
 def _assert_same_state(found, expected, tolerance=1e-5):
     found, expected = stored_tensors(found / LAST), stored_tensors(expected / LAST)
     print(f"weights and moments differ by {max((found[key] - expected[key]).abs().max() for key in expected):.1e}")
@@ -142,3 +172,40 @@ def test_a_run_is_one_ranks_in_any_layout_and_resumes_in_another(tmp_path, model
         shutil.rmtree(many / LAST)
     with pytest.raises(UserError, match=r"training\.optimizer was muon and is adamw"):
         plan_job(load_recipe("tiny-mamba2", [*QUICK, *model, f"output={one}", "training.optimizer=adamw"]))
+
+
+def _losses_work_and_state(overrides, folder):
+    """In several rounds. Returns the losses, the elements orthogonalised in a step, and those of each kind of state."""
+    homes.ROUND_ELEMENTS, direction_of, work = 500, sharded.direction_of, []
+    sharded.direction_of = lambda part: (work.append(part.numel()), direction_of(part))[1]
+    recipe = load_recipe("tiny-mamba2", [*QUICK, *overrides, f"output={folder}/run"], dist.get_world_size())
+    with megatron_groups(recipe):
+        trainer, samples = Trainer(recipe), training_samples(recipe, folder)
+        same_batch = [samples[index % 4] for index in range(12)]
+        steps = [trainer.step(number, same_batch) for number in (1, 2, 3)]
+        assert all(step["grad_norm"] for step in steps)
+        states = [state for part in trainer.optimizer.chained_optimizers for state in part.optimizer.state.values()]
+        momenta = sum(state["exp_avg"].numel() for state in states if "exp_avg_sq" not in state)
+        return torch.tensor([step["loss"] for step in steps]), sum(work) // 3, momenta
+
+
+@pytest.mark.slow
+@pytest.mark.thorough("*engine*", "*npu*")
+@pytest.mark.parametrize(
+    ("precision", "machine"),
+    [
+        pytest.param("bf16", {"device": "cuda"}, id="bf16"),
+        pytest.param("fp16", {}, id="fp16"),
+        pytest.param("bf16", {"device": "cuda", "transformer_engine": True}, id="bf16-engine"),
+        pytest.param("bf16", {"device": "npu"}, id="bf16-npu"),
+    ],
+)
+def test_replicas_share_the_work_and_the_state_in_16_bits(tmp_path, precision, machine):
+    settings = [*HYBRID, "training={lr: 0.02, schedule: constant}"]
+    ((expected, elements, momenta),) = run_ranks(1, _losses_work_and_state, settings, tmp_path)
+    settings += [f"training.precision={precision}", *layout(data=2)]
+    losses, work, held = zip(*run_ranks(2, _losses_work_and_state, settings, tmp_path, **machine), strict=True)
+    print(losses, expected, work, held)
+    torch.testing.assert_close(losses[0], expected, rtol=0, atol=0.03 * (expected[0] - expected[2]))
+    assert sum(work) == sum(held) == elements == momenta
+    assert max(work) < 0.6 * elements and max(held) < elements
