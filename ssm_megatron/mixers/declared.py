@@ -25,6 +25,8 @@ class DeclaredParameters(HoldsDynamics):
         present = dict(self.named_parameters())
         if missing := present.keys() - described.keys():
             raise ValueError(f"parameter_specs has no entry for {', '.join(sorted(missing))}")
+        for key, parameter in present.items():
+            described[key].check_rows(key, parameter.shape)
         self._given_seed, self._latest_seed, self._seed_name = seed, seed, name
         label_parts(self)
         self._use_specs({key: spec for key, spec in described.items() if key in present})

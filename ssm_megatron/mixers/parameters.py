@@ -52,6 +52,16 @@ class ParameterSpec:
     # For Muon, if a projection has parts that `split` does not name: their sizes, which repeat down the whole's rows.
     rows: tuple[int, ...] = ()
 
+    def check_rows(self, key: str, share: Sequence[int]) -> None:
+        """`share` is the shape that one rank holds."""
+        if not self.rows:
+            return
+        if len(share) != 2 or (self.split is not None and len(self.split.parts) > 1):
+            raise ValueError(f"{key} cannot have rows={self.rows}, which is for a matrix whose split names no parts")
+        whole = self.split.size if self.split is not None and self.split.dim == 0 else share[0]
+        if min(self.rows) < 1 or whole % sum(self.rows):
+            raise ValueError(f"{key} has rows={self.rows}, which must be positive and repeat to fill its {whole} rows")
+
 
 def draw(fill: Fill, shape: Sequence[int], seed: int, name: str) -> Tensor:
     """A whole initial value. It depends on the seed and the name, and so never on the layout or the device."""

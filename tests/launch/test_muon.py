@@ -1,18 +1,24 @@
 """`training.optimizer: muon`: its step against the definition, and whole runs against one rank's."""
 
+import os
 import shutil
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from ssm_megatron.mcore.muon import homes, sharded
+from ssm_megatron.mixers import ParameterSpec, Split
+from ssm_megatron.mixers.declared import DeclaredParameters
+from ssm_megatron.mixers.registry import BUILT_IN
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.train.trainer import Trainer
+from support.plug_ins import write_package
 from support.ranks import run_ranks
 from support.runs import QUICK, assert_same_run, layout, run, stored_tensors, training_samples
 
@@ -30,6 +36,9 @@ OTHERS = [*MUON, "model.layers=SY*G", "model.prediction={depth: 1, layers: Y}", 
 OTHERS += ["model.hyena={filter: short, interleave: 4}"]
 OTHERS += ["model.attention={kv_heads: 4, kv_rank: 6, shared_key_dim: 1, value_dim: 2}"]
 OTHERS += ["model.gated_delta={key_heads: 2, key_head_dim: 4, value_head_dim: 6, gate_rank: 4}"]
+REST = [*MUON, "model.layers=[mamba3, short_conv, side_by_side, gru]"]
+REST += ["model.mamba3={head_dim: 8, state_size: 8, rank: 2}"]
+REST += ["model.side_by_side={mamba2: {head_dim: 8, state_size: 4, ssm_size: 16}, attention: {heads: 2}}"]
 LAST = "checkpoints/step-00000003"
 
 # Muon's parameters, each with a letter for every row. Rows of one letter are a part.
@@ -66,10 +75,35 @@ OTHER_PARTS = {
     "prediction.0.layers.0.mixer.in_proj": "22221111vvvv" * 4,
     "prediction.0.layers.0.mixer.out_proj": "o" * 16,
 }
+REST_PARTS = {
+    "0.mixer.in_proj": "z" * 32 + "x" * 32 + "B" * 8 + "b" * 8 + "C" * 8 + "c" * 8 + "ddddAAAAttttaa",
+    "0.mixer.out_proj": "o" * 16,
+    "1.mixer.in_proj": "B" * 16 + "C" * 16 + "x" * 16,
+    "1.mixer.out_proj": "o" * 16,
+    "2.mixer.mamba2.in_proj": "g" * 16 + "u" * 16 + "z" * 16 + "x" * 16 + "BBBBCCCCdd",
+    "2.mixer.mamba2.out_proj": "m" * 16 + "s" * 16,  # its columns
+    "2.mixer.attention.linear_qkv": ("q" * 8 + "k" * 8 + "v" * 8) * 2,
+    "2.mixer.attention.linear_proj": "o" * 16,
+    "3.mixer.in_proj": "g" * 32 + "v" * 32,
+    "3.mixer.out_proj": "o" * 16,
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plug_in(tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    source = Path(__file__).parents[2] / "examples/min_gru/src/min_gru.py"
+    write_package(site, "gru_for_muon", source.read_text(), gru="MinGru")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(site)
+        patch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+        yield
 
 
 def _direction(momentum, letters):
     """Newton-Schulz, as the polynomial that it applies to each singular value."""
+    if len(letters) != len(momentum):
+        return _direction(momentum.T, letters).T
     direction = torch.empty_like(momentum)
     for letter in set(letters):
         rows = torch.tensor([own == letter for own in letters])
@@ -113,11 +147,40 @@ def _steps_beside_the_definition(overrides, parts, folder):
 @pytest.mark.each_megatron
 @pytest.mark.parametrize(
     ("model", "parts"),
-    [([*HYBRID, "model.attention={kv_heads: 2, output_gate: true}"], HYBRID_PARTS), (OTHERS, OTHER_PARTS)],
-    ids=["hybrid", "others"],
+    [
+        pytest.param([*HYBRID, "model.attention={kv_heads: 2, output_gate: true}"], HYBRID_PARTS, id="hybrid"),
+        pytest.param(OTHERS, OTHER_PARTS, id="others"),
+        pytest.param(REST, REST_PARTS, id="rest"),
+    ],
 )
 def test_each_part_of_a_matrix_takes_muons_step_and_all_else_adamws(tmp_path, model, parts):
     run_ranks(1, _steps_beside_the_definition, model, parts, tmp_path)
+
+
+def test_those_models_have_every_kind_of_layer():
+    kinds = {kind for model in (HYBRID, OTHERS, REST) for kind in load_recipe("tiny-mamba2", model).model.layers}
+    assert kinds > BUILT_IN.keys()
+
+
+@pytest.mark.parametrize(
+    ("split", "rows", "shape", "problem"),
+    [
+        (Split.evenly(12), (4, 4), (6, 8), "repeat to fill its 12 rows"),
+        (Split.evenly(16, dim=1), (4, 4), (6, 8), "repeat to fill its 6 rows"),
+        (None, (6, 0), (6, 8), "must be positive"),
+        (Split({"a": 6, "b": 6}), (3, 3), (6, 8), "whose split names no parts"),
+        (None, (3, 3), (6,), "is for a matrix"),
+    ],
+)
+def test_a_mixer_whose_parts_do_not_fit_its_weight_is_refused(split, rows, shape, problem):
+    class Misdeclared(DeclaredParameters):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.empty(shape))
+            self._declare({"weight": ParameterSpec(split, None, rows=rows)}, 0, "")
+
+    with pytest.raises(ValueError, match=f"weight .*{problem}"):
+        Misdeclared()
 
 
 def test_bfloat16_is_torchs_muon_and_float32_is_not_rounded():
@@ -155,12 +218,25 @@ def _assert_same_state(found, expected, tolerance=1e-5):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough("others*", "*further*")
+@pytest.mark.thorough("others", "rest", "experts*")
 @pytest.mark.parametrize(
     ("model", "first", "resumed"),
     [
         pytest.param(HYBRID, layout(tensor=2, data=2, sequence=True), layout(pipeline=2, context=2), id="hybrid"),
         pytest.param(OTHERS, layout(tensor=2, context=2, sequence=True), layout(pipeline=2, data=2), id="others"),
+        pytest.param(REST, layout(tensor=2, data=2), layout(pipeline=2, virtual_pipeline=2, context=2), id="rest"),
+        pytest.param(
+            HYBRID,
+            layout(tensor=2, data=2, expert=2, sequence=True),
+            layout(pipeline=2, virtual_pipeline=2, data=2, expert=2),
+            id="experts-split",
+        ),
+        pytest.param(
+            HYBRID,
+            layout(tensor=2, context=2, expert=4, sequence=True),
+            layout(context=2, data=2, expert=2),
+            id="experts-copied",
+        ),
     ],
 )
 def test_a_run_is_one_ranks_in_any_layout_and_resumes_in_another(tmp_path, model, first, resumed):
