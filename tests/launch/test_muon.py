@@ -1,6 +1,5 @@
 """`training.optimizer: muon`: its step against the definition, and whole runs against one rank's."""
 
-import os
 import shutil
 import warnings
 from pathlib import Path
@@ -96,7 +95,6 @@ def plug_in(tmp_path_factory):
     write_package(site, "gru_for_muon", source.read_text(), gru="MinGru")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(site)
-        patch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
         yield
 
 
@@ -257,6 +255,8 @@ def _losses_work_and_state(overrides, folder):
     recipe = load_recipe("tiny-mamba2", [*QUICK, *overrides, f"output={folder}/run"], dist.get_world_size())
     with megatron_groups(recipe):
         trainer, samples = Trainer(recipe), training_samples(recipe, folder)
+        for part in trainer.optimizer.chained_optimizers if recipe.training.precision == "fp16" else ():
+            part.grad_scaler._scale.fill_(256)  # or its first steps would be spent on finding a scale
         same_batch = [samples[index % 4] for index in range(12)]
         steps = [trainer.step(number, same_batch) for number in (1, 2, 3)]
         assert all(step["grad_norm"] for step in steps)
@@ -285,3 +285,16 @@ def test_replicas_share_the_work_and_the_state_in_16_bits(tmp_path, precision, m
     torch.testing.assert_close(losses[0], expected, rtol=0, atol=0.03 * (expected[0] - expected[2]))
     assert sum(work) == sum(held) == elements == momenta
     assert max(work) < 0.6 * elements and max(held) < elements
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("engine", [False, True], ids=["torch", "engine"])
+def test_it_resumes_exactly_beside_a_fused_adam(tmp_path, engine):
+    settings = [*HYBRID, "training.precision=bf16", *layout(tensor=2, sequence=True)]
+    machine = {"device": "cuda", "transformer_engine": engine}
+    expected = run(tmp_path, *settings, **machine)
+    state = stored_tensors(tmp_path / LAST)
+    shutil.rmtree(tmp_path / LAST)
+    assert_same_run(run(tmp_path, *settings, **machine), expected, tolerance=0)
+    torch.testing.assert_close(stored_tensors(tmp_path / LAST), state, rtol=0, atol=0)

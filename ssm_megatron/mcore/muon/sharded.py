@@ -64,8 +64,8 @@ class ShardedMuon:
         self._rounds = [round_ for optimizer in optimizers for round_ in _plan(optimizer, matrices)]
         for optimizer, shards, _ in self._rounds:
             for main, _, state in (_held(optimizer, shard) for shard in shards):
+                state.clear()
                 state["exp_avg"] = torch.zeros_like(main)
-                state["exp_avg_sq"] = torch.zeros_like(main)
                 if not main.is_leaf:  # it views a float32 parameter, and torch would warn of its missing gradient
                     main.retain_grad()
 
@@ -74,23 +74,21 @@ class ShardedMuon:
         """A collective, once the gradients are final. It takes its own away, so that AdamW then leaves those alone."""
         for optimizer, shards, gathered in self._rounds:
             held = [_held(optimizer, shard) for shard in shards]
-            updates = [self._advance(main.grad, state) for main, _, state in held]
+            updates = [self._advance(main.grad, state["exp_avg"]) for main, _, state in held]
             _orthogonalize(shards, updates, gathered, self._dtype, optimizer.buffers[0].grad_data.device)
             for (main, group, _), update in zip(held, updates, strict=True):
                 lr = group["lr"] * self.lr_multiplier
                 main.mul_(1 - lr * group["weight_decay"]).add_(update, alpha=lr)
                 main.grad = None
 
-    def _advance(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
+    def _advance(self, gradient: Tensor, momentum: Tensor) -> Tensor:
         """Returns Nesterov's momentum, which in float32 takes the gradient's memory."""
-        if "step" in state:  # torch's Adam counts for each parameter, and a checkpoint has one count for all
-            state["step"] += 1
-        momentum = state["exp_avg"].lerp_(gradient, 1 - self.momentum)
+        momentum.lerp_(gradient, 1 - self.momentum)
         return gradient.lerp_(momentum, self.momentum).to(self._dtype)
 
 
 def _held(optimizer: Any, shard: _Shard) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:
-    """The float32 values, their group and their state. Loading a checkpoint may replace the last two."""
+    """The float32 values, their group and their state."""
     index, order = optimizer.model_param_group_index_map[shard.parameter]
     group = optimizer.optimizer.param_groups[index]
     main = group["params"][order]
