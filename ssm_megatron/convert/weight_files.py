@@ -19,6 +19,7 @@ from ssm_megatron.errors import UserError
 
 _USUAL = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+_LEAST_SHARD = 2**20  # values, so that a small model is not scattered
 
 
 class WeightFiles:
@@ -101,7 +102,7 @@ def write_safetensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard
         shard[name] = view.clone(memory_format=torch.contiguous_format)  # the format takes no views
         numbers[name], total, held = count + 1, total + view.nbytes, held + view.numel()
         del view  # before the next is read
-        if held >= shard_size:
+        if held >= max(shard_size, _LEAST_SHARD):
             _write_shard(folder / str(count := count + 1), shard)
             shard, held = {}, 0
     if shard:

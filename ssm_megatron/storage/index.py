@@ -50,6 +50,15 @@ class StoredTensor(NamedTuple):
     size: tuple[int, ...]
     chunks: list[Chunk]
 
+    @classmethod
+    def from_json(cls, record: Any) -> "StoredTensor":
+        dtype, size, chunks = record
+        chunks = [Chunk(file, start, length, tuple(at), tuple(shape)) for file, start, length, at, shape in chunks]
+        return cls(vars(torch)[dtype], tuple(size), chunks)
+
+    def for_json(self) -> Any:
+        return str(self.dtype).removeprefix("torch."), self.size, self.chunks
+
     def is_tiled(self) -> bool:
         """Whether no chunk is missing or there twice."""
         is_distinct = len({chunk.offset for chunk in self.chunks}) == len(self.chunks)
@@ -73,9 +82,7 @@ class ZipIndex(Mapping[str, StoredTensor]):
     def _parsed(self, key: str) -> StoredTensor:
         member = self._archive.getinfo(key)
         with reading(self._folder, INDEX), self._window.parsing():
-            dtype, size, chunks = json.loads(self._archive.read(member))
-            chunks = [Chunk(*place, tuple(offset), tuple(shape)) for *place, offset, shape in chunks]
-            return StoredTensor(vars(torch)[dtype], tuple(size), chunks)
+            return StoredTensor.from_json(json.loads(self._archive.read(member)))
 
     def __contains__(self, key: object) -> bool:
         return key in self._keys
@@ -90,8 +97,8 @@ class ZipIndex(Mapping[str, StoredTensor]):
 def write_zip_index(folder: Path, tensors: Mapping[str, StoredTensor]) -> Entry:
     with writing(folder / INDEX), HashingWriter(folder / INDEX) as file:
         with zipfile.ZipFile(file, "w") as archive:
-            for key, (dtype, size, chunks) in tensors.items():
-                text = json.dumps([str(dtype).removeprefix("torch."), size, chunks], separators=(",", ":"))
+            for key, stored in tensors.items():
+                text = json.dumps(stored.for_json(), separators=(",", ":"))
                 archive.writestr(zipfile.ZipInfo(key), text, zipfile.ZIP_DEFLATED)  # with no date
         return file.finish()
 

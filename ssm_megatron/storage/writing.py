@@ -4,7 +4,7 @@ import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -29,6 +29,15 @@ class WrittenFile(NamedTuple):
     tensors: dict[str, StoredTensor]
     objects: dict[str, Chunk]
 
+    @classmethod
+    def from_json(cls, record: Any) -> "WrittenFile":
+        name, entry, tensors, objects = record
+        tensors = {key: StoredTensor.from_json(stored) for key, stored in tensors.items()}
+        return cls(name, Entry(*entry), tensors, {key: Chunk(*chunk[:3]) for key, chunk in objects.items()})
+
+    def for_json(self) -> Any:
+        return self.name, self.entry, {key: stored.for_json() for key, stored in self.tensors.items()}, self.objects
+
 
 def write_pieces(path: Path, pieces: Iterable[Piece], objects: Mapping[str, bytes]) -> WrittenFile:
     """Takes the pieces one at a time, from any device, and returns once the file is on the disk.
@@ -43,7 +52,7 @@ def write_pieces(path: Path, pieces: Iterable[Piece], objects: Mapping[str, byte
         for key, size, offset, values in pieces:
             start = file.tell()
             with writing(path):
-                torch.save(on_its_own(values), file)
+                torch.save(on_its_own(values), cast(IO[bytes], file))
             chunk = Chunk(path.name, start, file.tell() - start, offset, tuple(values.shape))
             tensors.setdefault(key, StoredTensor(values.dtype, size, [])).chunks.append(chunk)
             del values  # before the next is made

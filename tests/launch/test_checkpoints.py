@@ -58,6 +58,42 @@ def test_resumes_bit_for_bit_in_its_own_layout(tmp_path, precision):
         assert (stored[key].dtype == torch.float32) == wide, key
 
 
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.each_megatron
+@pytest.mark.parametrize(
+    ("precision", "optimizer", "machine"),
+    [
+        ("fp16", "adamw", {}),
+        ("bf16", "muon", {}),
+        ("bf16", "muon", {"device": "cuda", "transformer_engine": True}),
+        ("fp16", "muon", {"device": "npu"}),
+    ],
+    ids=["fp16", "muon", "cuda", "npu"],
+)
+def test_experts_and_virtual_stages_resume_bit_for_bit_from_a_background_save(tmp_path, precision, optimizer, machine):
+    settings = [f"training={{precision: {precision}, optimizer: {optimizer}, steps: 2, validation_samples: 2}}"]
+    settings += ["checkpoint={every: 1, background: true}", "data.sequence_length=8", "kernels.backend=torch"]
+    settings += ["model={hidden_size: 32, layers: MEM*E, moe: {size: 8}, attention: {heads: 2}}"]
+    settings += layout(pipeline=2, virtual_pipeline=2, data=2, expert=2)
+    expected = run(whole := tmp_path / "whole", *settings, recipe="tiny-moe", **machine)
+    last = "checkpoints/step-00000002"
+    shutil.rmtree(shutil.copytree(whole, resumed := tmp_path / "resumed") / last)
+    assert_same_run(run(resumed, *settings, recipe="tiny-moe", **machine), expected, tolerance=0)
+    assert expected[0]["grad_norm"] is not None
+    torch.testing.assert_close(stored_tensors(resumed / last), stored_tensors(whole / last), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_change_to_float32_resumes_from_the_optimizers_exact_weights(tmp_path):
+    settings = [*layout(data=2), "model.hidden_size=32", "data.sequence_length=8"]
+    run(tmp_path, *settings, "training={steps: 1, precision: bf16}")
+    run(tmp_path, *settings, "training={steps: 2, lr: 1e-30}")
+    before, after = (stored_tensors(tmp_path / f"checkpoints/step-0000000{step}") for step in (1, 2))
+    for key in (key for key in after if not key.startswith("optimizer")):
+        torch.testing.assert_close(after[key], before[f"optimizer.state.param.{key}"], rtol=0, atol=1e-20)
+
+
 @pytest.mark.each_megatron
 def test_keys_are_stock_megatrons_and_old_checkpoints_go(tmp_path):
     run(tmp_path, "training.steps=3", "checkpoint.every=1", "model.tie_embeddings=false", *layout(pipeline=2))

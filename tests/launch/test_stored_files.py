@@ -1,5 +1,6 @@
 """A checkpoint's files: Megatron reads and writes the same ones, damage is found, and none of them can run code."""
 
+import hashlib
 import io
 import json
 import os
@@ -73,6 +74,13 @@ def _rewrite_with_megatron(checkpoint):
     (checkpoint / "checkpoint.json").write_text(json.dumps(description))
 
 
+def write_first_manifest(checkpoint):
+    """Version 1 has a checksum for each whole file."""
+    contents = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
+    files = {name: {"size": len(own), "sha256": hashlib.sha256(own).hexdigest()} for name, own in contents.items()}
+    (checkpoint / "manifest.json").write_text(json.dumps({"version": 1, "files": files}))
+
+
 @pytest.mark.slow
 @pytest.mark.each_megatron
 def test_megatron_reads_ours_and_we_resume_from_its_own(tmp_path):
@@ -84,7 +92,12 @@ def test_megatron_reads_ours_and_we_resume_from_its_own(tmp_path):
     newer = shutil.copytree(checkpoint_of(folder, 2), checkpoint_of(folder, 5))
     os.truncate(newer / "__0_0.distcp", 5000)  # with no manifest, only loading shows this
     shutil.rmtree(checkpoint_of(folder, 4))
-    assert "Resuming from step 2" in run_job(folder, settings)
+    newest = shutil.copytree(checkpoint_of(folder, 2), checkpoint_of(folder, 6))
+    for checkpoint in (checkpoint_of(folder, 2), newest):
+        write_first_manifest(checkpoint)
+    flip_a_bit(newest / "__0_0.distcp")
+    output = run_job(folder, settings)
+    assert "step-00000006 is damaged at __0_0.distcp: its checksum" in output and "Resuming from step 2" in output
     assert_identical(folder, whole)
     assert "step-00000005.damaged" in names(folder)
 
@@ -128,6 +141,16 @@ def test_a_newer_format_is_not_taken_for_damage(folder):
     (checkpoint_of(folder, 6) / "checkpoint.json").write_text('{"version": 2}')
     with pytest.raises(UserError, match="needs a newer ssm-megatron"):
         plan(folder)
+
+
+@pytest.mark.slow
+def test_a_jobs_ranks_look_at_every_file_only_to_choose_a_checkpoint(folder, monkeypatch):
+    os.truncate(checkpoint_of(folder, 6) / "__0_0.distcp", 10)
+    monkeypatch.setenv("RANK", "1")
+    assert open_stored(folder).folder == checkpoint_of(folder, 4)
+    assert open_stored(folder, sizes=False).folder == open_stored(checkpoint_of(folder, 6)).folder
+    settings = [*SETTINGS, f"init_from={checkpoint_of(folder, 6)}"]
+    assert "__0_0.distcp: it has 10 bytes" in run_job(folder / "child", [*settings, "parallel.data=2"], status=2)
 
 
 def test_readers_need_only_the_weights_and_fall_back_aloud(folder, caplog):

@@ -100,6 +100,8 @@ def _set_trap(folder, phase, countdown, delay, rank):
 def _phase_of(event, path, folder, has_begun):
     if not has_begun:
         return "start-up" if path.startswith(folder) else None
+    if "/rank-" in path:  # a rank's note to the first, which removes it
+        return "publishing"
     if event in ("os.remove", "os.rmdir") or (event == "os.rename" and path[-8:].isdigit()):
         return "pruning"
     if path.startswith(f"{folder}/checkpoints") and event != "os.mkdir" and ".old." not in path:

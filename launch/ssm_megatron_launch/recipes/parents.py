@@ -100,5 +100,5 @@ def _of_parent(own: Settings) -> _Inheritance:
 def _last_checkpoint(output: str | None) -> StoredModel | None:
     if output and saved_steps(Path(os.path.expanduser(output))):
         with contextlib.suppress(DamagedError):  # training says what to do about that
-            return open_stored(output)
+            return open_stored(output, sizes=False)  # or every rank would look at every rank's file
     return None

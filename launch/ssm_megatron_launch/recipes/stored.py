@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from ssm_megatron.convert.megatron_files import checked_reader
 from ssm_megatron.settings.keys import Section, checked_keys, validated
 from ssm_megatron.settings.reading import read_yaml
 from ssm_megatron.storage.files import DamagedError, reading
-from ssm_megatron.storage.manifest import verify
+from ssm_megatron.storage.manifest import verify, verify_descriptions
 from ssm_megatron.storage.reading import CheckpointReader
 from ssm_megatron_launch.errors import UserError
 from ssm_megatron_launch.recipes.sections.model import Model
@@ -121,16 +122,21 @@ def checkpoint_of(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08d}"
 
 
-def open_stored(name: str | Path, checksums: bool = False) -> StoredModel:
+def open_stored(name: str | Path, checksums: bool = False, sizes: bool = True) -> StoredModel:
     """A run folder stands for its last checkpoint whose weights are whole.
 
-    Without `checksums` the weights are not read, and are checked by their size alone.
+    Without `checksums` the weights are not read, and are checked by their size alone. Without `sizes` they are not
+    checked, nor are they by a job's ranks where there is no earlier one to take: those share that work when they load.
     """
     folder = Path(os.path.expanduser(name))
     damage: list[DamagedError] = []
-    for candidate in [checkpoint_of(folder, step) for step in reversed(saved_steps(folder))] or [folder]:
+    candidates = [checkpoint_of(folder, step) for step in reversed(saved_steps(folder))] or [folder]
+    for candidate in candidates:
+        check: Callable[[Path], None] = functools.partial(verify, tensors=checksums, optimizer=False)
+        if not checksums and (not sizes or ("RANK" in os.environ and candidate == candidates[-1])):
+            check = verify_descriptions
         try:
-            stored = _open(candidate, name, checksums, is_checkpoint=candidate != folder)
+            stored = _open(candidate, name, check, is_checkpoint=candidate != folder)
         except DamagedError as error:
             damage.append(error)
             continue
@@ -147,7 +153,7 @@ def _warn_once(message: str) -> None:
     _log.warning("warning: %s", message)
 
 
-def _open(folder: Path, name: str | Path, checksums: bool, is_checkpoint: bool) -> StoredModel:
+def _open(folder: Path, name: str | Path, check: Callable[[Path], None], is_checkpoint: bool) -> StoredModel:
     if (folder / DESCRIPTION).is_file():
         description = _validated(read_yaml(folder / DESCRIPTION), folder / DESCRIPTION)
         if description.tokenizer not in (None, "bytes"):
@@ -155,12 +161,12 @@ def _open(folder: Path, name: str | Path, checksums: bool, is_checkpoint: bool) 
         if description.version == 1 and not description.origin:  # an import always has one, so this is a run's copy
             trained = {"version": DESCRIPTION_VERSION, "is_trained": True, "split_special_tokens": True}
             description = description.model_copy(update=trained)
-        verify(folder, tensors=checksums)
+        check(folder)
         checked_reader(folder, blocks_of(description.model))  # Megatron would skip a tensor that is not asked for
         return StoredModel(folder, description, is_converted=True)
     if is_checkpoint or (folder / "checkpoint.json").is_file():
         progress = read_checkpoint_description(folder)
-        verify(folder, tensors=checksums, optimizer=False)
+        check(folder)
         return StoredModel(folder, _of_checkpoint(folder, progress), is_converted=False)
     if (folder / "config.json").is_file():
         raise UserError(f"{name} is in transformers' format; run `ssm-megatron convert {name} TARGET --to megatron`")

@@ -4,23 +4,27 @@ A save has two stages: every rank writes its files, and then the first publishes
 none holds a collective. Ranks agree between the stages, on the main thread, at the same point of the same step.
 """
 
+import functools
+import json
 import shutil
 import uuid
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 from ssm_megatron.mcore.checkpoints import Snapshot
-from ssm_megatron.storage.writing import write_index
+from ssm_megatron.ops.backends import choices
+from ssm_megatron.storage.files import reading, write_file
+from ssm_megatron.storage.writing import WrittenFile, write_index
 from ssm_megatron_launch.checkpointing.consensus import Consensus, from_first_rank
 from ssm_megatron_launch.checkpointing.run_folder import RunFolder
 from ssm_megatron_launch.train import state, tuning
 from ssm_megatron_launch.train.trainer import Trainer
 
-Stage = Callable[[], Any]
+Stage = Callable[[], None]
 
 
 class Saver:
@@ -32,7 +36,7 @@ class Saver:
         self._name = from_first_rank(uuid.uuid4().hex[:8])
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._partial: Path | None = None
-        self._pending: tuple[Generator[Stage, Any, None], Future[Any]] | None = None
+        self._pending: tuple[Iterator[Stage], Future[None]] | None = None
 
     def close(self) -> None:
         """Not a collective. An unfinished save is given up, and its space freed."""
@@ -64,34 +68,56 @@ class Saver:
             return
         (stages, running), self._pending = self._pending, None
         with self._consensus.together():
-            result = running.result()
-        try:
-            self._pending = stages, self._start(stages.send(result))
-        except StopIteration:
+            running.result()
+        if (stage := next(stages, None)) is None:
             self._partial = None
+        else:
+            self._pending = stages, self._start(stage)
 
     def finish(self) -> None:
         while self._pending is not None:
             self.advance()
 
-    def _start(self, stage: Stage) -> Future[Any]:
+    def _start(self, stage: Stage) -> Future[None]:
         if self._background:
             return self._thread.submit(stage)
-        done: Future[Any] = Future()  # the tensors are still on the device, which belongs to this thread
+        done: Future[None] = Future()  # the tensors are still on the device, which belongs to this thread
         with self._consensus.together():
             done.set_result(stage())
         return done
 
-    def _stages(self, snapshot: Snapshot, partial: Path, step: int, skipped_steps: int) -> Generator[Stage, Any, None]:
-        """Yields the work of each stage, and is sent its result."""
-        own = yield lambda: snapshot.write(partial)
-        by_rank: Any = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-        dist.gather_object((own, tuning.own()), by_rank, dst=0)
+    def _stages(self, snapshot: Snapshot, partial: Path, step: int, skipped_steps: int) -> Iterator[Stage]:
+        chosen, rank, ranks = tuning.own(), dist.get_rank(), dist.get_world_size()
+
+        def write() -> None:
+            _leave_note(partial, rank, _Note(snapshot.write(partial), chosen))
 
         def publish() -> None:
-            if by_rank is not None:
-                tuning.write(partial, (chosen for _, chosen in by_rank))
-                sealed = write_index(partial, [file for files, _ in by_rank for file in files], snapshot.common)
+            if rank == 0:
+                with ThreadPoolExecutor(16) as threads:  # a network file system answers slowly
+                    notes = list(threads.map(functools.partial(_take_note, partial), range(ranks)))
+                tuning.write(partial, (note.chosen for note in notes))
+                sealed = write_index(partial, [file for note in notes for file in note.files], snapshot.common)
                 self._folder.publish(partial, step, skipped_steps, sealed)
 
-        yield publish
+        return iter([write, publish])
+
+
+class _Note(NamedTuple):
+    """What a rank tells the first. A gather would connect the first one's device to every other."""
+
+    files: list[WrittenFile]
+    chosen: list[choices.Record]
+
+
+def _leave_note(partial: Path, rank: int, note: _Note) -> None:
+    text = json.dumps([[file.for_json() for file in note.files], choices.dumps(note.chosen)])
+    write_file(partial / f"rank-{rank}.json", text.encode())
+
+
+def _take_note(partial: Path, rank: int) -> _Note:
+    path = partial / f"rank-{rank}.json"
+    with reading(partial, path.name):
+        files, chosen = json.loads(path.read_bytes())
+        path.unlink()
+        return _Note([WrittenFile.from_json(file) for file in files], choices.loads(chosen))

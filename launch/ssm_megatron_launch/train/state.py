@@ -56,7 +56,7 @@ def _optimizers(trainer: Trainer) -> list[Any]:
 
 
 def _ranges(trainer: Trainer, with_state: bool) -> dict[Tensor, FlatRange]:
-    ranges = {}
+    ranges: dict[Tensor, FlatRange] = {}
     for part in _optimizers(trainer):
         ranges |= {parameter: FlatRange(0, 0, {}) for buffer in part.buffers for parameter in buffer.param_index_map}
         if with_state:

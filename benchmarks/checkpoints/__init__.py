@@ -1,0 +1,1 @@
+"""`python -m benchmarks.checkpoints`: what saving, resuming and converting cost a rank. It needs Linux."""
