@@ -1,6 +1,5 @@
 # yaml-language-server: $schema=recipe.schema.json
-# tiny-mamba2's data, training and layouts, with Gated DeltaNet layers. For Kimi Delta Attention, add
-# model.gated_delta.decay=channel, and to the same section gate=sigmoid, decay_rank=32 and gate_rank=32.
+# tiny-mamba2's data, training and layouts, with Gated DeltaNet layers.
 base: tiny-mamba2
 model:
   layers: [gated_delta, gated_delta]

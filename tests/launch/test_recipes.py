@@ -34,6 +34,12 @@ def test_shipped_recipe_loads_survives_a_round_trip_and_suits_editors(name, tmp_
         editor.validate(read_yaml(path))
 
 
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith("tiny-")])
+def test_every_tiny_recipe_allows_the_same_layouts(name):
+    for sizes in ("{tensor: 4, context: 3, pipeline: 2}", "{tensor: 2, context: 4, sequence: true}"):
+        assert load_recipe(name, [f"parallel={sizes}"]).parallel.tensor > 1
+
+
 def test_bases_then_file_then_command_line(tmp_path):
     (tmp_path / "middle.yaml").write_text("base: tiny-mamba2\ntraining: {lr: 1e-4, steps: 5}\nparallel:\n")
     (tmp_path / "top.yaml").write_text(

@@ -40,7 +40,16 @@ def shrunk(recipe):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.thorough("mamba2-370m", "mamba2-2.7b", "tiny-mamba[12]", "tiny-hy*", "shakespeare")
+@pytest.mark.thorough(
+    "mamba2-370m",
+    "mamba2-2.7b",
+    "tiny-mamba[12]",
+    "tiny-hy*",
+    "shakespeare",
+    "tiny-gated-attention",
+    "tiny-kimi-delta",
+    "tiny-latent-moe",
+)
 def test_a_recipe_takes_two_steps(name, tmp_path, short_documents):
     places = [f"data.path={short_documents}", f"output={tmp_path}/run"]
     overrides = [*places, *(f"{key}={value}" for key, value in shrunk(load_recipe(name, places)).items())]
