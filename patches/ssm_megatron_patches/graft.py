@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from megatron.core.extensions import transformer_engine as engine
-from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from megatron.core.optimizer import ParamKey
 from megatron.core.transformer.spec_utils import ModuleSpec
 
@@ -20,7 +19,7 @@ from ssm_megatron.mcore.options import read_boundaries_once
 from ssm_megatron.mcore.stack import Stack, build_stack
 from ssm_megatron.mixers.registry import BUILT_IN, LETTERS
 from ssm_megatron.settings.graft import DELTA_KIND, STOCK_KIND, GraftSettings, graft_settings
-from ssm_megatron_patches import script
+from ssm_megatron_patches import script, without_engine
 from ssm_megatron_patches.declaration import Patch, PatchWarning
 
 # The mixers for which this Megatron has no letter. It is shown its Mamba mixer's letter for them.
@@ -32,23 +31,6 @@ _NEW_LETTERS = {
 _AS_STOCK = str.maketrans(dict.fromkeys(_NEW_LETTERS, BUILT_IN[STOCK_KIND].letter))
 # From a model's constructor, which sees the whole pattern, to its stack's.
 _lettered: contextvars.ContextVar[dict[int, str] | None] = contextvars.ContextVar("lettered", default=None)
-
-_SPECS_WITHOUT_ENGINE = [
-    Patch(
-        f"megatron.core.{target}",
-        wrap,
-        "GatedDeltaNet's only spec names Transformer Engine's modules, for which the graft has stand-ins",
-        may_be_missing=True,
-        only_if="GPT_SPECS_IMPORT_TE",
-        on_import=True,
-        rebinds=False,
-    )
-    for target, wrap in {
-        "models.gpt.experimental_attention_variant_module_specs:TESpecProvider": lambda _: TESpecProvider,
-        "models.gpt.gpt_layer_specs:TESpecProvider": lambda _: TESpecProvider,
-        "extensions.transformer_engine_spec_provider:is_te_min_version": lambda _: lambda version: True,
-    }.items()
-]
 
 
 def patches(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
@@ -98,7 +80,7 @@ def patches(settings: GraftSettings, words: Sequence[str]) -> list[Patch]:
             "it refuses parallel sizes that only the stock GatedDeltaNet cannot have",
             signature="self",
         ),
-        *([] if engine.HAVE_TE else _SPECS_WITHOUT_ENGINE),
+        *([] if engine.HAVE_TE else without_engine.patches(settings)),
         Patch(
             "megatron.core.optimizer:get_standard_config_overrides",
             _sparing_dynamics,
@@ -187,6 +169,8 @@ def _grafting_gpt(planner: GraftPlanner, settings: GraftSettings, init: Any) -> 
         if graft.layers:  # else checkpoints would stack each parameter over layers that no longer all have it
             config.hetereogenous_dist_checkpoint = True
         block = versions.block_submodules(config, transformer_layer_spec, options)
+        if prediction := options.get("mtp_block_spec"):  # it repeats the last layer's spec, under numbers of its own
+            options["mtp_block_spec"] = dataclasses.replace(graft, layers={}).rewritten(prediction)
         init(self, config, graft.rewritten(block), *arguments, **options)
         read_boundaries_once(self.decoder)
         check_stack(graft, self.decoder)

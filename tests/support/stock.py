@@ -23,14 +23,14 @@ def start(tp=1, cp=1):
     tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 
-def config_of(layers, **options):
+def config_of(layers, kind=TransformerConfig, **options):
     sizes = {"hidden_size": 32, "num_attention_heads": 4, "mamba_state_dim": 6, "mamba_head_dim": 8}
     plain = {"normalization": "RMSNorm", "add_bias_linear": False, "hidden_dropout": 0.0, "attention_dropout": 0.0}
     layout = {
         "tensor_model_parallel_size": parallel_state.get_tensor_model_parallel_world_size(),
         "context_parallel_size": parallel_state.get_context_parallel_world_size(),
     }
-    return TransformerConfig(num_layers=layers, **(sizes | plain | layout | {"mamba_num_groups": 4} | options))
+    return kind(num_layers=layers, **(sizes | plain | layout | {"mamba_num_groups": 4} | options))
 
 
 def model_of(pattern, spec=versions.stock_stack_spec, model_options=None, **options):

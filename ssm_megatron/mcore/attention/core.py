@@ -1,11 +1,12 @@
 """The core of Megatron's self-attention, for packed batches and every context layout."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from megatron.core.extensions import transformer_engine
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
@@ -83,10 +84,7 @@ class CoreAttention(nn.Module):
             positions = torch.arange(key.shape[1], device=key.device)
             query = rotate(query, self.settings, positions[-query.shape[1] :])
             key = rotate(key, self.settings, positions)
-            with self._own_attention() as dropout:
-                return _tokens_first(
-                    attend_to_earlier_keys(query, key, value, dropout, self.options.backend, self.window)
-                )
+            return self._own_attention(attend_to_earlier_keys, query, key, value)
 
         cu_seqlens, cp = self.options.sequence(packed_seq_params, self.cp_group, query.shape[1])
         placement = locate_tokens(query, cu_seqlens, cp)
@@ -94,22 +92,25 @@ class CoreAttention(nn.Module):
         stock_layout = "zigzag" if cu_seqlens is None else "zigzag_per_document"
         is_stock = cp is not None and cp.group is self.cp_group and (cp.group.size() == 1 or cp.layout == stock_layout)
         if not self.fused or not is_stock:
-            with self._own_attention() as dropout:
-                return _tokens_first(
-                    causal_attention(query, key, value, placement, dropout, self.options.backend, self.window)
-                )
+            return self._own_attention(causal_attention, query, key, value, placement)
         packing = None if cu_seqlens is None else _packing(placement.layout, query.device)
         tensors = (_plainly_laid_out(t.transpose(0, 1) if packing is None else t[0]) for t in (query, key, value))
         output = self.fused[0].train(self.training)(*tensors, None, attn_mask_type, packed_seq_params=packing)
         return output if packing is None else output[:, None]
 
-    @contextlib.contextmanager
-    def _own_attention(self) -> Iterator[float]:
-        """Gives the rate of dropout, with this rank's own generator. Under sequence parallelism the default is that."""
+    def _own_attention(
+        self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, *more: Any
+    ) -> Tensor:
+        """Dropout takes this rank's own generator. Under sequence parallelism the default is that."""
         refuse(self.needs_engine)
+        width, size = value.shape[-1], key.shape[-1]
+        if width != size:  # as in Megatron's latent attention. Kernels take one head size, and divide by its root
+            query, wider = query * max(1, width / size) ** 0.5, max(width, size)
+            query, key, value = (F.pad(t, (0, wider - t.shape[-1])) for t in (query, key, value))
         rate = self.config.attention_dropout if self.training else 0.0
         with get_cuda_rng_tracker().fork() if rate and not self.config.sequence_parallel else contextlib.nullcontext():
-            yield rate
+            output = attend(query, key, value, *more, rate, self.options.backend, self.window)
+        return _tokens_first(output if width == size else output[..., :width])
 
     def _cached(self, query: Tensor, key: Tensor, value: Tensor, packing: CachedPacking) -> Tensor:
         refuse(self.needs_engine)

@@ -52,8 +52,6 @@ class Graft:
         stock = versions.stack_layouts(config)
         if "contiguous" in stock and (settings.context_layout or settings.packed_context_layout):
             raise ValueError("Megatron's linear_cp_layout or attention_cp_layout is set, so set no context layout here")
-        if settings.context_layout == "contiguous" and config.mtp_num_layers and config.context_parallel_size > 1:
-            raise ValueError("Megatron's multi-token prediction needs the zigzag context layout")
         # Megatron gives this generator one seed on all ranks of a pipeline stage.
         seed = torch.cuda.initial_seed() if settings.seed is None else settings.seed
         packed = settings.packed_context_layout or "zigzag_per_document"
@@ -64,7 +62,12 @@ class Graft:
             return StackOptions(settings.selection, settings.context_layout, seed, False, packed)
 
         usual = settings.context_layout != "contiguous" and packed == "zigzag_per_document"
-        return cls(settings, layers, options(stock[0]), options(stock[1]), usual or config.context_parallel_size == 1)
+        has_stock_layout = usual or config.context_parallel_size == 1
+        if config.mtp_num_layers and not has_stock_layout:
+            raise ValueError(
+                "Megatron's multi-token prediction needs the zigzag context layout, and zigzag_per_document if packed"
+            )
+        return cls(settings, layers, options(stock[0]), options(stock[1]), has_stock_layout)
 
     def rewritten(self, spec: Any) -> Any:
         """`spec` with our mixers, and with stand-ins for what could not run. The original is left as it is."""
@@ -111,6 +114,7 @@ class Graft:
                 (engine.TELayerNormColumnParallelLinear, ModuleSpec(NormColumnParallelLinear, options)),
                 (engine.TEColumnParallelLinear, ColumnParallelLinear),
                 (engine.TERowParallelLinear, RowParallelLinear),
+                (engine.TELinear, ColumnParallelLinear),  # into attention's latents, where Megatron takes either
             ]
         if not has_transformer_engine() or not self.has_stock_layout:
             table.append((engine.TEDotProductAttention, ModuleSpec(CoreAttention, options)))

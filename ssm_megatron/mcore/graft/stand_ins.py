@@ -1,5 +1,6 @@
-"""Our norm and attention with the interfaces of the stock modules that they stand in for."""
+"""Our norm, linear and attention with the interfaces of the stock modules that they stand in for."""
 
+import copy
 from typing import Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ssm_megatron.mcore.attention import CoreAttention
 from ssm_megatron.mcore.norm import Norm, norm_parameters, normalize
 from ssm_megatron.mcore.options import StackOptions
+from ssm_megatron.mcore.replicated import ReplicatedLinear
 
 
 class EmptyExtraState(nn.Module):
@@ -27,6 +29,17 @@ class EmptyExtraState(nn.Module):
 
 class EngineNorm(EmptyExtraState, Norm):
     pass
+
+
+class WholeLinear(EmptyExtraState, ReplicatedLinear):
+    """Transformer Engine's linear in its `duplicated` mode."""
+
+    def __init__(
+        self, inputs: int, outputs: int, *, config: TransformerConfig, init_method: Any, bias: bool, **unread: Any
+    ) -> None:
+        own = copy.copy(config)
+        own.init_method = init_method
+        super().__init__(own, inputs, outputs, bias)
 
 
 class NormColumnParallelLinear(ColumnParallelLinear):
