@@ -3,6 +3,7 @@
 base: tiny-mamba2
 model:
   layers: [gated_delta, mlp, attention, mlp]
+  tie_embeddings: false
   gated_delta:
     key_heads: 4
     key_head_dim: 32
@@ -11,5 +12,6 @@ model:
     decay_rank: 32
     gate: sigmoid
     gate_rank: 32
-  attention: {heads: 4, head_dim: 48, shared_key_dim: 16, value_dim: 32, kv_rank: 32}
+    norm_eps: 1.0e-5
+  attention: {heads: 4, head_dim: 48, shared_key_dim: 16, value_dim: 32, kv_rank: 32, latent_norm_eps: 1.0e-6}
   mlp: {size: 256}

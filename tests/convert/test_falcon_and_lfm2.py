@@ -27,7 +27,10 @@ def test_the_falcon_recipe_has_the_published_multipliers():
     assert (config["mamba_d_ssm"], config["mamba_n_heads"], config["mamba_rms_norm"]) == (1536, 24, False)
 
 
-@pytest.mark.parametrize(("recipe", "name"), [("tiny-side-by-side", "falcon_h1"), ("tiny-short-conv", "lfm2")])
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [("tiny-side-by-side", "falcon_h1"), ("tiny-short-conv", "lfm2"), ("tiny-kimi-delta", "kimi_linear")],
+)
 def test_the_tiny_recipes_export(recipe, name):
     model = model_of(recipe, "model.vocab_size=256")
     family, config = family_for_export(model, {}, None)
