@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ssm_megatron.ops.backends.torch import blocks
-from ssm_megatron.parallel.transitions import Dense
+from ssm_megatron.ops.delta.transition import Dense
 from support.problems import DECAYS, delta_problem
 from support.ranks import run_ranks
 from support.sharded import LAYOUTS, check_sharded

@@ -9,11 +9,11 @@ from ssm_megatron.ops.backends.interface import compute_dtype
 from ssm_megatron.ops.backends.splitting import Destinations
 from ssm_megatron.ops.compiling import compilable, compilable_step, state_dtype
 from ssm_megatron.ops.delta.interface import DeltaInputs, DeltaOptions
+from ssm_megatron.ops.delta.transition import Dense
 from ssm_megatron.ops.dispatch import Operator
 from ssm_megatron.ops.sequence import Result, on_device, run_on_segments, run_scan
 from ssm_megatron.parallel.boundaries import Boundaries
 from ssm_megatron.parallel.context import ContextParallel, Placement
-from ssm_megatron.parallel.transitions import Dense
 
 DELTA_RULE = Operator("delta_rule", __package__)
 DELTA_RULE_UPDATE = Operator("delta_rule_update", __package__, ("torch", "triton"))
