@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,7 +51,8 @@ def build_model(
         raise ValueError("set config.num_moe_experts: Megatron's schedules scale the routers' loss only if it is set")
     rows = padded_size(vocab_size, config.tensor_model_parallel_size)
     stage = layers_of_stage(config, parallel_state.get_pipeline_model_parallel_rank(), vp_stage)
-    spec, build = stack_spec(layers, config.hidden_size, seed=seed, stage=stage, **options), ScoringModel
+    spec = stack_spec(layers, config.hidden_size, seed=seed, stage=stage, **options)
+    build: Callable[..., ScoringModel] = ScoringModel
     if prediction:
         depths = [layer_specs(own, config.hidden_size, spec.metainfo["options"]) for own in prediction]
         build = functools.partial(PredictingModel, depths=depths, options=spec.metainfo["options"])
