@@ -15,6 +15,7 @@ import torch
 
 from ssm_megatron.platforms import Platform
 from ssm_megatron_patches.declaration import Patch
+from ssm_megatron_patches.devices import uneven
 
 Wrap = Callable[[Any], Any]
 
@@ -101,6 +102,7 @@ def of_megatron(platform: Platform) -> list[Patch]:
         Patch(f"{RANDOM}:_get_cuda_rng_state", replace(lambda *_, **__: platform.get_rng_state()), _GENERATOR),
         Patch(f"{RANDOM}:_set_cuda_rng_state", replace(lambda s, *_, **__: platform.set_rng_state(s)), _GENERATOR),
         Patch("torch._dynamo:config.disable", replace(True), "Megatron's fusions would need a compiler"),
+        *uneven.PATCHES,
         Patch(
             "megatron.core.transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu",
             replace(_on_the_host),

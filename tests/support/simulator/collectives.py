@@ -87,6 +87,8 @@ def _parts(name, group, given):
         return [(r, text.format(a, b), text.format(b, a)) for r, a, b in zip(group.ranks, sent, received, strict=True)]
     # Only the root of a gather or a scatter has the list of all parts.
     common = {"gather_": given.get("input_tensors"), "scatter_": given.get("output_tensors"), "barrier": []}
+    if COLLECTIVES["cuda"] == dist.get_backend():  # nccl takes parts of unequal size, if all ranks list the same
+        common |= {"allgather_": given.get("output_tensors"), "reduce_scatter_": given.get("input_tensors")}
     details = [_amount(t) for t in tree_leaves(common.get(name, list(given.values()))) if torch.is_tensor(t)]
     if "root_rank" in given:
         details.append(f"root {given['root_rank']}")
@@ -123,6 +125,8 @@ def _communicate(operator, *arguments):
         given["process_group"] = group.on_host.boxed()
         if "tag" in given:  # the real libraries match messages by their order alone
             given["tag"] = 0
+        if name == "allgather_" and len({part.shape for part in given["output_tensors"][0]}) > 1:
+            return given["output_tensors"], _broadcast_each(group, *given["output_tensors"], *given["input_tensors"])
 
     originals = {}
 
@@ -137,6 +141,16 @@ def _communicate(operator, *arguments):
         return _in_background(dist.Work.unbox(results)).boxed()
     dist.Work.unbox(tree_leaves(results)[-1]).wait()  # a stream runs its collectives in turn, and gloo need not
     return tree_map_only(torch.Tensor, lambda host: originals[id(host)][1], results)
+
+
+def _broadcast_each(group, parts, own):
+    """As nccl gathers parts of unequal size, which gloo refuses."""
+    parts = [device.to_host(part) for part in parts]
+    assert parts[group.on_host.rank()].shape == own.shape
+    parts[group.on_host.rank()].copy_(device.to_host(own))
+    for root, part in enumerate(parts):
+        (work := group.on_host.broadcast(part, root)).wait()
+    return work.boxed()
 
 
 def _in_background(work):
