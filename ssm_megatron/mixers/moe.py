@@ -21,7 +21,7 @@ class MoeConfig(Checked):
     """
 
     experts: PositiveInt = 8
-    """How many there are. Every rank holds a share of all experts."""
+    """How many there are. `parallel.expert` deals them out among ranks."""
     top_k: PositiveInt = 2
     """Experts that each token chooses."""
     size: PositiveInt | None = None

@@ -94,3 +94,23 @@ def test_a_rate_that_cannot_be_used_is_refused(scores, rate, message):
 def test_an_option_of_a_missing_part_is_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         MoeConfig(**settings)
+
+
+def _balances_and_loads(folder):
+    recipe = load_recipe("tiny-mamba2", [*QUICK, *SMALL, "model.layers=MEE"])
+    with megatron_groups(recipe):
+        trainer, samples, loads = Trainer(recipe), training_samples(recipe, folder), []
+        _, tied, free = trainer.module.decoder.layers
+        trainer.step(1, samples)
+        trainer.validate([samples[0]])
+        tied.mlp.router.weight.data.zero_()  # all its tokens then choose the same two experts of the four
+        free.mlp.experts.register_forward_pre_hook(lambda _, inputs: loads.append(inputs[1]))
+        return trainer.step(2, samples), sum(loads)
+
+
+@pytest.mark.slow
+def test_the_load_balance_is_that_of_the_tokens_that_a_steps_experts_receive(tmp_path):
+    ((figures, loads),) = run_ranks(1, _balances_and_loads, tmp_path)
+    assert loads.sum() == 4 * 48 * 2 and "load_balance/0" not in figures
+    assert figures["load_balance/1"] == 2
+    assert figures["load_balance/2"] == pytest.approx(int(loads.max()) / (4 * 48 * 2 / 4))

@@ -17,7 +17,8 @@ def shrunk(recipe):
     model, hyena, attention = recipe.model, recipe.model.hyena, recipe.model.attention
     filters = 1 if isinstance(hyena.filter, str) else len(hyena.filter)
     layers = [kind for kind in dict.fromkeys(model.layers) for _ in range(filters if kind == "hyena" else 1)]
-    rows = min(recipe.training.micro_batch_size, 2)
+    rows, experts = min(recipe.training.micro_batch_size, 2), min(recipe.parallel.expert, 2)
+    batch = rows * experts
     return {
         "model.layers": f"[{', '.join(layers)}]",
         "model.hidden_size": 32,
@@ -31,10 +32,11 @@ def shrunk(recipe):
         "model.gated_delta": "{key_heads: 1, value_heads: 2, key_head_dim: 16, value_head_dim: 16}",
         "model.mlp.size": 32,
         "model.moe": "{experts: 4, top_k: 2}",
-        "parallel.pipeline": len(layers) if recipe.parallel.pipeline > 1 else 1,
+        "parallel.pipeline": min(recipe.parallel.pipeline, 2),
         "parallel.context": min(recipe.parallel.context, 2),
+        "parallel": f"{{data: {experts}, expert: {experts}}}",
         "data": "{tokenizer: bytes, sequence_length: 16, validation_fraction: 0.1}",
-        "training": f"{{steps: 2, global_batch_size: {rows}, micro_batch_size: {rows}, validation_samples: 1}}",
+        "training": f"{{steps: 2, global_batch_size: {batch}, micro_batch_size: {rows}, validation_samples: 1}}",
     }
 
 
