@@ -12,11 +12,13 @@ from ssm_megatron_launch.doctor import machine
 from ssm_megatron_launch.doctor.checks import check_collectives, check_operators
 from ssm_megatron_launch.doctor.results import Outcome, outcome_table, worst_of_ranks
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.job.device import join_job
+from ssm_megatron_launch.job.device import join_job, neighbourhood
 from ssm_megatron_launch.job.kernel_options import checked_kernels, parse_switches
 from ssm_megatron_launch.recipes.sections.numbers import DTYPES
 
 __all__ = ["examine", "self_test"]
+
+NEIGHBOURS = 32  # ranks that take the self-test together, so that it spans nodes and costs the same in any job
 
 
 def examine(backend: str, npu_switches: Sequence[str]) -> int:
@@ -50,12 +52,14 @@ def examine(backend: str, npu_switches: Sequence[str]) -> int:
 
 
 def self_test(backend: str | Backend, precision: str) -> None:
-    """Raises on every rank of the job if any rank's device gives wrong results."""
+    """Raises if the device of this rank or of a neighbour gives wrong results."""
     choices.configure(False)  # no model has the checks' shapes
     device, dtypes = platforms.current().local_device(), list(dict.fromkeys([torch.float32, DTYPES[precision]]))
-    outcomes: list[Outcome] = worst_of_ranks(check_operators(backend, device, dtypes))
+    outcomes: list[Outcome] = worst_of_ranks(check_operators(backend, device, dtypes), NEIGHBOURS)
     if dist.get_world_size() > 1:
-        outcomes += worst_of_ranks(check_collectives(backend, device))
+        group = neighbourhood(NEIGHBOURS)
+        outcomes += worst_of_ranks(check_collectives(backend, device, group), NEIGHBOURS)
+        dist.destroy_process_group(group)
     if failed := [outcome for outcome in outcomes if not outcome.passed]:
         raise UserError(
             f"{outcome_table('the self-test failed, so nothing was trained', failed)}\n"

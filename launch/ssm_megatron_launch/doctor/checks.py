@@ -37,33 +37,42 @@ def _to_the_next(source: int, target: int) -> int:
     return 2 * (target == source + 1)
 
 
-def _all_to_all(count: Callable[[int, int], int], upload: Upload, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
+def _all_to_all(count: Callable[[int, int], int], upload: Upload, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+    rank, ranks = group.rank(), group.size()
     counts = [[count(source, target) for target in range(ranks)] for source in range(ranks)]
     sent = [_values(source, sum(row)) for source, row in enumerate(counts)]
-    arrived = Transfer(upload(sent[rank]), counts[rank], [row[rank] for row in counts], _world()).wait()
+    arrived = Transfer(upload(sent[rank]), counts[rank], [row[rank] for row in counts], group).wait()
     return arrived, torch.cat([rows.split(row)[rank] for rows, row in zip(sent, counts, strict=True)])
 
 
-def _all_reduce(upload: Upload, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-    dist.all_reduce(total := upload(_values(rank, 4)))
+def _all_reduce(upload: Upload, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+    rank, ranks = group.rank(), group.size()
+    dist.all_reduce(total := upload(_values(rank, 4)), group=group)
     return total, torch.stack([_values(other, 4) for other in range(ranks)]).sum(0)
 
 
-def _all_gather(upload: Upload, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-    dist.all_gather_into_tensor(whole := upload(torch.zeros(2 * ranks, 3)), upload(_values(rank, 2)))
+def _all_gather(upload: Upload, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+    rank, ranks = group.rank(), group.size()
+    dist.all_gather_into_tensor(whole := upload(torch.zeros(2 * ranks, 3)), upload(_values(rank, 2)), group=group)
     return whole, torch.cat([_values(other, 2) for other in range(ranks)])
 
 
-def _reduce_scatter(upload: Upload, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
-    dist.reduce_scatter_tensor(shard := upload(torch.zeros(2, 3)), upload(_values(rank, 2 * ranks)))
+def _reduce_scatter(upload: Upload, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+    rank, ranks = group.rank(), group.size()
+    dist.reduce_scatter_tensor(shard := upload(torch.zeros(2, 3)), upload(_values(rank, 2 * ranks)), group=group)
     return shard, torch.stack([_values(other, 2 * ranks) for other in range(ranks)]).sum(0).chunk(ranks)[rank]
 
 
-def _ring(upload: Upload, rank: int, ranks: int) -> tuple[Tensor, Tensor]:
+def _ring(upload: Upload, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+    rank, ranks = group.rank(), group.size()
     sent, arrived, before = upload(_values(rank, 2)), upload(torch.zeros(2, 3)), (rank - 1) % ranks
     if ranks == 1:  # there is nobody to send to
         return sent, _values(rank, 2)
-    sends = [dist.P2POp(dist.isend, sent, (rank + 1) % ranks), dist.P2POp(dist.irecv, arrived, before)]
+    peers = dist.get_process_group_ranks(group)
+    sends = [
+        dist.P2POp(dist.isend, sent, peers[(rank + 1) % ranks], group),
+        dist.P2POp(dist.irecv, arrived, peers[before], group),
+    ]
     for work in dist.batch_isend_irecv(sends):
         work.wait()
     return arrived, _values(before, 2)
@@ -79,26 +88,20 @@ _COLLECTIVES: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
 }
 
 
-def _world() -> dist.ProcessGroup:
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD
-
-
 def _exchanged(
-    collective: Callable[..., tuple[Tensor, Tensor]], device: torch.device, dtype: torch.dtype
+    collective: Callable[..., tuple[Tensor, Tensor]], device: torch.device, dtype: torch.dtype, group: dist.ProcessGroup
 ) -> tuple[Tensors, Tensors]:
-    found, expected = collective(lambda t: t.to(dtype).to(device), dist.get_rank(), dist.get_world_size())
+    found, expected = collective(lambda t: t.to(dtype).to(device), group)
     return {"result": found}, {"result": expected}
 
 
 def _split_over_ranks(
-    problem: Problem, truth: Tensors, layout: LayoutName, backend: str | Backend, device: torch.device
+    problem: Problem, truth: Tensors, cp: ContextParallel, backend: str | Backend, device: torch.device
 ) -> tuple[Tensors, Tensors]:
-    cp = ContextParallel(_world(), layout)
     found = problem.solve(backend, device, torch.float32, cp)
     shared = [f"d_{name}" for name in problem.parameters]
     for name in shared:
-        dist.all_reduce(total := found[name].contiguous())
+        dist.all_reduce(total := found[name].contiguous(), group=cp.group)
         found[name] = total
     return found, {name: t if name in shared else cp.shard(t) for name, t in truth.items()}
 
@@ -115,18 +118,22 @@ def check_operators(backend: str | Backend, device: torch.device, dtypes: Sequen
     return outcomes
 
 
-def check_collectives(backend: str | Backend, device: torch.device) -> list[Outcome]:
+def check_collectives(
+    backend: str | Backend, device: torch.device, group: dist.ProcessGroup | None = None
+) -> list[Outcome]:
+    """Among the ranks of `group`, by default all. The work grows with the square of their number."""
+    group = group or dist.distributed_c10d._get_default_group()
     outcomes = [
-        compare(name, dtype, partial(_exchanged, collective, device, dtype))
+        compare(name, dtype, partial(_exchanged, collective, device, dtype, group))
         for name, collective in _COLLECTIVES.items()
         for dtype in (torch.float32, torch.bfloat16, torch.float16)
     ]
-    pieces = 2 * dist.get_world_size()
+    pieces = 2 * group.size()
     for name, problem in every_problem(pieces * max(1, 48 // pieces)).items():
         if not isinstance(problem, SequenceProblem):
             continue
         truth = problem.truth()
         for layout, title in _LAYOUTS.items():
-            check = partial(_split_over_ranks, problem, truth, layout, backend, device)
+            check = partial(_split_over_ranks, problem, truth, ContextParallel(group, layout), backend, device)
             outcomes.append(compare(f"{name} {title}", torch.float32, check))
     return outcomes

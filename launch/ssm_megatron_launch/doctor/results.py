@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ssm_megatron_launch.checkpointing.consensus import from_every_rank
-from ssm_megatron_launch.job.device import host_group
+from ssm_megatron_launch.job.device import host_group, neighbourhood
 from ssm_megatron_launch.monitoring.units import format_table
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -54,13 +54,18 @@ def _relative_error(found: Tensor, expected: Tensor) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def worst_of_ranks(outcomes: list[Outcome]) -> list[Outcome]:
+def worst_of_ranks(outcomes: list[Outcome], neighbours: int | None = None) -> list[Outcome]:
+    """Of all ranks, or of this one's run of so many `neighbours`."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return outcomes
-    host = host_group()  # the device's own collectives are among the things in doubt
-    gathered = from_every_rank(outcomes, host)
+    # The device's own collectives are among the things in doubt.
+    host = host_group() if neighbours is None else neighbourhood(neighbours, "gloo")
+    gathered, ranks = from_every_rank(outcomes, host), dist.get_process_group_ranks(host)
     dist.destroy_process_group(host)
-    worst = [max(enumerate(by_rank), key=lambda entry: entry[1].worst) for by_rank in zip(*gathered, strict=True)]
+    worst = [
+        max(zip(ranks, by_rank, strict=True), key=lambda entry: entry[1].worst)
+        for by_rank in zip(*gathered, strict=True)
+    ]
     return [own if own.passed else own._replace(note=f"rank {rank}: {own.note}") for rank, own in worst]
 
 

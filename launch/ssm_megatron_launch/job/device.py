@@ -24,5 +24,15 @@ def join_job(store: dist.Store | None = None, timeout_seconds: float | None = No
 
 def host_group() -> dist.ProcessGroup:
     """A new group of all ranks over gloo, which waits as long as the job's store does. All ranks call this together."""
-    timeout = dist.distributed_c10d._get_default_store().timeout  # type: ignore[attr-defined]
-    return dist.new_group(backend="gloo", timeout=timeout)
+    return dist.new_group(backend="gloo", timeout=_store_timeout())
+
+
+def neighbourhood(size: int, backend: str | None = None) -> dist.ProcessGroup:
+    """Likewise, but the ranks are cut into runs of `size`, and each gets the group of its own run."""
+    ranks = range(dist.get_world_size())
+    runs = [list(ranks[first : first + size]) for first in ranks[::size]]
+    return dist.new_subgroups_by_enumeration(runs, _store_timeout(), backend)[0]
+
+
+def _store_timeout() -> datetime.timedelta:
+    return dist.distributed_c10d._get_default_store().timeout  # type: ignore[attr-defined]
