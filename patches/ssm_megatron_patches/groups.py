@@ -1,10 +1,8 @@
-"""Lets a rank of a large job pass quickly over the process groups that it is not in.
-
-Every rank goes through all the groups of the job, about eight for each rank. The groups and their names stay the same.
-"""
+"""Keeps Megatron's set-up of process groups and of parameter groups from growing with the job. Both stay the same."""
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +17,10 @@ _STATE = "megatron.core.parallel_state"
 
 
 def skip_foreign_groups() -> Handle:
-    """For the time of `initialize_model_parallel`, in a job that exists."""
+    """For the time of `initialize_model_parallel`, in a job that exists.
+
+    Every rank would go through all the groups of the job, about eight for each rank.
+    """
     patches = [
         Patch(
             f"{_STATE}:generate_masked_orthogonal_rank_groups",
@@ -34,6 +35,23 @@ def skip_foreign_groups() -> Handle:
         reason = "torch checks and records every group, with or without this rank"
         patches.append(Patch(f"{_STATE}:create_group", _only_own, reason, signature="ranks", rebinds=False))
     return install(patches)
+
+
+def unite_parameter_groups(union: Callable[[dict[Any, None]], dict[Any, None]]) -> Handle:
+    """For the time of `get_megatron_optimizer`. `union` is a collective that gives the keys of all ranks."""
+
+    def wrap(gather: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(gather)
+        def wrapper(gathered: list[Any], own: Any, group: Any = None) -> None:
+            if sys._getframe(1).f_code.co_name == "_get_param_groups" and group in (None, dist.group.WORLD):
+                gathered[:] = [union(dict.fromkeys(own))]
+            else:
+                gather(gathered, own, group)
+
+        return wrapper
+
+    reason = "Megatron gathers every rank's kinds of parameter group, and needs only their union"
+    return install([Patch("torch.distributed:all_gather_object", wrap, reason, rebinds=False)])
 
 
 def _rank_groups(world_size: int, parallel_size: list[int], mask: list[bool]) -> list[list[int]]:

@@ -5,7 +5,9 @@ from typing import Any
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer, get_standard_config_overrides
 
 from ssm_megatron.mcore.muon import ShardedMuon
+from ssm_megatron_launch.checkpointing.consensus import union_over_ranks
 from ssm_megatron_launch.recipes.sections.training import Training
+from ssm_megatron_patches.groups import unite_parameter_groups
 
 LEAST_LOSS_SCALE = 1.0
 
@@ -31,7 +33,8 @@ def optimizer_of(chunks: list[Any], training: Training) -> tuple[Any, ShardedMuo
     )
     overrides = get_standard_config_overrides(config)
     overrides[ParamKey(attr="_no_weight_decay")] = {"wd_mult": 0.0}
-    chain = get_megatron_optimizer(config, chunks, overrides)
+    with unite_parameter_groups(union_over_ranks):
+        chain = get_megatron_optimizer(config, chunks, overrides, use_gloo_process_groups=False)
     if training.optimizer == "muon":
         return chain, ShardedMuon(chain, chunks, training.muon_momentum, training.muon_lr_multiplier)
     return chain, None
