@@ -11,7 +11,7 @@ from support.ranks import run_ranks
 
 COMMON = ["kernels.backend=torch", "training.global_batch_size=2", "training.micro_batch_size=1"]
 COMMON.append("speed={fused_loss: false, fused_activation: false}")  # a CPU has neither
-LONG = "data.sequence_length=4096"
+LONG, SHORT = "data.sequence_length=4096", "data.sequence_length=1024"
 DEEP = f"{LONG} model.hidden_size=256"
 CASES = [
     f"tiny-mamba2 {DEEP} model.layers=MMMMMMMM",
@@ -27,6 +27,10 @@ CASES = [
     "tiny-hybrid data.sequence_length=64 model.hidden_size=768 parallel.data=2",
     "mamba2-130m data.sequence_length=256 training.precision=fp32",
     "tiny-mamba2 data.sequence_length=512 model.layers=M-M- kernels.backend=triton",
+    f"tiny-moe {SHORT} parallel.data=2 parallel.expert=2",
+    f"tiny-mamba2 {SHORT} model.layers=M-M-M-M parallel.pipeline=2 parallel.virtual_pipeline=2",
+    f"tiny-hybrid {SHORT} training.recompute=[mamba2,mlp]",
+    "tiny-hybrid data.sequence_length=64 model.hidden_size=256 parallel.data=2 training.optimizer=muon",
 ]
 
 

@@ -1,36 +1,50 @@
-"""What tensors hold, which unlike resident memory is exact."""
+"""The peak of torch's allocator, from a profile, without what gloo adds to it.
+
+gloo copies whole tensors for its own use, which nccl does not. And its threads free the tensors that they were the last
+to hold, which the profiler does not see, so that those would seem to stay for good.
+"""
 
 import itertools
-import weakref
+from dataclasses import dataclass
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._C._profiler import _EventType, _TensorMetadata
 from torch.utils._pytree import tree_leaves
 
 
-def held_bytes(call):
-    """The CPU allocator's bytes above those at the start, after each allocation and release in `call`."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
-        call()
-    events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
-    return list(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+@dataclass
+class _Block:
+    size: int
+    last_use: int
+    was_sent: bool = False
 
 
-class Storages(TorchDispatchMode):
-    """Follows the floating-point memory that operators return, on any device. Tables of indices are left out."""
+def profiling():
+    return torch.autograd.profiler.profile(profile_memory=True, record_shapes=True)
 
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.peak = weakref.WeakKeyDictionary(), 0
 
-    @property
-    def held(self):
-        return sum(self.sizes.values())
+def peak_bytes(profiler):
+    changes, blocks = [], {}
+    events = _flattened(profiler.kineto_results.experimental_event_tree(), False)
+    for time, event, in_collective in sorted(events, key=lambda entry: entry[0]):
+        fields = event.extra_fields
+        if event.tag == _EventType.Allocation:
+            if block := blocks.pop(fields.ptr, None):
+                changes.append((time if fields.alloc_size < 0 else block.last_use, -block.size))
+            if fields.alloc_size > 0 and not in_collective:
+                blocks[fields.ptr] = _Block(fields.alloc_size, time)
+                changes.append((time, fields.alloc_size))
+        elif event.tag == _EventType.TorchOp:
+            for tensor in tree_leaves(fields.inputs):
+                if isinstance(tensor, _TensorMetadata) and (block := blocks.get(tensor.storage_data_ptr)):
+                    block.last_use = max(block.last_use, event.end_time_ns)
+                    block.was_sent |= in_collective
+    changes += [(block.last_use, -block.size) for block in blocks.values() if block.was_sent]
+    return max(itertools.accumulate(size for _, size in sorted(changes, key=lambda change: change[0])))
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
-            if torch.is_tensor(tensor) and tensor.is_floating_point():
-                self.sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        self.peak = max(self.peak, self.held)
-        return result
+
+def _flattened(events, in_collective):
+    for event in events:
+        inside = in_collective or event.name.startswith("c10d::")
+        yield event.start_time_ns, event, inside
+        yield from _flattened(event.children, inside)

@@ -1,6 +1,5 @@
 """What real ranks hold and send, measured without the planner's own meter."""
 
-import itertools
 from collections import Counter
 
 import torch
@@ -11,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ssm_megatron.ops.backends.torch import blocks
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.train.trainer import Trainer
+from support.allocations import peak_bytes, profiling
 
 
 class _Samples:
@@ -77,12 +77,10 @@ def real_memory(recipe, in_cpu_blocks=False):
     if not in_cpu_blocks:
         blocks._SIZED_FOR_A_CACHE.clear()
     with megatron_groups(recipe):
-        with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        with profiling() as profiler:
             trainer = Trainer(recipe)
             for group in trainer.optimizer.param_groups:
                 group["fused"] = True  # as on a GPU
             for step in (1, 2):
                 trainer.step(step, _Samples(recipe))
-        events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
-        changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-        return parallel_state.get_pipeline_model_parallel_rank(), max(itertools.accumulate(changes))
+        return parallel_state.get_pipeline_model_parallel_rank(), peak_bytes(profiler)
