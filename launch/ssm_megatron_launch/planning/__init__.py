@@ -1,4 +1,4 @@
-"""`plan`: a recipe's size, memory, traffic and FLOPs, from its real layers on the meta device."""
+"""`plan`: a recipe's size, memory, traffic and time, from its real layers on the meta device."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from ssm_megatron_launch.errors import UserError
+from ssm_megatron_launch.planning.machine import Machine
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.recipes.layout import check_vocabulary
 from ssm_megatron_patches.optional import hide_broken_packages, hide_unusable_apex
@@ -13,12 +14,28 @@ from ssm_megatron_patches.optional import hide_broken_packages, hide_unusable_ap
 __all__ = ["print_plan"]
 
 _MOST_DEVICES = 2**16
+_FIRST_FEW, _USUAL_MEMORY = 5, 80 * 2**30
+_SMALLEST, _LARGEST = 0.001, 1_000_000  # of the other options
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(?:i?b?))?", re.IGNORECASE)
 
 
 def print_plan(
-    recipe: str, overrides: Sequence[str], devices: int | None = None, memory: str | None = None, as_json: bool = False
+    recipe: str,
+    overrides: Sequence[str],
+    devices: int | None = None,
+    memory: str | None = None,
+    as_json: bool = False,
+    *,
+    top: int | None = None,
+    tflops: float | None = None,
+    node_devices: int | None = None,
+    network: float | None = None,
 ) -> None:
+    """`network` is in GB/s. By default the text has the first few layouts for the usual memory, and JSON all."""
+    for flag, value in {"top": top, "tflops": tflops, "node-devices": node_devices, "network": network}.items():
+        if value is not None and not _SMALLEST <= value <= _LARGEST:
+            least = _SMALLEST if isinstance(value, float) else 1
+            raise UserError(f"--{flag} must be from {least} to {_LARGEST:,}, not {value}")
     if devices is not None and not 1 <= devices <= _MOST_DEVICES:
         raise UserError(f"--devices must be from 1 to {_MOST_DEVICES:,}, not {devices}")
     memory_bytes = None if memory is None else parse_memory(memory)
@@ -33,7 +50,10 @@ def print_plan(
         from ssm_megatron_launch.planning.plan import make_plan
         from ssm_megatron_launch.planning.text import describe
 
-        plan = make_plan(loaded, devices, memory_bytes)
+        machine = Machine.of(loaded.training.precision, tflops, node_devices, network)
+        if not as_json and (devices or memory or top):
+            top, memory_bytes = top or _FIRST_FEW, memory_bytes or _USUAL_MEMORY
+        plan = make_plan(loaded, machine, devices, memory_bytes, top, own_layout=as_json or devices is None)
     print(json.dumps(plan, indent=2) if as_json else describe(plan, loaded))
 
 

@@ -1,15 +1,20 @@
-"""A rank's memory and traffic on each pipeline stage, from the parts of a rehearsal."""
+"""The memory, traffic and work of each pipeline rank, from the parts of a rehearsal."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ssm_megatron import platforms
-from ssm_megatron_launch.planning.meter import Usage, all_reduce_bytes
-from ssm_megatron_launch.planning.rehearsal import Part, Rehearsal, Weights, rehearse
+from ssm_megatron.mcore.muon.homes import ROUND_ELEMENTS
+from ssm_megatron_launch.planning.collectives import all_reduce_bytes
+from ssm_megatron_launch.planning.parts import Rehearsal, Weights
+from ssm_megatron_launch.planning.rehearsal import rehearse
+from ssm_megatron_launch.planning.stages import Stage, fullest, stages_of
 from ssm_megatron_launch.recipes import Recipe
+from ssm_megatron_launch.recipes.layout import micro_batch_count
 
 _FLOAT32 = 4
+_NEWTON_SCHULZ_COPIES = 5  # of a matrix, at the iteration's peak
 
 
 class Memory(NamedTuple):
@@ -28,108 +33,138 @@ class Memory(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """Bytes that a rank sends in one step, for each kind of parallelism."""
+    """Bytes that a rank sends in one step, for each kind of parallelism, and for Muon's whole matrices."""
 
     tensor: int
     context: int
     pipeline: int
     data: int
+    expert: int
+    muon: int
 
 
-class Stage(NamedTuple):
-    parameters: int  # on each of its ranks
+class Work(NamedTuple):
+    """What else takes a rank's time."""
+
+    flops: float  # for a micro-batch
+    layers: int
+    update_flops: float
+    expert_data: int  # the part of `Traffic.data` that goes between the copies of an expert
+
+
+class Rank(NamedTuple):
+    """Any rank at one place in the pipeline."""
+
+    parameters: int
     memory: Memory
+    host_memory: int
     traffic: Traffic
+    work: Work
 
 
-def micro_batch_count(recipe: Recipe) -> int:
-    """Of one replica, in one step."""
-    return recipe.training.global_batch_size // (recipe.training.micro_batch_size * recipe.parallel.data)
+class _Shared(NamedTuple):
+    """Parameters, and the ranks among which the optimizer shares out their state."""
+
+    weights: Weights
+    ranks: int
+
+    @property
+    def state(self) -> int:
+        """Adam's two moments or Muon's one, and master weights."""
+        return _FLOAT32 * (2 * self.weights.elements - self.weights.muon + self.weights.narrow) // self.ranks
+
+    @property
+    def sent(self) -> int:
+        """Gradients out, and weights back."""
+        return (_FLOAT32 * self.weights.elements + self.weights.bytes) * (self.ranks - 1) // self.ranks
+
+    def to_homes(self, tensor: int, largest: int) -> int:
+        """Elements of Muon's matrices. A rank sends out its shards, and answers for those whose home it is."""
+        share, homes = self.weights.muon // self.ranks, self.ranks * tensor
+        return (share + max(share, min(largest, self.weights.muon * tensor))) * (homes - 1) // homes
 
 
-def estimate(recipe: Recipe, context_ranks: Sequence[int] | None = None) -> list[Stage]:
-    """Each stage's fullest and busiest among `context_ranks`.
+def estimate(recipe: Recipe, context_ranks: Sequence[int] | None = None) -> list[Rank]:
+    """Each pipeline rank's fullest and busiest among `context_ranks`.
 
     By default those are the first, the second and the last. The rest send what the second does.
     """
     last = recipe.parallel.context - 1
     rehearsals = [rehearse(recipe, rank) for rank in context_ranks or {0, min(1, last), last}]
-    return [_worst([_stage(recipe, own, index) for own in rehearsals]) for index in range(recipe.parallel.pipeline)]
+    return [_worst(ranks) for ranks in zip(*(ranks_of(recipe, own) for own in rehearsals), strict=True)]
 
 
-def _worst(ranks: list[Stage]) -> Stage:
-    memory = max((rank.memory for rank in ranks), key=lambda memory: memory.total)
-    return Stage(ranks[0].parameters, memory, Traffic(*map(max, zip(*(rank.traffic for rank in ranks), strict=True))))
+def ranks_of(recipe: Recipe, rehearsal: Rehearsal) -> list[Rank]:
+    stages, ranks = stages_of(recipe, rehearsal), recipe.parallel.pipeline
+    return [_rank(recipe, rehearsal, index, stages[index::ranks]) for index in range(ranks)]
 
 
-def _stage(recipe: Recipe, rehearsal: Rehearsal, index: int) -> Stage:
-    stages, hidden = recipe.parallel.pipeline, rehearsal.hidden_bytes
-    depth = len(rehearsal.layers) // stages
-
-    def as_run(layers: list[Part]) -> list[Part]:
-        return [_recomputed(layer, hidden) for layer in layers] if recipe.training.recompute else layers
-
-    entrance = rehearsal.embedding if index == 0 else Part(Weights(), Usage(hidden, hidden), Usage(-hidden))
-    head = rehearsal.head if index == stages - 1 else Part(Weights(), Usage(), Usage(0, hidden))
-    if recipe.model.tie_embeddings and stages == 1:
-        head = _tied(head, rehearsal.embedding.weights)
-
-    parts, heads = [entrance, *as_run(rehearsal.layers[index * depth : (index + 1) * depth]), head], [head]
-    for further in rehearsal.depths if index == stages - 1 else ():
-        parts += [further.entrance, *as_run(further.layers), further.head]
-        heads.append(further.head)
-    weights = Weights.total(part.weights for part in parts)
-    if len(heads) > 1 and stages > 1 and not recipe.model.tie_embeddings:  # prediction's copy of the embedding
-        weights = Weights.total([weights, rehearsal.embedding.weights])
-    one_pass = _one_pass(parts)
-    kept = sum(part.forward.change for part in parts) - sum(part.forward.change for part in heads)
-    under_way = min(stages - index, micro_batch_count(recipe))  # the schedule alternates once the pipeline is full
-    peak = (under_way - 1) * kept + one_pass.peak + rehearsal.buffer_bytes
-    logits = _one_pass(heads).peak if index == stages - 1 else 0
-    memory = _memory(recipe, weights, under_way * kept, logits, peak)
-    return Stage(weights.elements, memory, _traffic(recipe, rehearsal, index, weights, one_pass.sent))
+def _worst(ranks: Sequence[Rank]) -> Rank:
+    return ranks[0]._replace(
+        memory=max((rank.memory for rank in ranks), key=lambda memory: memory.total),
+        traffic=Traffic(*map(max, zip(*(rank.traffic for rank in ranks), strict=True))),
+    )
 
 
-def _one_pass(parts: list[Part]) -> Usage:
-    return sum([*(part.forward for part in parts), *(part.backward for part in reversed(parts))], Usage())
+def _rank(recipe: Recipe, rehearsal: Rehearsal, index: int, stages: list[Stage]) -> Rank:
+    parallel, parts = recipe.parallel, [stage.whole for stage in stages]
+    held = recipe.model.settings_of("moe").experts // parallel.expert if "moe" in recipe.model.layers else 0
+    dense = _Shared(Weights.total(part.weights for part in parts), parallel.data * parallel.context)
+    experts = _Shared(Weights.total(part.expert for part in parts).scaled(held), parallel.expert_data)
+    weights = Weights.total([dense.weights, experts.weights])
+    share = Weights.total(own.weights.scaled(1, own.ranks) for own in (dense, experts))
+    state, largest = dense.state + experts.state, rehearsal.largest_muon
+
+    activations, peak = fullest(recipe, index, stages)
+    setup = weights.bytes - state  # before there is an optimizer, the weights are copied into one buffer
+    peak = max(peak + rehearsal.buffer_bytes, _update_bytes(recipe, share, largest), setup)
+    logits = stages[-1].logits
+    scratch = max(0, peak - activations - logits)
+    memory = Memory(weights.bytes, _FLOAT32 * weights.elements, state, activations, logits, scratch)
+
+    sent = sum((part.sent for part in parts), Counter[str]())
+    to_homes = dense.to_homes(parallel.tensor, largest.muon) + experts.to_homes(parallel.expert_tensor, 0)
+    traffic = _in_passes(recipe, rehearsal, index, sent, weights)._replace(
+        data=dense.sent + experts.sent, muon=_muon_itemsize(recipe) * to_homes
+    )
+    update_flops = max(share.muon_flops, largest.muon_flops) if weights.muon else 0
+    work = Work(sum(part.flops for part in parts), sum(part.layers for part in parts), update_flops, experts.sent)
+    return Rank(weights.elements, memory, _host_bytes(recipe, rehearsal, share.bytes + state), traffic, work)
 
 
-def _recomputed(layer: Part, hidden: int) -> Part:
-    """Forward keeps only the output. Backward runs forward again, and holds on to its input and second output."""
-    forward = Usage(hidden, layer.forward.peak, layer.forward.sent)
-    again = layer.forward + Usage(hidden) + layer.backward
-    return Part(layer.weights, forward, Usage(-hidden, again.peak, again.sent))
-
-
-def _tied(head: Part, embedding: Weights) -> Part:
-    """The output layer has no weight of its own, and its gradient waits for the embedding's."""
-    weights = Weights(*(own - shared for own, shared in zip(head.weights, embedding, strict=True)))
-    backward = head.backward
-    return Part(weights, head.forward, Usage(backward.change + embedding.bytes, backward.peak, backward.sent))
-
-
-def _memory(recipe: Recipe, weights: Weights, activations: int, logits: int, peak_of_pass: int) -> Memory:
-    sharers = recipe.parallel.data * recipe.parallel.context
-    optimizer = _FLOAT32 * (2 * weights.elements + weights.narrow) // sharers  # Adam's two moments, and master weights
+def _update_bytes(recipe: Recipe, share: Weights, largest: Weights) -> int:
     # Unless it is fused, as it is on a GPU, Adam takes the roots of all its second moments at once.
     is_fused = platforms.served_by(recipe.kernels.backend).has_cuda_extensions
-    update = 0 if is_fused else _FLOAT32 * weights.elements // sharers
-    setup = weights.bytes - optimizer  # before there is an optimizer, the weights are copied into one buffer
-    scratch = max(peak_of_pass, update, setup) - activations - logits
-    return Memory(weights.bytes, _FLOAT32 * weights.elements, optimizer, activations, logits, max(0, scratch))
+    adam = 0 if is_fused else _FLOAT32 * (share.elements - share.muon)
+    in_a_round = max(min(share.muon, ROUND_ELEMENTS), largest.muon)
+    return max(adam, _muon_itemsize(recipe) * (2 * in_a_round + _NEWTON_SCHULZ_COPIES * largest.muon))
 
 
-def _traffic(recipe: Recipe, rehearsal: Rehearsal, index: int, weights: Weights, sent: Counter[str]) -> Traffic:
+def _muon_itemsize(recipe: Recipe) -> int:
+    return 2 if recipe.training.precision == "bf16" else _FLOAT32
+
+
+def _host_bytes(recipe: Recipe, rehearsal: Rehearsal, saved: int) -> int:
+    """A new run draws each parameter whole, and a save in the background copies this rank's share of the state."""
+    return max(_FLOAT32 * rehearsal.largest_parameter, saved if recipe.checkpoint.background else 0)
+
+
+def _in_passes(recipe: Recipe, rehearsal: Rehearsal, index: int, sent: Counter[str], weights: Weights) -> Traffic:
+    """`sent` is that of a micro-batch, with the rehearsal's expert ranks."""
     parallel, count = recipe.parallel, micro_batch_count(recipe)
-    neighbours = (index > 0) + (index < parallel.pipeline - 1)
-    pipeline = count * neighbours * rehearsal.hidden_bytes
+    ends = (index == 0) + (index == parallel.pipeline - 1)
+    pipeline = count * (2 * parallel.virtual_pipeline - ends) * rehearsal.hidden_bytes
     has_copy = recipe.model.tie_embeddings or recipe.model.prediction is not None
-    if has_copy and neighbours == 1:  # the first and last stages add their copies' gradients
+    if has_copy and ends == 1:  # the first and last stages add their copies' gradients
         pipeline += all_reduce_bytes(_FLOAT32 * rehearsal.embedding.weights.elements, 2)
-    sharers = parallel.data * parallel.context
-    return Traffic(
-        tensor=count * sent["tensor"] + all_reduce_bytes(_FLOAT32 * weights.summed, parallel.tensor),
-        context=count * sent["context"],
-        pipeline=pipeline,
-        data=(_FLOAT32 * weights.elements + weights.bytes) * (sharers - 1) // sharers,  # gradients out, weights back
-    )
+
+    context = sent.pop("CONTEXT_PARALLEL_GROUP", 0)
+    tokens = sent.pop("EXPERT_MODEL_PARALLEL_GROUP", 0)  # all but those for a rank's own experts
+    counts = sent.pop("EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP", 0)  # to every other rank of that group
+    wanted, rehearsed, split = parallel.expert, rehearsal.expert_ranks, parallel.expert_tensor
+    if rehearsed != wanted:
+        tokens = tokens * rehearsed * (wanted - 1) // ((rehearsed - 1) * wanted)
+        counts = counts * (wanted * split - 1) // (rehearsed * split - 1)
+    tensor = count * (sent.total() + counts * (wanted == 1))
+    tensor += all_reduce_bytes(_FLOAT32 * weights.summed, parallel.tensor)
+    return Traffic(tensor, count * context, pipeline, 0, count * (tokens + counts * (wanted > 1)), 0)

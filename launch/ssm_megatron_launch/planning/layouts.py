@@ -1,88 +1,154 @@
-"""The layouts of a recipe that fit a number of devices, most promising first."""
+"""The layouts of a recipe that fit a number of devices, fastest first."""
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ssm_megatron.mixers.flops import training_flops
 from ssm_megatron_launch.errors import UserError
-from ssm_megatron_launch.planning.estimate import Stage, estimate, micro_batch_count
+from ssm_megatron_launch.planning.estimate import Rank, ranks_of
+from ssm_megatron_launch.planning.machine import Machine
+from ssm_megatron_launch.planning.parts import Rehearsal
+from ssm_megatron_launch.planning.rehearsal import rehearse
+from ssm_megatron_launch.planning.timing import least_step_seconds, step_seconds
 from ssm_megatron_launch.recipes import Recipe
-from ssm_megatron_launch.recipes.layout import check_layout, vocab_size
+from ssm_megatron_launch.recipes.layout import check_layout
 
 USABLE = 0.9  # of a device's memory. The rest is for the runtime, the collectives and the allocator's gaps
 _AXES = ("tensor", "context", "pipeline", "data")
-
-# The machine by which layouts are ranked.
-_NODE = 8  # devices
-_FLOPS_FOR_A_BYTE = {"within a node": 2_000, "between nodes": 10_000}  # 400 TFLOP/s, against 200 and 40 GB/s
-_LAUNCH_BOUND_TOKENS = 512  # a micro-batch costs as much as so many more tokens on each rank
+_VIRTUAL_SIZES = (1, 2, 4)
+_LEAST_HELD, _LEAST_SHARED = 6, 8  # bytes for a parameter: its value and gradient, and its optimizer's state
 
 
 class Layout(NamedTuple):
     recipe: Recipe
     memory: int  # bytes, on the fullest rank
-    cost: float  # a step's time, over that of its arithmetic alone
+    host_memory: int  # likewise
+    seconds: float  # of a step
 
-    @property
-    def overrides(self) -> list[str]:
+    @classmethod
+    def of(cls, recipe: Recipe, ranks: list[Rank], machine: Machine) -> "Layout":
+        memory, host = max(rank.memory.total for rank in ranks), max(rank.host_memory for rank in ranks)
+        return cls(recipe, memory, host, step_seconds(recipe, ranks, machine))
+
+    def overrides(self, original: Recipe) -> list[str]:
+        """What turns the original into this recipe, whatever layout it had."""
         parallel, training = self.recipe.parallel, self.recipe.training
         settings = {f"parallel.{key}": getattr(parallel, key) for key in _AXES}
+        for key in ("expert", "virtual_pipeline"):
+            if max(getattr(parallel, key), getattr(original.parallel, key)) > 1:
+                settings[f"parallel.{key}"] = getattr(parallel, key)
+        if original.parallel.stage_layers is not None:
+            settings["parallel.stage_layers"] = None
         settings |= {"parallel.sequence": parallel.sequence, "training.recompute": training.recompute}
         settings |= {"training.micro_batch_size": training.micro_batch_size}
-        return [f"{key}={str(value).lower()}" for key, value in settings.items()]
+        return [f"{key}={_as_typed(value)}" for key, value in settings.items()]
 
 
-def fits(needed: int, memory: int | None) -> bool:
+def fits(needed: float, memory: int | None) -> bool:
     return memory is None or needed <= USABLE * memory
 
 
-def find_layouts(recipe: Recipe, devices: int, memory: int | None) -> list[Layout]:
-    """For each legal set of sizes, its cheapest variant that fits, or else its smallest. Those that fit come first."""
-    chosen = []
-    for tensor, context, pipeline in itertools.product(_divisors(devices), repeat=3):
-        data, spare = divmod(devices, tensor * context * pipeline)
-        if not spare and (variants := list(_variants(recipe, tensor, context, pipeline, data))):
-            chosen.append(_choose(variants, memory))
-    return sorted(chosen, key=lambda layout: (0, layout.cost) if fits(layout.memory, memory) else (1, layout.memory))
+class Search(NamedTuple):
+    recipe: Recipe
+    parameters: int
+    flops: float  # of a step
+    machine: Machine
+    memory: int | None
 
+    def run(self, devices: int, top: int | None) -> list[Layout]:
+        """For each legal TP, CP, PP and DP, its fastest variant that fits, or else its smallest. Those that fit lead.
 
-def _variants(recipe: Recipe, *sizes: int) -> Iterator[Recipe]:
-    """The recipe's micro-batch and its divisors, with sequence parallelism wherever that is legal."""
-    axes = dict(zip(_AXES, sizes, strict=True))
-    for rows, recompute in itertools.product(_divisors(recipe.training.micro_batch_size), (True, False)):
-        training = {"micro_batch_size": rows, "recompute": recompute}
-        for sequence in (True, False) if axes["tensor"] > 1 else (False,):
-            with contextlib.suppress(UserError):
-                check_layout(variant := recipe.replaced(parallel=axes | {"sequence": sequence}, training=training))
-                yield variant
+        With `top`, it stops once the sizes that are left cannot be among that many fastest.
+        """
+        groups = [variants for sizes in _factorings(devices) if (variants := list(self._variants(*sizes)))]
+        chosen: list[Layout] = []
+        for bound, variants in sorted(((self._bound(own), own) for own in groups), key=lambda pair: pair[0]):
+            times = sorted(layout.seconds for layout in chosen if fits(layout.memory, self.memory))
+            if top and times and (bound == math.inf or (len(times) >= top and bound > times[top - 1])):
                 break
+            chosen.append(min(map(self._least_recomputed, variants), key=self._order))
+        return sorted(chosen, key=self._order)
 
+    def _order(self, layout: Layout) -> tuple[bool, float, int]:
+        too_large = not fits(layout.memory, self.memory)
+        return too_large, layout.memory if too_large else layout.seconds, layout.memory
 
-def _choose(variants: list[Recipe], memory: int | None) -> Layout:
-    layouts = []
-    for variant in variants:
+    def _variants(self, *sizes: int) -> Iterator[Recipe]:
+        """The recipe's micro-batch and its divisors, with sequence parallelism wherever that is legal."""
+        recipe, axes = self.recipe, dict(zip(_AXES, sizes, strict=True))
+        experts = recipe.model.settings_of("moe").experts if "moe" in recipe.model.layers else 1
+        for rows in _divisors(recipe.training.micro_batch_size):
+            plain = axes | {"expert": 1, "virtual_pipeline": 1, "stage_layers": None}
+            switches = (True, False) if axes["tensor"] > 1 else (False,)
+            bases = (
+                recipe.replaced(parallel=plain | {"sequence": on}, training={"micro_batch_size": rows})
+                for on in switches
+            )
+            if (base := next(filter(_is_legal, bases), None)) is None or not self._allows_its_switches(base):
+                continue
+            spread = _divisors(math.gcd(experts, base.parallel.ranks // base.parallel.pipeline))
+            for virtual in _VIRTUAL_SIZES if axes["pipeline"] > 1 else (1,):
+                if virtual == 1 or _is_legal(base.replaced(parallel={"virtual_pipeline": virtual})):
+                    yield from (
+                        base.replaced(parallel={"virtual_pipeline": virtual, "expert": size}) for size in spread
+                    )
+
+    def _allows_its_switches(self, recipe: Recipe) -> bool:
+        """`train` refuses a speed switch that is set to true, in a layout that cannot have it."""
+        parallel, speed = recipe.parallel, recipe.speed
+        if speed.overlap_gather and parallel.data * parallel.context == 1:
+            return False
+        return not speed.overlap_tensor or (parallel.sequence and self.machine.node_devices % parallel.tensor == 0)
+
+    def _bound(self, variants: list[Recipe]) -> float:
+        """No variant's step is shorter. It is infinite if the parameters alone do not fit."""
+        parallel, has_experts = variants[0].parallel, "moe" in self.recipe.model.layers
+        holders = parallel.ranks if has_experts else parallel.tensor * parallel.pipeline
+        if not fits(self.parameters * (_LEAST_HELD / holders + _LEAST_SHARED / parallel.ranks), self.memory):
+            return math.inf
+        dense = 0 if has_experts else self.parameters
+        return min(least_step_seconds(variant, self.flops, dense, self.machine) for variant in variants)
+
+    def _least_recomputed(self, variant: Recipe) -> Layout:
+        """The first that fits, or else the smallest."""
         # The last context rank attends to the most keys. One rank serves, since each takes a rehearsal.
-        stages = estimate(variant, [variant.parallel.context - 1])
-        layouts.append(Layout(variant, max(stage.memory.total for stage in stages), _cost(variant, stages)))
-        if not fits(layouts[0].memory, memory):  # the first is the smallest
-            return layouts[0]
-    return min((layout for layout in layouts if fits(layout.memory, memory)), key=lambda layout: layout.cost)
+        rehearsal, layouts = rehearse(variant, variant.parallel.context - 1), []
+        for recompute in _recompute_choices(variant, rehearsal):
+            recipe = variant.replaced(training={"recompute": recompute})
+            layouts.append(Layout.of(recipe, ranks_of(recipe, rehearsal), self.machine))
+            if fits(layouts[-1].memory, self.memory):
+                break
+        return min(layouts, key=self._order)
 
 
-def _cost(recipe: Recipe, stages: list[Stage]) -> float:
-    parallel, training, length = recipe.parallel, recipe.training, recipe.data.sequence_length
-    tokens = training.global_batch_size * length / parallel.ranks
-    flops = tokens * training_flops(recipe.model, length, vocab_size(recipe))
-    # Megatron numbers ranks along tensor, context, data and pipeline, so each group spans those before it.
-    spans = {"tensor": parallel.tensor, "context": parallel.tensor * parallel.context}
-    spans |= {"data": parallel.ranks // parallel.pipeline, "pipeline": parallel.ranks}
-    prices = {axis: _FLOPS_FOR_A_BYTE["within a node" if n <= _NODE else "between nodes"] for axis, n in spans.items()}
-    waiting = max(sum(getattr(stage.traffic, axis) * prices[axis] for axis in _AXES) for stage in stages) / flops
-    local_tokens = training.micro_batch_size * length / (parallel.context * parallel.tensor)
-    working = (4 / 3 if training.recompute else 1) * (1 + _LAUNCH_BOUND_TOKENS / local_tokens)
-    return (working + waiting) * (1 + (parallel.pipeline - 1) / micro_batch_count(recipe))
+def _recompute_choices(recipe: Recipe, rehearsal: Rehearsal) -> list[bool | tuple[str, ...]]:
+    """From none to all, adding first the kinds that free the most bytes for a FLOP."""
+    parts = dict(zip(recipe.model.layers, rehearsal.layers, strict=True))
+    kinds = sorted(
+        parts, key=lambda kind: parts[kind].flops / max(1, parts[kind].forward.change - rehearsal.hidden_bytes)
+    )
+    return [False, *(tuple(kinds[:count]) for count in range(1, len(kinds))), True]
+
+
+def _is_legal(recipe: Recipe) -> bool:
+    with contextlib.suppress(UserError):
+        check_layout(recipe)
+        return True
+    return False
+
+
+def _as_typed(value: int | tuple[str, ...] | None) -> str:
+    if isinstance(value, tuple):
+        return f"[{','.join(value)}]"
+    return "null" if value is None else str(value).lower()
+
+
+def _factorings(devices: int) -> Iterator[tuple[int, ...]]:
+    for sizes in itertools.product(_divisors(devices), repeat=len(_AXES) - 1):
+        if devices % math.prod(sizes) == 0:
+            yield *sizes, devices // math.prod(sizes)
 
 
 def _divisors(number: int) -> list[int]:

@@ -3,42 +3,69 @@
 from typing import Any
 
 from ssm_megatron.mixers.flops import training_flops
-from ssm_megatron_launch.planning.estimate import Stage, estimate, micro_batch_count
-from ssm_megatron_launch.planning.layouts import Layout, find_layouts, fits
+from ssm_megatron_launch.planning.estimate import Rank, estimate
+from ssm_megatron_launch.planning.layouts import Layout, Search, fits
+from ssm_megatron_launch.planning.machine import Machine
 from ssm_megatron_launch.planning.rehearsal import rehearsed_backend, whole_parameters
 from ssm_megatron_launch.recipes import Recipe
-from ssm_megatron_launch.recipes.layout import vocab_size
+from ssm_megatron_launch.recipes.layout import micro_batch_count, vocab_size
+from ssm_megatron_launch.recipes.stages import stage_layers
 from ssm_megatron_patches.devices.meta import adapt_to_meta
 
 _VERSION = 1
+_DAY = 86_400
 
 
-def make_plan(recipe: Recipe, devices: int | None = None, memory: int | None = None) -> dict[str, Any]:
-    """`memory` is in bytes. With it alone, layouts are sought for the recipe's own number of ranks."""
+def make_plan(
+    recipe: Recipe, machine: Machine, devices: int | None, memory: int | None, top: int | None, own_layout: bool
+) -> dict[str, Any]:
+    """`memory` is in bytes. With it or `top` alone, layouts are sought for the recipe's own number of ranks."""
     with adapt_to_meta():
         plan = {"version": _VERSION, "parameters": whole_parameters(recipe), **_settings(recipe), **_work(recipe)}
-        stored, recomputed = (estimate(recipe.replaced(training={"recompute": on})) for on in (False, True))
-        plan["stages"] = [
-            {"parameters": own.parameters, "without_recompute": _bytes(own), "with_recompute": _bytes(other)}
-            for own, other in zip(stored, recomputed, strict=True)
-        ]
-        plan["memory"] = max(stage.memory.total for stage in (recomputed if recipe.training.recompute else stored))
-        if devices is None and memory is None:
+        plan |= {"machine": machine._asdict()} | (_own_layout(recipe, machine) if own_layout else {})
+        if devices is None and memory is None and top is None:
             return plan
-        devices = devices or recipe.parallel.ranks
-        layouts = find_layouts(recipe, devices, memory)
+        devices, flops = devices or recipe.parallel.ranks, plan["flops"]["step"]
+        layouts = Search(recipe, plan["parameters"], flops, machine, memory).run(devices, top)
+
+    def entry(layout: Layout) -> dict[str, Any]:
+        cost = layout.seconds * devices * machine.flops / flops
+        return (
+            _settings(layout.recipe) | _needs(layout, machine) | {"cost": cost, "overrides": layout.overrides(recipe)}
+        )
+
     return plan | {
         "devices": devices,
         "device_memory": memory,
-        "layouts": [_layout(layout) for layout in layouts if fits(layout.memory, memory)],
-        "too_large": [_layout(layout) for layout in layouts if not fits(layout.memory, memory)],
+        "layouts": [entry(layout) for layout in layouts if fits(layout.memory, memory)][:top],
+        "too_large": [entry(layout) for layout in layouts if not fits(layout.memory, memory)][:top],
     }
 
 
+def _own_layout(recipe: Recipe, machine: Machine) -> dict[str, Any]:
+    """If the recipe lists kinds to recompute, `with_recompute` means those."""
+    recompute, cuts = recipe.training.recompute, stage_layers(recipe)
+    stored, recomputed = (estimate(recipe.replaced(training={"recompute": on})) for on in (False, recompute or True))
+    stages = [
+        {
+            "parameters": own.parameters,
+            "layers": [layer for cut in cuts[index :: len(stored)] for layer in cut],
+            "host_memory": own.host_memory,
+            "without_recompute": _bytes(own),
+            "with_recompute": _bytes(other),
+        }
+        for index, (own, other) in enumerate(zip(stored, recomputed, strict=True))
+    ]
+    return {"stages": stages} | _needs(Layout.of(recipe, recomputed if recompute else stored, machine), machine)
+
+
 def _settings(recipe: Recipe) -> dict[str, Any]:
-    return {
-        **recipe.parallel.model_dump(include={"tensor", "context", "pipeline", "data", "sequence"}),
-        **recipe.training.model_dump(include={"micro_batch_size", "recompute"}),
+    sizes, training = {"tensor", "context", "pipeline", "virtual_pipeline", "data", "expert"}, recipe.training
+    return recipe.parallel.model_dump(include={*sizes, "sequence"}) | {
+        "stage_layers": [len(cut) for cut in stage_layers(recipe)],
+        "micro_batch_size": training.micro_batch_size,
+        "recompute": bool(training.recompute),
+        "recomputed_kinds": [kind for kind in dict.fromkeys(recipe.model.layers) if training.recomputes(kind)],
     }
 
 
@@ -54,9 +81,15 @@ def _work(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _bytes(stage: Stage) -> dict[str, Any]:
-    return {"memory": stage.memory._asdict() | {"total": stage.memory.total}, "traffic": stage.traffic._asdict()}
+def _needs(layout: Layout, machine: Machine) -> dict[str, Any]:
+    return {
+        "memory": layout.memory,
+        "host_memory": layout.host_memory,
+        "node_host_memory": layout.host_memory * min(machine.node_devices, layout.recipe.parallel.ranks),
+        "step_seconds": layout.seconds,
+        "days": layout.seconds * layout.recipe.training.steps / _DAY,
+    }
 
 
-def _layout(layout: Layout) -> dict[str, Any]:
-    return _settings(layout.recipe) | {"memory": layout.memory, "cost": layout.cost, "overrides": layout.overrides}
+def _bytes(rank: Rank) -> dict[str, Any]:
+    return {"memory": rank.memory._asdict() | {"total": rank.memory.total}, "traffic": rank.traffic._asdict()}

@@ -6,9 +6,8 @@ Integers keep theirs, on the CPU, because the MoE's dispatcher reads its counts 
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 _ATEN = torch.ops.aten
 _META, _CPU = torch.device("meta"), torch.device("cpu")
@@ -38,14 +37,11 @@ def run(operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> A
     return result
 
 
-def gather_copies(output: Tensor, own: Tensor, group: dist.ProcessGroup) -> None:
-    """Every rank routes alike, so each has the counts that this one has."""
-    if not output.is_meta:
-        output.view(group.size(), -1).copy_(own.flatten())
-
-
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    """Operators take only tuples, lists and dictionaries, and torch's general `tree_leaves` is slow."""
+    if isinstance(tree, (tuple, list, dict)):
+        return [tensor for own in (tree.values() if isinstance(tree, dict) else tree) for tensor in tensors_in(own)]
+    return [tree] if isinstance(tree, Tensor) else []
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:

@@ -1,83 +1,130 @@
 """A plan as text."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from ssm_megatron_launch.monitoring.units import format_bytes, format_flops, format_table
 from ssm_megatron_launch.planning.layouts import USABLE, fits
+from ssm_megatron_launch.planning.machine import Machine
 from ssm_megatron_launch.recipes import Recipe
 
-_MODES = {"without_recompute": "no", "with_recompute": "yes"}
+Plan = dict[str, Any]
+
 _BACKENDS = {"auto": "a GPU's kernels", "triton": "the Triton kernels", "torch": "the torch backend"}
+_ONLY_IF_SENT = ("expert", "muon")
 
 
-def describe(plan: dict[str, Any], recipe: Recipe) -> str:
-    sections = [
-        _summary(plan, recipe),
-        [_by_stage(f"Memory on each rank, with {_BACKENDS[plan['backend']]} (* as in the recipe)", plan, "memory")],
-        [_by_stage("Sent by each rank in a step", plan, "traffic")] if recipe.parallel.ranks > 1 else [],
-        list(_assumptions(recipe)),
-        list(_layouts(plan)) if "layouts" in plan else [],
-    ]
+def describe(plan: Plan, recipe: Recipe) -> str:
+    """It leads with the recipe's own layout if the plan has that, and otherwise with those that were sought."""
+    totals, assumptions = _totals(plan, recipe), ["These are estimates, and assume:", *_assumptions(plan, recipe)]
+    layouts = list(_layouts(plan)) if "layouts" in plan else []
+    if "stages" in plan:
+        memory = f"Memory on each rank, with {_BACKENDS[plan['backend']]} (* as in the recipe)"
+        traffic = [_by_stage("Sent by each rank in a step", plan, recipe, "traffic")] * (recipe.parallel.ranks > 1)
+        sections = [_rows(totals | _own(plan, recipe)), [_by_stage(memory, plan, recipe, "memory")], traffic, layouts]
+    else:
+        sections = [layouts, _rows(totals)]
+    sections.append(["\n  ".join(assumptions)])
+    if plan.get("layouts"):
+        sections.append(["Add the first layout's settings to your own, for train, or for plan without --devices:"])
+        sections[-1].append("  " + shlex.join(plan["layouts"][0]["overrides"]))
     return "\n\n".join("\n".join(section) for section in sections if section)
 
 
-def _summary(plan: dict[str, Any], recipe: Recipe) -> list[str]:
+def _rows(rows: dict[str, str]) -> list[str]:
+    return [f"{name:<12}{value}" for name, value in rows.items()]
+
+
+def _totals(plan: Plan, recipe: Recipe) -> dict[str, str]:
     tokens, training = plan["tokens"], recipe.training
     flops = {span: format_flops(count) for span, count in plan["flops"].items()}
-    sizes = "TP{tensor} x CP{context} x PP{pipeline} x DP{data}".format(**plan)
-    batches = f"{plan['micro_batches']:,} x {training.micro_batch_size:,} x {recipe.data.sequence_length:,}"
-    rows = {
+    return {
         "Parameters": f"{plan['parameters']:,} in {training.precision}, over {len(recipe.model.layers)} layers",
-        "Layout": sizes + (", sequence parallel" if plan["sequence"] and plan["tensor"] > 1 else ""),
         "Tokens": f"{tokens['step']:,} a step, {tokens['run']:,} in {training.steps:,} steps",
-        "Batches": f"{batches} (micro-batches of a replica x rows x length)",
         "FLOPs": f"{flops['token']} a token, {flops['step']} a step, {flops['run']} in all",
+    }
+
+
+def _own(plan: Plan, recipe: Recipe) -> dict[str, str]:
+    batches = f"{plan['micro_batches']:,} x {plan['micro_batch_size']:,} x {recipe.data.sequence_length:,}"
+    rows = {"Layout": _sizes(plan) + (", sequence parallel" if plan["sequence"] and plan["tensor"] > 1 else "")}
+    if plan["pipeline"] > 1:
+        rows["Stages"] = f"{', '.join(map(str, plan['stage_layers']))} layers"
+    rows |= {
+        "Batches": f"{batches} (micro-batches of a replica x rows x length)",
+        "Time": _time(plan),
+        "Host memory": f"{format_bytes(plan['host_memory'])} a rank, {format_bytes(plan['node_host_memory'])} a node",
         "Memory": f"{format_bytes(plan['memory'])} on the fullest rank",
     }
     if memory := plan.get("device_memory"):
         rows["Memory"] += f", which {'fits' if fits(plan['memory'], memory) else 'does not fit'} {format_bytes(memory)}"
-    return [f"{name:<12}{value}" for name, value in rows.items()]
+    return rows
 
 
-def _by_stage(title: str, plan: dict[str, Any], figure: str) -> str:
-    rows = [["stage", "recompute", *plan["stages"][0]["with_recompute"][figure]]]
-    for mode, label in _MODES.items():
+def _sizes(layout: Plan) -> str:
+    text = "TP{tensor} x CP{context} x PP{pipeline} x DP{data}".format(**layout)
+    text += f", EP{layout['expert']}" * (layout["expert"] > 1)
+    return text + f", {layout['virtual_pipeline']} virtual stages" * (layout["virtual_pipeline"] > 1)
+
+
+def _time(layout: Plan) -> str:
+    return f"{_figure(layout['step_seconds'])} s a step, {_figure(layout['days'])} days to finish"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.001 else "under 0.001"
+
+
+def _by_stage(title: str, plan: Plan, recipe: Recipe, figure: str) -> str:
+    listed = recipe.training.recompute and recipe.training.recompute is not True
+    modes = {"without_recompute": "no", "with_recompute": ",".join(plan["recomputed_kinds"]) if listed else "yes"}
+    first = plan["stages"][0]["with_recompute"][figure]
+    used = {name for stage in plan["stages"] for name, size in stage["with_recompute"][figure].items() if size}
+    names = [name for name in first if name in used or name not in _ONLY_IF_SENT]
+    rows = [["stage", "recompute", *names]]
+    for mode, label in modes.items():
         mark = "* " if plan["recompute"] == (mode == "with_recompute") else ""
         for index, stage in enumerate(plan["stages"]):
-            sizes = (format_bytes(size) if size else "-" for size in stage[mode][figure].values())
-            rows.append([str(index), mark + label, *sizes])
+            sizes = (stage[mode][figure][name] for name in names)
+            rows.append([str(index), mark + label, *(format_bytes(size) if size else "-" for size in sizes)])
     return format_table(title, rows, str.rjust)
 
 
-def _assumptions(recipe: Recipe) -> Iterator[str]:
+def _assumptions(plan: Plan, recipe: Recipe) -> Iterator[str]:
+    machine = Machine(**plan["machine"])
+    nodes = f"in nodes of {machine.node_devices} (--node-devices)"
+    yield f"Each device keeps up {machine.flops / 1e12:g} TFLOP/s (--tflops), {nodes}."
+    yield (
+        f"It sends {machine.within_node / 1e9:g} GB/s within a node, and {machine.between_nodes / 1e9:g} GB/s between "
+        "nodes (--network). No traffic overlaps with work."
+    )
+    yield "No time goes to starting, validating, saving or failures. Time a few steps before you book the machines."
+    saving = "the copy for a save in the background, or " * recipe.checkpoint.background
+    yield f"Host memory is {saving}the largest weight as it is drawn. Add what the processes need themselves."
+    if memory := plan.get("device_memory"):
+        yield f"A device has {format_bytes(memory)} (--memory), of which tensors may take {USABLE:.0%}."
     if recipe.data.pack:
-        yield "Each packed sample is taken for one document. More documents need more states."
+        yield "Each packed sample is one document. More documents need more states."
     if "moe" in recipe.model.layers:
-        yield "Tokens are taken to be spread evenly over the experts."
+        yield "Tokens are spread evenly over the experts."
     if recipe.kernels.transformer_engine:
-        yield "Transformer Engine's own buffers and traffic are not modelled."
+        yield "Transformer Engine has no buffers or traffic of its own."
 
 
-def _layouts(plan: dict[str, Any]) -> Iterator[str]:
+def _layouts(plan: Plan) -> Iterator[str]:
     layouts, too_large, memory = plan["layouts"], plan["too_large"], plan["device_memory"]
-    devices = f"{plan['devices']:,} device{'s' if plan['devices'] > 1 else ''}"
-    room = f" of {format_bytes(memory)} ({USABLE:.0%} usable)" if memory else ""
+    devices, room = f"{plan['devices']:,} device{'s' if plan['devices'] > 1 else ''}", f" of {format_bytes(memory)}"
     if not layouts and not too_large:
         yield f"No layout uses {devices}: no parallel sizes with that product divide the model, length and batch."
         return
     if not layouts:
         yield f"No layout fits {devices}{room}. The smallest needs {format_bytes(too_large[0]['memory'])}:"
-        yield "  " + " ".join(too_large[0]["overrides"])
+        yield "  " + shlex.join(too_large[0]["overrides"])
         return
-    rows = [["TP", "CP", "PP", "DP", "sequence", "micro-batch", "recompute", "memory", "cost"]]
-    for layout in layouts:
-        keys = ("tensor", "context", "pipeline", "data", "sequence", "micro_batch_size", "recompute")
-        rows.append([*(_cell(layout[key]) for key in keys), format_bytes(layout["memory"]), f"{layout['cost']:.2f}"])
-    yield format_table(f"Layouts for {devices}{room}, most promising first", rows, str.rjust)
-    yield "The cost is a rough step time, over that of the arithmetic alone. To use the first:"
-    yield "  " + " ".join(layouts[0]["overrides"])
-
-
-def _cell(value: int | bool) -> str:
-    return ("yes" if value else "no") if isinstance(value, bool) else str(value)
+    yield f"The fastest layouts for {devices}{room}"
+    for place, layout in enumerate(layouts, 1):
+        on_device, on_host = format_bytes(layout["memory"]), format_bytes(layout["node_host_memory"])
+        yield f"\n{place}. {_sizes(layout)}: {_time(layout)}"
+        yield f"   {on_device} on a device, {on_host} of host memory on a node"
+        yield "   " + shlex.join(layout["overrides"])

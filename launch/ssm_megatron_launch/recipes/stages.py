@@ -11,6 +11,7 @@ import numpy as np
 from ssm_megatron.mixers.flops import multiply_adds
 from ssm_megatron_launch.recipes.layout import micro_batch_count, vocab_size
 from ssm_megatron_launch.recipes.schema import Recipe
+from ssm_megatron_launch.recipes.sections.model import Model
 
 # A lookup multiplies nothing, but every micro-batch writes the gradient of the whole table and adds it up. For 4,096
 # tokens, on a device that does 200 operations for each byte it moves, that is about this part of an output layer.
@@ -28,13 +29,17 @@ def stage_layers(recipe: Recipe) -> list[range]:
 
 def layer_costs(recipe: Recipe) -> tuple[float, ...]:
     """Multiply-adds for a token. The first layer's include the embedding, and the last one's all that follows it."""
-    model = recipe.model
+    return _layer_costs(recipe.model, recipe.data.sequence_length, vocab_size(recipe))
+
+
+@functools.lru_cache(maxsize=8)  # `plan` asks for thousands of layouts
+def _layer_costs(model: Model, length: int, vocabulary: int) -> tuple[float, ...]:
     size, depths = model.hidden_size, model.prediction_settings()
     costs, *further = (
-        [float(sum(multiply_adds(layer, size, recipe.data.sequence_length))) for layer in layers]
+        [float(sum(multiply_adds(layer, size, length))) for layer in layers]
         for layers in (model.layer_settings(), *depths)
     )
-    output = size * vocab_size(recipe)
+    output = size * vocabulary
     costs[0] += _EMBEDDING_SHARE * output
     costs[-1] += output + sum(sum(depth) + 2 * size * size + (1 + _EMBEDDING_SHARE) * output for depth in further)
     return tuple(costs)
