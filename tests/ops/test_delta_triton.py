@@ -72,22 +72,39 @@ def test_only_a_gpu_that_would_idle_gets_chunks():
     assert (chunks(64, 32768), chunks(8, 32768), chunks(8, 1024), chunks(8, *[4096] * 8)) == (1, 16, 1, 1)
 
 
+def _repeating(decay, beta, spread, rate, names="k", length=256, K=32):
+    problem = delta_problem(1, length, 1, 32, 1, K, decay=decay)
+    for name in names:
+        problem.tokens[name] = problem.tokens[name][:, :1] + spread * problem.tokens[name]
+    problem.tokens["beta"].fill_(beta)
+    problem.tokens["log_decay"] *= rate
+    return problem
+
+
+REPEATS = {
+    "reflecting": (1.99, 0.05, 0.1),
+    "replacing": (1, 0.05, 0.1),
+    "equal": (2, 0, 0.1),
+    "one-token": (1, 0.05, 0.1, "qkv"),
+    "undecayed": (2, 0, 0),
+    "long": (2, 0.01, 0.001, "k", 1024, 128),
+}
+
+
+@pytest.mark.thorough("*undecayed*", "*long*")
 @triton_targets
 @with_decay
-@pytest.mark.parametrize("beta", [1, 1.99])
-def test_repeated_keys_in_bfloat16(target, decay, beta):
-    """The worst case, where roundings add up without fading. It must not exceed the error that the docs warn of."""
-    problem = delta_problem(1, 256, 1, 32, 1, 32, decay=decay)
-    problem.tokens["k"] = problem.tokens["k"][:, :1] + 0.05 * problem.tokens["k"]
-    problem.tokens["beta"].fill_(beta)
-    problem.tokens["log_decay"] *= 0.1
-    problem = problem.rounded(torch.bfloat16)
-    found, truth = problem.solve(*target), problem.truth()
-    assert_agree(found, truth, 6e-2)
-    try:
-        assert_agree(found, truth, 2e-2)
-    except AssertionError as error:
-        pytest.xfail(f"a known miss of bfloat16's tolerance: {error}")
+@pytest.mark.parametrize("case", REPEATS)
+def test_repeated_keys_in_bfloat16(target, decay, case):
+    """The worst case, where large terms cancel and roundings add up without fading."""
+    _repeating(decay, *REPEATS[case]).check(target, torch.bfloat16)
+
+
+@triton_targets
+@with_decay
+def test_repeated_keys_in_float16(target, decay):
+    """Its products are float32, but dv is stored in 11 bits."""
+    _repeating(decay, *REPEATS["equal"], length=64).check(target, torch.float16)
 
 
 @triton_targets

@@ -60,14 +60,7 @@ OPERATORS = {
     ),
     "delta": (
         partial(delta_problem, H=2, V=20, G=2, K=LARGEST["delta"] - 8, chunk_size=16, documents=[18, 0]),
-        {
-            "delta_prepare",
-            "delta_walk",
-            "delta_walk_back",
-            "delta_link",
-            "delta_score_gradients",
-            "delta_key_gradients",
-        },
+        {"delta_prepare", "delta_walk", "delta_walk_back", "delta_link", "delta_gradients"},
     ),
     "delta-channel": (
         partial(delta_problem, H=2, V=20, G=2, K=LARGEST["delta"] - 56, decay="channel", documents=[18]),

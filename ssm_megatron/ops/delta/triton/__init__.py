@@ -21,8 +21,8 @@ from ssm_megatron.ops.backends.triton.tuning import choose
 from ssm_megatron.ops.delta.interface import DeltaInputs, DeltaOptions
 from ssm_megatron.ops.delta.triton import tiles
 from ssm_megatron.ops.delta.triton.channel_kernels import delta_channel_gradients, delta_join_shares
-from ssm_megatron.ops.delta.triton.gradient_kernels import PATHS, delta_key_gradients, delta_score_gradients
-from ssm_megatron.ops.delta.triton.shared_kernels import COPIES, FACTORS
+from ssm_megatron.ops.delta.triton.gradient_kernels import PATHS, delta_gradients
+from ssm_megatron.ops.delta.triton.shared_kernels import FACTORS
 from ssm_megatron.ops.delta.triton.step_kernels import delta_step
 from ssm_megatron.ops.delta.triton.tile_kernels import delta_decay_channels, delta_prepare
 from ssm_megatron.ops.delta.triton.walk_kernels import delta_link, delta_walk, delta_walk_back
@@ -66,6 +66,10 @@ class _Launcher:
         """For each tile, `size` values in each of the state's columns."""
         return self.operands(self.slots, self.blocks * self.tiles.values, size)
 
+    def remainders(self, dtype: torch.dtype) -> Tensor | None:
+        """For what storing them as `dtype` takes from the errors, or from dv."""
+        return None if dtype == torch.float32 else self.by_column(self.tiles.tokens)
+
     def gradient(self, name: str) -> Tensor:
         return gradient_of(getattr(self, name), self.segments, self.options.gradient_out.get(name))
 
@@ -100,7 +104,7 @@ class _Launcher:
         )
 
     def prepared(self) -> Gradients:
-        side, parts = self.tiles.tokens, 2 if self.tiles.dtype == torch.float32 else 3
+        side, parts = self.tiles.tokens, 2 if self.tiles.dtype == torch.float32 else 4
         tables = self.floats(self.slots, FACTORS.value, side), self.operands(self.slots, parts, side, side)
         decays = (None, self.log_decay) if self.by_channel else (self.log_decay, None)
         self.by_tile(delta_prepare, self.heads, (self.beta, *decays), *tables, self.options.scale)
@@ -108,8 +112,8 @@ class _Launcher:
 
     def decayed_copies(self) -> Gradients:
         """They are quickly made and large, so backward makes them again."""
-        own = self.tiles
-        copies = self.operands(self.slots, COPIES.value, own.tokens, own.keys), self.floats(self.slots, own.keys)
+        own, parts = self.tiles, 3 if self.tiles.dtype == torch.float32 else 5
+        copies = self.operands(self.slots, parts, own.tokens, own.keys), self.floats(self.slots, own.keys)
         self.by_tile(delta_decay_channels, self.heads * own.keys // own.block, (self.log_decay,), *copies)
         return copies
 
@@ -117,27 +121,29 @@ class _Launcher:
         self,
         entering: Tensor | None,
         y: Tensor | None = None,
-        by_tile: Gradients = (None, None),
+        by_tile: Gradients = (None, None, None),
         leaving: Tensor | None = None,
         whole: bool = True,
     ) -> None:
         columns = self.value_size if leaving is None else leaving.shape[-1]
-        arguments = (*by_tile, *self.given(entering), leaving, int(whole))
-        self.by_chunk(delta_walk, cdiv(columns, self.tiles.values), (self.v, y), *arguments, COLUMNS=columns)
+        blocks = cdiv(columns, self.tiles.values)
+        paired = y is not None and tiles.walks_in_pairs(self.table.chunks * self.heads * blocks)
+        arguments = (*by_tile, *self.given(entering), leaving, int(whole), int(paired))
+        self.by_chunk(delta_walk, blocks * (1 + paired), (self.v, y), *arguments, COLUMNS=columns)
 
     def walk_back(
         self,
         dy: Tensor,
         d_leaving: Tensor | None,
         dv: Tensor | None = None,
-        d_tile_states: Tensor | None = None,
+        d_by_tile: Gradients = (None, None),
         d_entering: Tensor | None = None,
         whole: bool = True,
         beside: Gradients = (),
     ) -> None:
         """`beside` is `by_tile` and `entering`, for a `walk` in the same launch."""
-        *by_tile, entering = beside or (None, None, None)
-        arguments = (*by_tile, *self.given(entering), d_tile_states, *self.given(d_leaving), d_entering, int(whole))
+        *by_tile, entering = beside or (None, None, None, None)
+        arguments = (*by_tile, *self.given(entering), *d_by_tile, *self.given(d_leaving), d_entering, int(whole))
         self.by_chunk(delta_walk_back, self.blocks * (2 if beside else 1), (self.v, dy, dv), *arguments)
 
     def link(self, added: Tensor, summaries: Any, incoming: Tensor | None, outgoing: Tensor | None = None) -> Tensor:
@@ -200,36 +206,31 @@ def backward(
             relay.send(launcher.of_segments(added, summaries))
 
     # Walking forward again needs no gradient, so it runs beside the exchange, or else beside the walk back.
-    tile_states, errors = launcher.by_column(own.keys), launcher.by_column(own.tokens)
-    beside = () if _travels(relay) or ASCEND else (tile_states, errors, entering)
+    by_tile = launcher.by_column(own.keys), launcher.by_column(own.tokens), launcher.remainders(own.dtype)
+    beside = () if _travels(relay) or ASCEND else (*by_tile, entering)
     if not beside:
-        launcher.walk(entering, by_tile=(tile_states, errors))
+        launcher.walk(entering, by_tile=by_tile)
     d_leaving = relay.receive()
     if added is not None and launcher.is_cut:
         d_leaving = launcher.link(added, summaries, d_leaving)
-    dv, d_tile_states = launcher.gradient("v"), launcher.by_column(own.keys)
+    dv, d_by_tile = launcher.gradient("v"), (launcher.by_column(own.keys), launcher.remainders(inputs.v.dtype))
     d_entering = launcher.states(chunks, launcher.value_size) if relay.wants_summary and relay.is_local else None
-    launcher.walk_back(dy, d_leaving, dv, d_tile_states, d_entering, beside=beside)
+    launcher.walk_back(dy, d_leaving, dv, d_by_tile, d_entering, beside=beside)
     if d_entering is not None:
         relay.result = d_entering.index_select(0, launcher.table.first[:-1]) if launcher.is_cut else d_entering
 
-    gradients = dq, dk, d_beta = launcher.gradient("q"), launcher.gradient("k"), launcher.gradient("beta")
+    dq, dk, d_beta = launcher.gradient("q"), launcher.gradient("k"), launcher.gradient("beta")
     d_decay = None if launcher.log_decay is None else launcher.gradient("log_decay")
-    walked, groups = (tile_states, d_tile_states, errors), launcher.groups
+    walked, groups = (*by_tile, *d_by_tile), launcher.groups
     if launcher.by_channel:
-        blocks = cdiv(launcher.key_size, own.block)
-        shares = (
-            launcher.floats(launcher.slots, 2, own.tokens, own.keys),
-            launcher.floats(launcher.slots, blocks, own.tokens),
-        )
-        tokens, launcher.decayed = (launcher.log_decay, dy, dv, d_decay), (None, None)
-        launcher.by_tile(delta_channel_gradients, launcher.heads * blocks, tokens, *walked, *shares, launcher.factors)
-        launcher.by_tile(delta_join_shares, groups, gradients, *shares, BLOCKS=blocks, num_warps=8)
+        tokens, launcher.decayed = (launcher.log_decay, dy, dv, d_beta, d_decay), (None, None)
+        shares = launcher.floats(launcher.slots, 2, own.tokens, own.keys)
+        launcher.by_tile(delta_channel_gradients, launcher.heads, tokens, *walked, shares, launcher.factors)
+        launcher.by_tile(delta_join_shares, groups, (dq, dk), shares, num_warps=8)
     else:
         d_scores = launcher.operands(launcher.tile_table.chunks, groups, 2, own.tokens, own.tokens)
         within = d_scores, launcher.floats(launcher.slots, PATHS.value, own.tokens), launcher.factors
-        launcher.by_tile(delta_score_gradients, groups, (dy, dv), errors, *within)
-        launcher.by_tile(delta_key_gradients, groups, (dy, dv, *gradients, d_decay), *walked, *within)
+        launcher.by_tile(delta_gradients, groups, (dy, dv, dq, dk, d_beta, d_decay), *walked, *within)
     found = zip((dv, dq, dk, d_beta, d_decay), inputs, strict=True)
     return tuple(None if gradient is None or of is None else gradient.view(of.shape) for gradient, of in found)
 

@@ -12,7 +12,7 @@ of its log decay is the worth of the paths across it. Summing those alone keeps 
 import triton
 import triton.language as tl
 
-from ssm_megatron.ops.backends.triton.shared_kernels import bound, chunk_bounds, matmul, rounded, spare
+from ssm_megatron.ops.backends.triton.shared_kernels import bound, chunk_bounds, helper, matmul, rounded, spare
 from ssm_megatron.ops.delta.triton.shared_kernels import (
     BETA,
     COARSE,
@@ -24,50 +24,53 @@ from ssm_megatron.ops.delta.triton.shared_kernels import (
     QUERY_NORM,
     REMEMBERS,
     TOTAL,
+    add_fine,
     before_norm,
     between,
     block_of,
     each_token,
     factor,
+    load_lower,
     position,
+    store_lower,
     store_tokens,
     tokens,
 )
 
-# The rows of `paths` [slots,PATHS,TILE], for those within a tile: what a token reads from earlier ones, and without its
-# beta, what it writes for later ones and for itself.
-_READ, _FOR_LATER, _FOR_ITSELF, PATHS = (tl.constexpr(row) for row in range(4))
+# The rows of `paths` [slots,PATHS,TILE]. What a token reads from earlier ones of its tile; without its beta, what it
+# writes for later ones and for itself; and what its query reads from the entering state.
+_READ, _FOR_LATER, _FOR_ITSELF, _QUERIED, PATHS = (tl.constexpr(row) for row in range(5))
 
 
 # fmt: off
-@triton.jit
-def delta_score_gradients(
-    q, q_row, q_token, k, k_row, k_token, dy, dy_row, dy_token, dv, dv_row, dv_token, errors, d_scores, paths,
-    factors, table, H, heads_per_group, K: tl.constexpr, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
-    first_program,
+@helper
+def _score_gradients(
+    queries, keys, dy, dy_token, dv, dv_token, errors, error_remainders, dv_remainders, paths, factors, start, end,
+    first_slot, heads, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_V: tl.constexpr,
+    DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):
     # fmt: on
-    """`d_scores` [tiles,G,2,TILE,TILE] takes minus the gradients of q k' and k k', summed over a group's heads."""
-    groups = H // heads_per_group
-    tile, group, _block = position(first_program, groups, 1)
-    row, start, end, _segment = chunk_bounds(table, tile)
-    n, index = tl.arange(0, BLOCK_K), tl.arange(0, TILE)
-    i, j, first_slot = index[:, None], index[None, :], tile * H + group * heads_per_group
-    keys = tokens(k + row * k_row + group * K, start, end, k_token, n, K, TILE)
-    queries = tokens(q + row * q_row + group * K, start, end, q_token, n, K, TILE)
-    query_scores = matmul(queries, tl.trans(keys), DTYPE, PRECISION)
+    """The gradients of q k' and k k'."""
+    index = tl.arange(0, TILE)
+    i, j = index[:, None], index[None, :]
+    query_scores = matmul(spare(queries), tl.trans(keys), DTYPE, PRECISION)
     key_scores = matmul(spare(keys), tl.trans(keys), DTYPE, PRECISION)
-
     d_query_scores, d_key_scores = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
-    for member in tl.range(bound(heads_per_group), disable_licm=True):
-        head, slot = group * heads_per_group + member, first_slot + member
+    for member in tl.range(bound(heads), disable_licm=True):
+        slot = first_slot + member
         d_mixing, d_lower = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
-        for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES):
+        for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
             p = offset + tl.arange(0, BLOCK_V)
             error = tl.load(block_of(errors, slot, p, index, WIDTH, TILE))
-            d_out = tokens(dy + row * dy_row + head * V, start, end, dy_token, p, V, TILE)
-            d_values = tokens(dv + row * dv_row + head * V, start, end, dv_token, p, V, TILE)
+            d_out = tokens(dy + member * V, start, end, dy_token, p, V, TILE)
+            d_values = tokens(dv + member * V, start, end, dv_token, p, V, TILE)
+            if error_remainders is not None:
+                rest = tl.load(block_of(error_remainders, slot, p, index, WIDTH, TILE))
+                d_mixing += matmul(d_out, rest, DTYPE, PRECISION)
+                d_lower += matmul(d_values, rest, DTYPE, PRECISION)
+            if dv_remainders is not None:
+                rest = tl.load(block_of(dv_remainders, slot, p, index, WIDTH, TILE))
+                d_lower += matmul(tl.trans(rest), error, DTYPE, PRECISION)
             d_mixing += matmul(d_out, error, DTYPE, PRECISION)
             d_lower += matmul(d_values, error, DTYPE, PRECISION)
 
@@ -80,89 +83,147 @@ def delta_score_gradients(
         tl.store(sums + _READ * TILE, tl.sum(across * betas, 1))
         tl.store(sums + _FOR_LATER * TILE, tl.sum(across, 0))
         tl.store(sums + _FOR_ITSELF * TILE, tl.sum(tl.where(i == j, worth, 0.0), 1))
-        d_query_scores -= d_mixing * betas
-        d_key_scores -= d_lower * betas
+        d_query_scores += d_mixing * betas
+        d_key_scores += d_lower * betas
+    return d_query_scores, d_key_scores
 
-    pointers = block_of(d_scores, (tile * groups + group) * 2, index, index, TILE, TILE)
-    tl.store(pointers, rounded(d_query_scores, DTYPE))
-    tl.store(pointers + TILE * TILE, rounded(d_key_scores, DTYPE))
+
+# fmt: off
+@helper
+def _add_state_queried(
+    d_queries, queries, dy, dy_token, tile_states, paths, factors, start, end, first_slot, heads, V: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr, STAGES: tl.constexpr,
+):
+    # fmt: on
+    """The part of dq that comes from reading the entering state."""
+    n, index = tl.arange(0, BLOCK_K), tl.arange(0, TILE)
+    for member in tl.range(bound(heads), disable_licm=True):
+        slot = first_slot + member
+        query_in, by_queries = factor(factors, slot, QUERY_IN, index, TILE), tl.zeros([TILE, BLOCK_K], tl.float32)
+        for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
+            p = offset + tl.arange(0, BLOCK_V)
+            state = tl.load(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K))
+            by_queries += matmul(tokens(dy + member * V, start, end, dy_token, p, V, TILE), state, DTYPE, PRECISION)
+        d_queries += by_queries * query_in[:, None]
+        queried = tl.sum(by_queries * queries.to(tl.float32), 1) * query_in
+        tl.store(paths + (slot * PATHS + _QUERIED) * TILE + index, queried)
+    return d_queries
+
+
+# fmt: off
+@helper
+def _add_states_keyed(
+    d_keys, keys, dv, dv_token, d_beta, d_beta_token, d_decay, d_decay_token, tile_states, d_tile_states, errors,
+    error_remainders, dv_remainders, paths, factors, start, end, first_slot, heads, V: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr, STAGES: tl.constexpr,
+):
+    # fmt: on
+    """The part of dk that comes from reading and writing states. With it all paths are known, so this stores the rest."""
+    n, index = tl.arange(0, BLOCK_K), tl.arange(0, TILE)
+    i, valid = index[:, None], index < end - start
+    for member in tl.range(bound(heads), disable_licm=True):
+        slot = first_slot + member
+        # These are loaded first, so that they arrive during the products.
+        key_in, key_out = factor(factors, slot, KEY_IN, index, TILE), factor(factors, slot, KEY_OUT, index, TILE)
+        betas, remembers = factor(factors, slot, BETA, index, TILE), factor(factors, slot, REMEMBERS, index, TILE)
+        total, sums = factor(factors, slot, TOTAL, 0, TILE), paths + slot * (PATHS * TILE) + index
+        read, for_later = tl.load(sums + _READ * TILE), tl.load(sums + _FOR_LATER * TILE)
+        for_itself, queried = tl.load(sums + _FOR_ITSELF * TILE), tl.load(sums + _QUERIED * TILE)
+
+        by_keys = tl.zeros([TILE, BLOCK_K], tl.float32)
+        for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
+            p = offset + tl.arange(0, BLOCK_V)
+            state = tl.load(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K))
+            by_keys += matmul(tokens(dv + member * V, start, end, dv_token, p, V, TILE), state, DTYPE, PRECISION)
+            if dv_remainders is not None:
+                rest = tl.load(block_of(dv_remainders, slot, p, index, WIDTH, TILE))
+                by_keys += matmul(tl.trans(rest), state, DTYPE, PRECISION)
+        d_keys -= by_keys * key_in[:, None]
+        read += queried - tl.sum(by_keys * keys.to(tl.float32), 1) * key_in
+
+        by_writes, passing = tl.zeros([TILE, BLOCK_K], tl.float32), tl.zeros([BLOCK_V], tl.float32)
+        for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
+            p = offset + tl.arange(0, BLOCK_V)
+            d_state = tl.load(block_of(d_tile_states, slot, p, n, WIDTH, BLOCK_K))
+            error = tl.load(block_of(errors, slot, p, index, WIDTH, TILE))
+            by_writes += matmul(tl.trans(error), d_state, DTYPE, PRECISION)
+            if error_remainders is not None:
+                rest = tl.load(block_of(error_remainders, slot, p, index, WIDTH, TILE))
+                by_writes += matmul(tl.trans(rest), d_state, DTYPE, PRECISION)
+            if d_decay is not None:
+                state = tl.load(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K))
+                passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+        d_keys += by_writes * (key_out * betas)[:, None]
+        written = tl.sum(by_writes * keys.to(tl.float32), 1) * key_out
+
+        own = rounded(written + for_later + for_itself, d_beta.dtype.element_ty)
+        tl.store(each_token(d_beta + member, start, d_beta_token, index), own, mask=valid)
+        if d_decay is not None:
+            # Of the paths within the tile, those across a token end from it on, and do not also start there.
+            read -= for_later * betas
+            across = tl.sum(tl.where(i >= index[None, :], read[:, None], (written * betas)[:, None]), 0)
+            across = rounded((across + tl.sum(passing, 0) * total) * remembers, d_decay.dtype.element_ty)
+            tl.store(each_token(d_decay + member, start, d_decay_token, index), across, mask=valid)
+    return d_keys
 
 
 # fmt: off
 @triton.jit
-def delta_key_gradients(
+def delta_gradients(
     q, q_row, q_token, k, k_row, k_token, dy, dy_row, dy_token, dv, dv_row, dv_token, dq, dq_row, dq_token,
     dk, dk_row, dk_token, d_beta, d_beta_row, d_beta_token, d_decay, d_decay_row, d_decay_token,
-    tile_states, d_tile_states, errors, d_scores, paths, factors, table, H, heads_per_group, NORMALIZE: tl.constexpr,
-    K: tl.constexpr, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
+    tile_states, errors, error_remainders, d_tile_states, dv_remainders, d_scores, paths, factors, table, H,
+    heads_per_group, NORMALIZE: tl.constexpr, K: tl.constexpr, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    first_program,
 ):
     # fmt: on
-    """A program sums over a key head's value heads.
+    """A program sums over a key head's value heads. It passes over them three times, so that its sums fit in registers.
 
-    No product here feeds another, since Triton would then give both halves of 8 warps the same 64 rows. That is why
-    `d_scores` is negated: a sum of products would become one accumulating into the next.
+    `d_scores` [tiles,G,2,TILE,TILE] and `paths` hand results from one pass to the next.
     """
     groups = H // heads_per_group
     tile, group, _block = position(first_program, groups, 1)
     row, start, end, _segment = chunk_bounds(table, tile)
-    n, index = tl.arange(0, BLOCK_K), tl.arange(0, TILE)
-    i, valid = index[:, None], index < end - start
+    n, head = tl.arange(0, BLOCK_K), group * heads_per_group
+    slot, scores_slot = tile * H + head, (tile * groups + group) * 2
     q += row * q_row + group * K
     k += row * k_row + group * K
+    dy += row * dy_row + head * V
+    dv += row * dv_row + head * V
+    d_beta += row * d_beta_row + head
+    if d_decay is not None:
+        d_decay += row * d_decay_row + head
     queries, keys = tokens(q, start, end, q_token, n, K, TILE), tokens(k, start, end, k_token, n, K, TILE)
 
-    d_queries, d_keys = tl.zeros([TILE, BLOCK_K], tl.float32), tl.zeros([TILE, BLOCK_K], tl.float32)
-    for member in tl.range(bound(heads_per_group), disable_licm=True):
-        head = group * heads_per_group + member
-        slot = tile * H + head
-        # These are loaded first, so that they arrive during the products.
-        query_in, key_in = factor(factors, slot, QUERY_IN, i, TILE), factor(factors, slot, KEY_IN, i, TILE)
-        key_out, betas = factor(factors, slot, KEY_OUT, i, TILE), factor(factors, slot, BETA, index, TILE)
-        total, remembers = factor(factors, slot, TOTAL, 0, TILE), factor(factors, slot, REMEMBERS, index, TILE)
-        sums = paths + slot * (PATHS * TILE) + index
-        read, for_later = tl.load(sums + _READ * TILE), tl.load(sums + _FOR_LATER * TILE)
-        for_itself = tl.load(sums + _FOR_ITSELF * TILE)
+    d_query_scores, d_key_scores = _score_gradients(
+        queries, keys, dy, dy_token, dv, dv_token, errors, error_remainders, dv_remainders, paths, factors, start, end,
+        slot, heads_per_group, V, WIDTH, TILE, BLOCK_V, DTYPE, PRECISION, STAGES,
+    )  # fmt: skip
+    store_lower(d_scores, scores_slot, d_query_scores, TILE)
+    store_lower(d_scores, scores_slot + 1, d_key_scores, TILE)
 
-        by_queries, by_keys = tl.zeros([TILE, BLOCK_K], tl.float32), tl.zeros([TILE, BLOCK_K], tl.float32)
-        by_writes, passing = tl.zeros([TILE, BLOCK_K], tl.float32), tl.zeros([BLOCK_V], tl.float32)
-        for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
-            p = offset + tl.arange(0, BLOCK_V)
-            state = tl.load(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K))
-            d_state = tl.load(block_of(d_tile_states, slot, p, n, WIDTH, BLOCK_K))
-            error = tl.load(block_of(errors, slot, p, index, WIDTH, TILE))
-            d_out = tokens(dy + row * dy_row + head * V, start, end, dy_token, p, V, TILE)
-            d_values = tokens(dv + row * dv_row + head * V, start, end, dv_token, p, V, TILE)
-            by_queries += matmul(d_out, state, DTYPE, PRECISION)
-            by_keys += matmul(d_values, state, DTYPE, PRECISION)
-            by_writes += matmul(tl.trans(error), d_state, DTYPE, PRECISION)
-            if d_decay is not None:
-                passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
-
-        by_queries *= query_in
-        by_keys *= key_in
-        by_writes *= key_out
-        d_queries += by_queries
-        d_keys += by_writes * betas[:, None] - by_keys
-        written = tl.sum(by_writes * keys.to(tl.float32), 1)
-        own = rounded(written + for_later + for_itself, d_beta.dtype.element_ty)
-        tl.store(each_token(d_beta + row * d_beta_row + head, start, d_beta_token, index), own, mask=valid)
-        if d_decay is not None:
-            # Of the paths within the tile, those across a token end from it on, and do not also start there.
-            read += tl.sum(by_queries * queries.to(tl.float32) - by_keys * keys.to(tl.float32), 1) - for_later * betas
-            across = tl.sum(tl.where(i >= index[None, :], read[:, None], (written * betas)[:, None]), 0)
-            across = rounded((across + tl.sum(passing, 0) * total) * remembers, d_decay.dtype.element_ty)
-            tl.store(each_token(d_decay + row * d_decay_row + head, start, d_decay_token, index), across, mask=valid)
-
-    pointers = block_of(d_scores, (tile * groups + group) * 2, index, index, TILE, TILE)
-    d_query_scores, d_key_scores = tl.load(pointers), tl.load(pointers + TILE * TILE)
-    d_queries -= matmul(spare(d_query_scores), keys, DTYPE, PRECISION)
+    d_queries = add_fine(tl.zeros([TILE, BLOCK_K], tl.float32), d_query_scores, keys, DTYPE, PRECISION)
+    d_queries = _add_state_queried(
+        d_queries, queries, dy, dy_token, tile_states, paths, factors, start, end, slot, heads_per_group,
+        V, WIDTH, TILE, BLOCK_K, BLOCK_V, DTYPE, PRECISION, STAGES,
+    )  # fmt: skip
     if NORMALIZE:
         d_queries = before_norm(d_queries, queries)
     store_tokens(dq + row * dq_row + group * K, start, end, dq_token, n, d_queries, K, TILE)
-    d_keys -= matmul(tl.trans(d_query_scores), queries, DTYPE, PRECISION)
-    d_keys -= matmul(spare(d_key_scores), keys, DTYPE, PRECISION)
-    d_keys -= matmul(tl.trans(d_key_scores), keys, DTYPE, PRECISION)
+
+    tl.debug_barrier()
+    d_key_scores = load_lower(d_scores, scores_slot + 1, TILE)
+    d_keys = matmul(tl.trans(load_lower(d_scores, scores_slot, TILE)), queries, DTYPE, PRECISION)
+    d_keys += matmul(spare(d_key_scores), keys, DTYPE, PRECISION)
+    d_keys += matmul(tl.trans(d_key_scores), keys, DTYPE, PRECISION)
+    d_keys = _add_states_keyed(
+        d_keys, keys, dv, dv_token, d_beta, d_beta_token, d_decay, d_decay_token, tile_states, d_tile_states, errors,
+        error_remainders, dv_remainders, paths, factors, start, end, slot, heads_per_group,
+        V, WIDTH, TILE, BLOCK_K, BLOCK_V, DTYPE, PRECISION, STAGES,
+    )  # fmt: skip
     if NORMALIZE:
         d_keys = before_norm(d_keys, keys)
     store_tokens(dk + row * dk_row + group * K, start, end, dk_token, n, d_keys, K, TILE)

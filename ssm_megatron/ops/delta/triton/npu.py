@@ -9,7 +9,8 @@ MAX_STATE_SIZE = 128
 
 
 def delta_tiles(key_size: int, dtype: torch.dtype) -> DeltaTiles:
-    return DeltaTiles(16, block(key_size), 16, 16, dtype)
+    """Products are float32. Remainders would take as much memory, and send each operand to the vector unit and back."""
+    return DeltaTiles(16, block(key_size), 16, 16, torch.float32)
 
 
 def step_tiles(key_size: int, value_size: int) -> dict[str, int]:

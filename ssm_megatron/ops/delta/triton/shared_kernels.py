@@ -12,6 +12,9 @@ entering state, D[i,j] the decay from j to i, and q and k already normed and sca
 `total` their product. Products take q and k as they are stored, and norms and decays scale the results. A decay for
 each key channel cannot be taken out of a product, so then the walks take decayed copies of q and k.
 
+When keys repeat and beta is near 2, E and dv are large and alternate in sign, so their sums over tokens cancel. In
+bfloat16 they, and the matrices that multiply them, therefore come in two parts: the rounded value and its *remainder*.
+
 No product takes the transpose of another's result, which Triton 3.4 to 3.7.0 can miscompile on Hopper.
 """
 # mypy: allow-untyped-defs
@@ -36,10 +39,10 @@ from ssm_megatron.ops.delta.interface import NORM_EPS
 BETA, KEY_NORM, QUERY_NORM, KEY_IN, QUERY_IN, KEY_OUT, WRITTEN, TOTAL, COARSE, FINE, REMEMBERS, FACTORS = (
     tl.constexpr(row) for row in range(12)
 )
-# The parts of `squares` [slots,parts,TILE,TILE]: P, X, and in bfloat16 what rounding took from X.
+# The parts of `squares` [slots,parts,TILE,TILE]: P and X, and in bfloat16 their remainders, REMAINDER parts later.
 MIXING, INVERSE, REMAINDER = (tl.constexpr(part) for part in range(3))
-# The parts of `decayed` [slots,COPIES,TILE,BLOCK_K].
-OPENED_QUERIES, OPENED_KEYS, CLOSED_KEYS, COPIES = (tl.constexpr(part) for part in range(4))
+# The parts of `decayed` [slots,parts,TILE,BLOCK_K]. Those of keys have remainders in the same way.
+OPENED_QUERIES, OPENED_KEYS, CLOSED_KEYS = (tl.constexpr(part) for part in range(3))
 
 FORGETS = tl.constexpr(-160.0)  # a log decay in base 2 that leaves nothing in float32
 _EPS = tl.constexpr(NORM_EPS)
@@ -89,9 +92,35 @@ def state_block(states, slot, n, p, K: tl.constexpr, STRIDE: tl.constexpr, colum
 
 
 @helper
-def square(squares, slot, PART: tl.constexpr, TILE: tl.constexpr):
-    parts: tl.constexpr = 2 if squares.dtype.element_ty == tl.float32 else 3
-    return block_of(squares, slot * parts + PART, tl.arange(0, TILE), tl.arange(0, TILE), TILE, TILE)
+def load_lower(matrices, slot, TILE: tl.constexpr):
+    """From [slots,TILE,TILE], a lower triangle. Blocks of 16 above the diagonal are neither written nor read."""
+    index = tl.arange(0, TILE)
+    pointers = block_of(matrices, slot, index, index, TILE, TILE)
+    if TILE > 16:
+        return tl.load(pointers, mask=index[None, :] // 16 <= index[:, None] // 16, other=0.0)
+    else:
+        return tl.load(pointers)
+
+
+@helper
+def store_lower(matrices, slot, values, TILE: tl.constexpr):
+    index = tl.arange(0, TILE)
+    pointers, values = block_of(matrices, slot, index, index, TILE, TILE), rounded(values, matrices.dtype.element_ty)
+    if TILE > 16:
+        tl.store(pointers, values, mask=index[None, :] // 16 <= index[:, None] // 16)
+    else:
+        tl.store(pointers, values)
+
+
+@helper
+def square_slot(slot, PART: tl.constexpr, DTYPE: tl.constexpr):
+    return slot * (2 if DTYPE == tl.float32 else 4) + PART
+
+
+@helper
+def copy_at(decayed, slot, PART: tl.constexpr, n, TILE: tl.constexpr, BLOCK_K: tl.constexpr):
+    parts: tl.constexpr = 3 if decayed.dtype.element_ty == tl.float32 else 3 + REMAINDER
+    return block_of(decayed, slot * parts + PART, tl.arange(0, TILE), n, TILE, BLOCK_K)
 
 
 @helper
@@ -137,20 +166,27 @@ def remainder(values, DTYPE: tl.constexpr):
 
 
 @helper
-def fine_matmul(a, b, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
-    """In bfloat16, three products that keep 16 bits of each operand."""
-    product = matmul(spare(a), b, DTYPE, PRECISION)
+def add_fine(total, a, b, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+    """total + a b. An operand that bfloat16 would round keeps 16 bits, through a further product with its remainder."""
+    total += matmul(spare(a), b, DTYPE, PRECISION)
     if DTYPE != tl.float32:
-        product += matmul(remainder(a, DTYPE), b, DTYPE, PRECISION)
-        product += matmul(a, remainder(b, DTYPE), DTYPE, PRECISION)
-    return product
+        if a.dtype != DTYPE:
+            total += matmul(remainder(a, DTYPE), b, DTYPE, PRECISION)
+        if b.dtype != DTYPE:
+            total += matmul(a, remainder(b, DTYPE), DTYPE, PRECISION)
+    return total
 
 
 @helper
-def decay_over(chosen, log_decay, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+def fine_matmul(a, b, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
+    return add_fine(0.0, a, b, DTYPE, PRECISION)
+
+
+@helper
+def decay_over(chosen, log_decay, DTYPE: tl.constexpr, PRECISION: tl.constexpr, turn=None):
     """For each row of the mask `chosen`, each channel's decay over those tokens. No term of such a sum cancels."""
     ones = tl.where(chosen, 1.0, 0.0)
-    total = matmul(spare(ones), log_decay, DTYPE, PRECISION)
+    total = matmul(spare(ones, turn), log_decay, DTYPE, PRECISION)
     if DTYPE != tl.float32:
         total += matmul(ones, remainder(log_decay, DTYPE), DTYPE, PRECISION)
     return tl.exp2(total)

@@ -9,7 +9,6 @@ from ssm_megatron.ops.delta.triton.shared_kernels import (
     BETA,
     CLOSED_KEYS,
     COARSE,
-    COPIES,
     FACTORS,
     FINE,
     FORGETS,
@@ -27,8 +26,9 @@ from ssm_megatron.ops.delta.triton.shared_kernels import (
     TOTAL,
     WRITTEN,
     across_halves,
+    add_fine,
     between,
-    block_of,
+    copy_at,
     decay_over,
     each_token,
     fine_matmul,
@@ -36,7 +36,8 @@ from ssm_megatron.ops.delta.triton.shared_kernels import (
     inverse_norm,
     position,
     remainder,
-    square,
+    square_slot,
+    store_lower,
     tokens,
 )
 
@@ -54,7 +55,7 @@ def _joined(
     size = FIRST
     for _ in range(LEVELS):
         joining = tl.where(across_halves(i, j, size), -fine_matmul(spare(inverse), lower, DTYPE, PRECISION), 0.0)
-        inverse += fine_matmul(joining, inverse, DTYPE, PRECISION)
+        inverse = add_fine(inverse, joining, inverse, DTYPE, PRECISION)
         size *= 2
     return inverse
 
@@ -77,6 +78,13 @@ def _inverse(lower, i, j, LEVELS: tl.constexpr, DTYPE: tl.constexpr, PRECISION: 
         return _joined(inverse, lower, i, j, 16, 2, DTYPE, PRECISION)
 
 
+@helper
+def _store_square(squares, slot, PART: tl.constexpr, values, TILE: tl.constexpr, DTYPE: tl.constexpr):
+    store_lower(squares, square_slot(slot, PART, DTYPE), values, TILE)
+    if DTYPE != tl.float32:
+        store_lower(squares, square_slot(slot, PART + REMAINDER, DTYPE), remainder(values, DTYPE), TILE)
+
+
 # fmt: off
 @helper
 def _add_decayed_scores(
@@ -93,9 +101,9 @@ def _add_decayed_scores(
         later = tl.where(in_half & (j < i), 1.0, 0.0)
         closing = matmul(spare(tl.trans(log_decay), size), later, DTYPE, PRECISION)
         if DTYPE != tl.float32:
-            closing += matmul(spare(tl.trans(remainder(log_decay, DTYPE)), size), later, DTYPE, PRECISION)
+            closing += matmul(tl.trans(remainder(log_decay, DTYPE)), later, DTYPE, PRECISION)
         writers, pairs = tl.trans(keys) * tl.exp2(closing), across_halves(i, j, size)
-        query_scores += tl.where(pairs, matmul(queries * opening, writers, DTYPE, PRECISION), 0.0)
+        query_scores += tl.where(pairs, fine_matmul(queries * opening, writers, DTYPE, PRECISION), 0.0)
         key_scores += tl.where(pairs, fine_matmul(keys * opening, writers, DTYPE, PRECISION), 0.0)
         size *= 2
     return query_scores, key_scores
@@ -110,11 +118,7 @@ def delta_prepare(
     DTYPE: tl.constexpr, PRECISION: tl.constexpr, first_program,
 ):
     # fmt: on
-    """At most one of the log decays `by_head` and `by_channel` is given. TILE is 2**LEVELS.
-
-    X keeps 16 bits even in bfloat16. Where beta nears 2 and keys repeat, the sum of all its entries decides whether the
-    state grows, and 8 bits would let it.
-    """
+    """At most one of the log decays `by_head` and `by_channel` is given. TILE is 2**LEVELS."""
     tile, head, _block = position(first_program, H, 1)
     row, start, end, _segment = chunk_bounds(table, tile)
     slot, index = tile * H + head, tl.arange(0, TILE)
@@ -169,11 +173,9 @@ def delta_prepare(
     tl.store(entries + REMEMBERS * TILE, tl.where(log_decay <= FORGETS, 0.0, 1.0))
 
     weights = between(coarse, fine, i, j) * (key_norm * betas)[None, :]
-    tl.store(square(squares, slot, MIXING, TILE), rounded(query_scores * query_norm[:, None] * weights, DTYPE))
+    _store_square(squares, slot, MIXING, query_scores * query_norm[:, None] * weights, TILE, DTYPE)
     inverse = _inverse(tl.where(j < i, key_scores * key_norm[:, None] * weights, 0.0), i, j, LEVELS, DTYPE, PRECISION)
-    tl.store(square(squares, slot, INVERSE, TILE), rounded(inverse, DTYPE))
-    if DTYPE != tl.float32:
-        tl.store(square(squares, slot, REMAINDER, TILE), rounded(remainder(inverse, DTYPE), DTYPE))
+    _store_square(squares, slot, INVERSE, inverse, TILE, DTYPE)
 
 
 # fmt: off
@@ -196,8 +198,10 @@ def delta_decay_channels(
 
     opening = decay_over(index[None, :] <= index[:, None], log_decay, DTYPE, PRECISION)
     closing = decay_over(index[None, :] > index[:, None], log_decay, DTYPE, PRECISION)
-    copies = block_of(decayed, slot, index, n, COPIES * TILE, BLOCK_K)
-    tl.store(copies + OPENED_QUERIES * (TILE * BLOCK_K), rounded(queries * opening, DTYPE))
-    tl.store(copies + OPENED_KEYS * (TILE * BLOCK_K), rounded(keys * opening, DTYPE))
-    tl.store(copies + CLOSED_KEYS * (TILE * BLOCK_K), rounded(keys * closing, DTYPE))
+    tl.store(copy_at(decayed, slot, OPENED_QUERIES, n, TILE, BLOCK_K), rounded(queries * opening, DTYPE))
+    for part in tl.static_range(OPENED_KEYS, CLOSED_KEYS + 1):
+        copy = keys * (opening if part == OPENED_KEYS else closing)
+        tl.store(copy_at(decayed, slot, part, n, TILE, BLOCK_K), rounded(copy, DTYPE))
+        if DTYPE != tl.float32:
+            tl.store(copy_at(decayed, slot, part + REMAINDER, n, TILE, BLOCK_K), rounded(remainder(copy, DTYPE), DTYPE))
     tl.store(totals + slot * BLOCK_K + n, tl.exp2(tl.sum(log_decay, 0)))

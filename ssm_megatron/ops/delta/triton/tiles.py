@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ssm_megatron.ops.backends.triton.platform import per_compiler
+from ssm_megatron.ops.backends.triton.platform import ASCEND, per_compiler
 from ssm_megatron.ops.backends.triton.tiles import cdiv, power_of_2, product_type
 from ssm_megatron.ops.backends.triton.trials import ScanTrial, Tensors
 from ssm_megatron.ops.backends.triton.tuning import Table
@@ -64,16 +64,17 @@ def delta_candidates(tiles: DeltaTiles, by_channel: bool, shared_kib: int) -> Ta
     walks = launches(*((4, stages) for stages in range(3 if shared_kib > 99 and not by_channel else 2, 0, -1)))
     table = {
         "delta_prepare": [{"num_warps": 4, "BLOCK_C": size} for size in (block, block // 2) if size >= 16],
-        "delta_walk": walks,
+        "delta_walk": walks[1:] if by_channel and has_room else walks,
         "delta_walk_back": walks,
     }
     if by_channel:
         return table | {"delta_channel_gradients": launches((4, 3), (4, 2), (4, 1))}
-    warps = 8 if tiles.keys > 64 else 4
-    return table | {
-        "delta_score_gradients": launches((4, 3), (4, 2), (8, 3)),
-        "delta_key_gradients": launches((warps, 3), (warps, 4), (warps, 5)),
-    }
+    return table | {"delta_gradients": launches((4, 3), (4, 4), (4, 2))}
+
+
+def walks_in_pairs(programs: int) -> bool:
+    """Whether a GPU has room for a second program beside each of a walk's."""
+    return not ASCEND and 2 * programs <= _MULTIPROCESSORS
 
 
 def delta_chunk_size(segments: Segments, programs_per_chunk: int) -> int:

@@ -23,7 +23,6 @@ from ssm_megatron.ops.backends.triton.shared_kernels import (
 )
 from ssm_megatron.ops.delta.triton.shared_kernels import (
     CLOSED_KEYS,
-    COPIES,
     INVERSE,
     KEY_IN,
     MIXING,
@@ -33,15 +32,20 @@ from ssm_megatron.ops.delta.triton.shared_kernels import (
     REMAINDER,
     TOTAL,
     WRITTEN,
+    add_fine,
     block_of,
+    copy_at,
     factor,
-    fine_matmul,
+    load_lower,
     position,
-    square,
+    remainder,
+    square_slot,
     state_block,
     store_tokens,
     tokens,
 )
+
+_FIRST_PART = tl.constexpr(72)  # percent of a chunk, at which both programs of a pair take equally long
 
 
 @helper
@@ -64,7 +68,7 @@ def _tiles_to_walk(table, chunk, start, end, whole, TILE: tl.constexpr):
 
 @helper
 def _copy(decayed, slot, PART: tl.constexpr, n, TILE: tl.constexpr, BLOCK_K: tl.constexpr):
-    return tl.load(block_of(decayed, slot * COPIES + PART, tl.arange(0, TILE), n, TILE, BLOCK_K))
+    return tl.load(copy_at(decayed, slot, PART, n, TILE, BLOCK_K))
 
 
 # fmt: off
@@ -92,11 +96,77 @@ def _queries(q, q_token, decayed, slot, first, end, n, K: tl.constexpr, TILE: tl
         return _copy(decayed, slot, OPENED_QUERIES, n, TILE, BLOCK_K)
 
 
+@helper
+def _square(squares, slot, PART: tl.constexpr, TRANSPOSED: tl.constexpr, TILE: tl.constexpr, DTYPE: tl.constexpr):
+    square = load_lower(squares, square_slot(slot, PART, DTYPE), TILE)
+    if TRANSPOSED:
+        square = tl.trans(square)
+    return square
+
+
 # fmt: off
-@triton.jit(do_not_specialize=["present", "whole"])
+@helper
+def _add_by_square(
+    total, values, squares, slot, PART: tl.constexpr, TRANSPOSED: tl.constexpr, TILE: tl.constexpr,
+    DTYPE: tl.constexpr, PRECISION: tl.constexpr,
+):
+    # fmt: on
+    """`total` plus `values` times P or X."""
+    if DTYPE != tl.float32:
+        total += matmul(values, _square(squares, slot, PART + REMAINDER, TRANSPOSED, TILE, DTYPE), DTYPE, PRECISION)
+    return add_fine(total, values, _square(squares, slot, PART, TRANSPOSED, TILE, DTYPE), DTYPE, PRECISION)
+
+
+# fmt: off
+@helper
+def _walk_tiles(
+    state, first_tile, end_tile, q, q_token, k, k_token, v, v_token, y, y_token, tile_states, errors, error_remainders,
+    factors, squares, decayed, totals, start, end, first_slot, H, p, K: tl.constexpr, V: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr, STAGES: tl.constexpr,
+):
+    # fmt: on
+    n, index, zero = tl.arange(0, BLOCK_K), tl.arange(0, TILE), tl.zeros([BLOCK_V, TILE], tl.float32)
+    identity = rounded(tl.where(tl.arange(0, BLOCK_V)[:, None] == tl.arange(0, BLOCK_V)[None, :], 1.0, 0.0), DTYPE)
+    for tile in tl.range(bound(first_tile), bound(end_tile), num_stages=STAGES, disable_licm=True):
+        first, slot, t = start + tile * TILE, first_slot + tile * H, index[None, :]
+        opened, closed, total = _keys(k, k_token, decayed, totals, factors, slot, first, end, n, K, TILE, BLOCK_K)
+        values = tl.trans(tokens(v, first, end, v_token, p, V, TILE))
+        operand = rounded(state, DTYPE)
+        guesses = matmul(spare(operand), tl.trans(opened), DTYPE, PRECISION)
+        if decayed is not None and DTYPE != tl.float32:
+            rest = _copy(decayed, slot, OPENED_KEYS + REMAINDER, n, TILE, BLOCK_K)
+            guesses += matmul(operand, tl.trans(rest), DTYPE, PRECISION)
+        residuals = guesses * -factor(factors, slot, KEY_IN, t, TILE)
+        if DTYPE == tl.float32:
+            residuals += values.to(tl.float32)
+        else:  # only the operand of a product is loaded ahead without a wait
+            residuals += matmul(identity, values, DTYPE, PRECISION)
+        error = _add_by_square(zero, residuals, squares, slot, INVERSE, True, TILE, DTYPE, PRECISION)
+
+        if tile_states is not None:
+            tl.store(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K), operand)
+            tl.store(block_of(errors, slot, p, index, WIDTH, TILE), rounded(error, DTYPE))
+        if error_remainders is not None:
+            tl.store(block_of(error_remainders, slot, p, index, WIDTH, TILE), rounded(remainder(error, DTYPE), DTYPE))
+        if y is not None:
+            queries = _queries(q, q_token, decayed, slot, first, end, n, K, TILE, BLOCK_K)
+            out = matmul(spare(operand, tile), tl.trans(queries), DTYPE, PRECISION)
+            out *= factor(factors, slot, QUERY_IN, t, TILE)
+            out = _add_by_square(out, error, squares, slot, MIXING, True, TILE, DTYPE, PRECISION)
+            store_tokens(y, first, end, y_token, p, tl.trans(out), V, TILE)
+        written = error * factor(factors, slot, WRITTEN, t, TILE)
+        state = add_fine(state * total, written, closed, DTYPE, PRECISION)
+        if decayed is not None and DTYPE != tl.float32:
+            state += matmul(written, _copy(decayed, slot, CLOSED_KEYS + REMAINDER, n, TILE, BLOCK_K), DTYPE, PRECISION)
+    return state
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["present", "whole", "paired"])
 def delta_walk(
-    q, q_row, q_token, k, k_row, k_token, v, v_row, v_token, y, y_row, y_token, tile_states, errors,
-    entering, present, leaving, whole, factors, squares, decayed, totals, table, H, heads_per_group,
+    q, q_row, q_token, k, k_row, k_token, v, v_row, v_token, y, y_row, y_token, tile_states, errors, error_remainders,
+    entering, present, leaving, whole, paired, factors, squares, decayed, totals, table, H, heads_per_group,
     COLUMNS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
     first_program,
@@ -107,44 +177,38 @@ def delta_walk(
     - `y`;
     - `tile_states` [slots,WIDTH,BLOCK_K], which enter each tile, with its `errors` [slots,WIDTH,TILE];
     - `leaving` [chunks,H,K,COLUMNS].
+
+    If `paired`, two programs share the work for `y`. One stores the first part of the chunk. The other hurries through
+    that part for the state alone, and stores the rest.
     """
     chunk, head, block = position(first_program, H, (COLUMNS + BLOCK_V - 1) // BLOCK_V)
+    chunk, stops_early = chunk >> paired, (chunk & paired) != 0
     row, start, end, _ = chunk_bounds(table, chunk)
-    p, n, index = block * BLOCK_V + tl.arange(0, BLOCK_V), tl.arange(0, BLOCK_K), tl.arange(0, TILE)
+    p, n = block * BLOCK_V + tl.arange(0, BLOCK_V), tl.arange(0, BLOCK_K)
     q += row * q_row + head // heads_per_group * K
     k += row * k_row + head // heads_per_group * K
     v += row * v_row + head * V
     first_slot = tiles_before(table, chunk) * H + head
 
     state = tl.trans(_first_state(entering, chunk * H + head, present, n, p, K, V, COLUMNS))
-    identity = rounded(tl.where(tl.arange(0, BLOCK_V)[:, None] == tl.arange(0, BLOCK_V)[None, :], 1.0, 0.0), DTYPE)
     tiles = _tiles_to_walk(table, chunk, start, end, whole, TILE)
-    for tile in tl.range(bound(tiles), num_stages=STAGES, disable_licm=True):
-        first, slot, t = start + tile * TILE, first_slot + tile * H, index[None, :]
-        opened, closed, total = _keys(k, k_token, decayed, totals, factors, slot, first, end, n, K, TILE, BLOCK_K)
-        values = tl.trans(tokens(v, first, end, v_token, p, V, TILE))
-        operand = rounded(state, DTYPE)
-        guesses = matmul(spare(operand), tl.trans(opened), DTYPE, PRECISION)
-        if DTYPE != tl.float32:  # only the operand of a product is loaded ahead without a wait
-            values = matmul(spare(identity, tile), values, DTYPE, PRECISION)
-        residuals = rounded(guesses * -factor(factors, slot, KEY_IN, t, TILE) + values.to(tl.float32), DTYPE)
-        error = matmul(spare(residuals), tl.trans(tl.load(square(squares, slot, INVERSE, TILE))), DTYPE, PRECISION)
-        if DTYPE != tl.float32:
-            error += matmul(residuals, tl.trans(tl.load(square(squares, slot, REMAINDER, TILE))), DTYPE, PRECISION)
-
-        if tile_states is not None:
-            tl.store(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K), operand)
-            tl.store(block_of(errors, slot, p, index, WIDTH, TILE), rounded(error, DTYPE))
-        if y is not None:
-            queries = _queries(q, q_token, decayed, slot, first, end, n, K, TILE, BLOCK_K)
-            out = matmul(spare(operand, tile), tl.trans(queries), DTYPE, PRECISION)
-            out *= factor(factors, slot, QUERY_IN, t, TILE)
-            out += matmul(spare(error), tl.trans(tl.load(square(squares, slot, MIXING, TILE))), DTYPE, PRECISION)
-            store_tokens(y + row * y_row + head * V, first, end, y_token, p, tl.trans(out), V, TILE)
-        state = state * total + matmul(error * factor(factors, slot, WRITTEN, t, TILE), closed, DTYPE, PRECISION)
+    handover = tiles * _FIRST_PART // 100 * paired
+    first_tile, end_tile = tl.where(stops_early, 0, handover), tl.where(stops_early, handover, tiles)
+    if y is not None:
+        y += row * y_row + head * V
+        state = _walk_tiles(
+            state, first_tile * 0, first_tile, q, q_token, k, k_token, v, v_token, None, 0, None, None, None,
+            factors, squares, decayed, totals, start, end, first_slot, H, p,
+            K, V, WIDTH, TILE, BLOCK_K, BLOCK_V, DTYPE, PRECISION, STAGES,
+        )  # fmt: skip
+    state = _walk_tiles(
+        state, first_tile, end_tile, q, q_token, k, k_token, v, v_token, y, y_token, tile_states, errors,
+        error_remainders, factors, squares, decayed, totals, start, end, first_slot, H, p,
+        K, V, WIDTH, TILE, BLOCK_K, BLOCK_V, DTYPE, PRECISION, STAGES,
+    )  # fmt: skip
 
     if leaving is not None:
-        pointers, mask = state_block(leaving, chunk * H + head, n, p, K, COLUMNS, COLUMNS)
+        pointers, mask = state_block(leaving, chunk * H + head, n, p, K, COLUMNS, tl.where(stops_early, 0, COLUMNS))
         tl.store(pointers, tl.trans(state), mask=mask)
 
 
@@ -152,8 +216,8 @@ def delta_walk(
 @triton.jit(do_not_specialize=["entered", "present", "whole"])
 def delta_walk_back(
     q, q_row, q_token, k, k_row, k_token, v, v_row, v_token, dy, dy_row, dy_token, dv, dv_row, dv_token,
-    tile_states, errors, entering, entered, d_tile_states, d_leaving, present, d_entering, whole,
-    factors, squares, decayed, totals, table, H, heads_per_group,
+    tile_states, errors, error_remainders, entering, entered, d_tile_states, dv_remainders, d_leaving, present,
+    d_entering, whole, factors, squares, decayed, totals, table, H, heads_per_group,
     K: tl.constexpr, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr, first_program,
 ):
@@ -167,8 +231,8 @@ def delta_walk_back(
         if tl.program_id(0) >= half:
             delta_walk(
                 q, q_row, q_token, k, k_row, k_token, v, v_row, v_token, None, 0, 0, tile_states, errors,
-                entering, entered, None, whole, factors, squares, decayed, totals, table, H, heads_per_group,
-                V, K, V, WIDTH, TILE, BLOCK_K, BLOCK_V, DTYPE, PRECISION, STAGES, -half,
+                error_remainders, entering, entered, None, whole, 0, factors, squares, decayed, totals, table,
+                H, heads_per_group, V, K, V, WIDTH, TILE, BLOCK_K, BLOCK_V, DTYPE, PRECISION, STAGES, -half,
             )  # fmt: skip
             return
     chunk, head, block = position(first_program, H, WIDTH // BLOCK_V)
@@ -181,6 +245,7 @@ def delta_walk_back(
 
     d_state = tl.trans(_first_state(d_leaving, chunk * H + head, present, n, p, K, V, V))
     tiles = _tiles_to_walk(table, chunk, start, end, whole, TILE)
+    zero = tl.zeros([BLOCK_V, TILE], tl.float32)
     for count in tl.range(bound(tiles), num_stages=STAGES, disable_licm=True):
         tile = tiles - 1 - count
         first, slot, t = start + tile * TILE, first_slot + tile * H, index[None, :]
@@ -188,19 +253,23 @@ def delta_walk_back(
         queries = _queries(q, q_token, decayed, slot, first, end, n, K, TILE, BLOCK_K)
         d_out = tl.trans(tokens(dy, first, end, dy_token, p, V, TILE))
         operand = rounded(d_state, DTYPE)
-        d_error = matmul(spare(operand), tl.trans(closed), DTYPE, PRECISION) * factor(factors, slot, WRITTEN, t, TILE)
-        d_error += matmul(spare(d_out), tl.load(square(squares, slot, MIXING, TILE)), DTYPE, PRECISION)
-        d_error = rounded(d_error, DTYPE)
-        d_values = matmul(spare(d_error), tl.load(square(squares, slot, INVERSE, TILE)), DTYPE, PRECISION)
-        if DTYPE != tl.float32:
-            d_values += matmul(d_error, tl.load(square(squares, slot, REMAINDER, TILE)), DTYPE, PRECISION)
+        d_error = matmul(spare(operand), tl.trans(closed), DTYPE, PRECISION)
+        if decayed is not None and DTYPE != tl.float32:
+            rest = _copy(decayed, slot, CLOSED_KEYS + REMAINDER, n, TILE, BLOCK_K)
+            d_error += matmul(operand, tl.trans(rest), DTYPE, PRECISION)
+        d_error *= factor(factors, slot, WRITTEN, t, TILE)
+        d_error = _add_by_square(d_error, d_out, squares, slot, MIXING, False, TILE, DTYPE, PRECISION)
+        d_values = _add_by_square(zero, d_error, squares, slot, INVERSE, False, TILE, DTYPE, PRECISION)
 
         if dv is not None:
             tl.store(block_of(d_tile_states, slot, p, n, WIDTH, BLOCK_K), operand)
             store_tokens(dv + row * dv_row + head * V, first, end, dv_token, p, tl.trans(d_values), V, TILE)
+        if dv_remainders is not None:
+            rest = remainder(d_values, dv.dtype.element_ty)
+            tl.store(block_of(dv_remainders, slot, p, index, WIDTH, TILE), rounded(rest, DTYPE))
         d_state *= total
         d_state += matmul(d_out.to(tl.float32) * factor(factors, slot, QUERY_IN, t, TILE), queries, DTYPE, PRECISION)
-        d_state += matmul(d_values * -factor(factors, slot, KEY_IN, t, TILE), opened, DTYPE, PRECISION)
+        d_state = add_fine(d_state, d_values * -factor(factors, slot, KEY_IN, t, TILE), opened, DTYPE, PRECISION)
 
     if d_entering is not None:
         pointers, mask = state_block(d_entering, chunk * H + head, n, p, K, V, V)
@@ -241,7 +310,7 @@ def delta_link(
                 matrix_at, in_matrix = state_block(summaries + V, slot, n, inner, K, V + K, K)
                 matrix = tl.load(matrix_at, mask=in_matrix, other=0.0)
             part_at, in_part = state_block(reaching, slot, inner, p, K, COLUMNS, COLUMNS)
-            state += fine_matmul(matrix, tl.load(part_at, mask=in_part, other=0.0), DTYPE, PRECISION)
+            state = add_fine(state, matrix, tl.load(part_at, mask=in_part, other=0.0), DTYPE, PRECISION)
 
     if outgoing is not None:
         pointers, mask = state_block(outgoing, segment * H + head, n, p, K, COLUMNS, COLUMNS)
