@@ -223,14 +223,16 @@ def backward(
     d_decay = None if launcher.log_decay is None else launcher.gradient("log_decay")
     walked, groups = (*by_tile, *d_by_tile), launcher.groups
     if launcher.by_channel:
-        tokens, launcher.decayed = (launcher.log_decay, dy, dv, d_beta, d_decay), (None, None)
+        launcher.decayed = (None, None)
+        tokens: Gradients = (launcher.log_decay, dy, dv, d_beta, d_decay)
         shares = launcher.floats(launcher.slots, 2, own.tokens, own.keys)
         launcher.by_tile(delta_channel_gradients, launcher.heads, tokens, *walked, shares, launcher.factors)
         launcher.by_tile(delta_join_shares, groups, (dq, dk), shares, num_warps=8)
     else:
         d_scores = launcher.operands(launcher.tile_table.chunks, groups, 2, own.tokens, own.tokens)
         within = d_scores, launcher.floats(launcher.slots, PATHS.value, own.tokens), launcher.factors
-        launcher.by_tile(delta_gradients, groups, (dy, dv, dq, dk, d_beta, d_decay), *walked, *within)
+        tokens = (dy, dv, dq, dk, d_beta, d_decay)
+        launcher.by_tile(delta_gradients, groups, tokens, *walked, *within, launcher.blocks * own.values)
     found = zip((dv, dq, dk, d_beta, d_decay), inputs, strict=True)
     return tuple(None if gradient is None or of is None else gradient.view(of.shape) for gradient, of in found)
 

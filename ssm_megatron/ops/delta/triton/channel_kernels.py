@@ -13,14 +13,19 @@ from ssm_megatron.ops.delta.triton.shared_kernels import (
     add_fine,
     before_norm,
     block_of,
+    columns_from,
     decay_over,
+    diagonal,
     each_token,
     factor,
     fine_matmul,
     in_base_2,
+    ones,
+    operands,
     position,
     store_tokens,
     tokens,
+    values_from,
 )
 
 
@@ -28,11 +33,6 @@ from ssm_megatron.ops.delta.triton.shared_kernels import (
 def _towards_middle(token, other, size):
     """Whether the decay of `other` lies between `token` and the middle of its aligned run of 2 * size tokens."""
     return ((token ^ other) < size) & tl.where((token & size) != 0, other <= token, other > token)
-
-
-@helper
-def _ones(chosen, turn, DTYPE: tl.constexpr):
-    return rounded(spare(tl.where(chosen, 1.0, 0.0), turn), DTYPE)
 
 
 @helper
@@ -55,16 +55,16 @@ def _score_gradients(
     i, j, zero = index[:, None], index[None, :], tl.zeros([TILE, TILE], tl.float32)
     d_mixing, d_mixing_above, d_lower, d_lower_above = zero, zero, zero, zero
     for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
-        p = offset + tl.arange(0, BLOCK_V)
-        error = tl.load(block_of(errors, slot, p, index, WIDTH, TILE))
-        d_out, d_values = tokens(dy, start, end, dy_token, p, V, TILE), tokens(dv, start, end, dv_token, p, V, TILE)
+        error = columns_from(errors, slot, offset, index, WIDTH, TILE, BLOCK_V)
+        d_out = values_from(dy, start, end, dy_token, offset, V, TILE, BLOCK_V)
+        d_values = values_from(dv, start, end, dv_token, offset, V, TILE, BLOCK_V)
         d_mixing, d_mixing_above = _add_both_ways(d_mixing, d_mixing_above, d_out, error, offset, DTYPE, PRECISION)
         if dv_remainders is not None:
-            dv_rest = tl.trans(tl.load(block_of(dv_remainders, slot, p, index, WIDTH, TILE)))
+            dv_rest = tl.trans(columns_from(dv_remainders, slot, offset, index, WIDTH, TILE, BLOCK_V))
             if DTYPE == tl.float32:
                 d_values = d_values.to(DTYPE) + dv_rest
             else:
-                rest = tl.load(block_of(error_remainders, slot, p, index, WIDTH, TILE))
+                rest = columns_from(error_remainders, slot, offset, index, WIDTH, TILE, BLOCK_V)
                 d_mixing, d_mixing_above = _add_both_ways(d_mixing, d_mixing_above, d_out, rest, None, DTYPE, PRECISION)
                 d_lower, d_lower_above = _add_both_ways(d_lower, d_lower_above, d_values, rest, None, DTYPE, PRECISION)
                 d_lower, d_lower_above = _add_both_ways(d_lower, d_lower_above, dv_rest, error, None, DTYPE, PRECISION)
@@ -87,15 +87,17 @@ def _by_states(
     index, zero = tl.arange(0, TILE), tl.zeros([TILE, n.shape[0]], tl.float32)
     by_queries, by_keys, by_writes, passing = zero, zero, zero, tl.zeros([BLOCK_V, n.shape[0]], tl.float32)
     for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
-        p = offset + tl.arange(0, BLOCK_V)
-        state = tl.load(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K))
-        d_state = tl.load(block_of(d_tile_states, slot, p, n, WIDTH, BLOCK_K))
+        state = columns_from(tile_states, slot, offset, n, WIDTH, BLOCK_K, BLOCK_V)
+        d_state = columns_from(d_tile_states, slot, offset, n, WIDTH, BLOCK_K, BLOCK_V)
         passing += state.to(tl.float32) * d_state.to(tl.float32)
-        by_queries += matmul(tokens(dy, start, end, dy_token, p, V, TILE), state, DTYPE, PRECISION)
-        by_keys += matmul(tokens(dv, start, end, dv_token, p, V, TILE), state, DTYPE, PRECISION)
-        by_writes += matmul(tl.trans(tl.load(block_of(errors, slot, p, index, WIDTH, TILE))), d_state, DTYPE, PRECISION)
+        d_out = values_from(dy, start, end, dy_token, offset, V, TILE, BLOCK_V)
+        by_queries += matmul(d_out, state, DTYPE, PRECISION)
+        d_values = values_from(dv, start, end, dv_token, offset, V, TILE, BLOCK_V)
+        by_keys += matmul(d_values, state, DTYPE, PRECISION)
+        error = columns_from(errors, slot, offset, index, WIDTH, TILE, BLOCK_V)
+        by_writes += matmul(tl.trans(error), d_state, DTYPE, PRECISION)
         if error_remainders is not None:
-            rest = tl.load(block_of(error_remainders, slot, p, index, WIDTH, TILE))
+            rest = columns_from(error_remainders, slot, offset, index, WIDTH, TILE, BLOCK_V)
             by_writes += matmul(tl.trans(rest), d_state, DTYPE, PRECISION)
     return by_queries, by_keys, by_writes, tl.sum(passing, 0)
 
@@ -126,13 +128,13 @@ def delta_channel_gradients(
         dy, dy_token, dv, dv_token, errors, error_remainders, dv_remainders, factors, start, end, slot,
         V, WIDTH, TILE, BLOCK_V, DTYPE, PRECISION, STAGES,
     )  # fmt: skip
-    d_diagonal = tl.sum(tl.where(i == j, d_query_scores, 0.0), 1)[:, None]
+    d_diagonal = diagonal(d_query_scores)[:, None]
     query_norm, key_norm = factor(factors, slot, QUERY_NORM, i, TILE), factor(factors, slot, KEY_NORM, i, TILE)
     betas, d_betas = factor(factors, slot, BETA, i, TILE), tl.zeros([TILE], tl.float32)
 
     for offset in tl.range(0, K, BLOCK_C, disable_licm=True):
         n = offset + tl.arange(0, BLOCK_C)
-        queries, keys = tokens(q, start, end, q_token, n, K, TILE), tokens(k, start, end, k_token, n, K, TILE)
+        queries, keys = operands(q, start, end, q_token, n, K, TILE), operands(k, start, end, k_token, n, K, TILE)
         log_decay = tokens(by_channel, start, end, by_channel_token, n, K, TILE)
         d_queries, by_keys, by_writes, passing = _by_states(
             dy, dy_token, dv, dv_token, tile_states, d_tile_states, errors, error_remainders, start, end, slot, n,
@@ -145,8 +147,8 @@ def delta_channel_gradients(
         d_queries *= opening * query_norm
         by_keys *= opening * -key_norm
         by_writes *= decay_over(j > i, log_decay, DTYPE, PRECISION, offset) * key_norm
-        across = matmul(_ones(j >= i, offset, DTYPE), d_queries * queries + by_keys * keys, DTYPE, PRECISION)
-        across = add_fine(across, _ones(j < i, offset, DTYPE), by_writes * keys * betas, DTYPE, PRECISION)
+        across = matmul(ones(j >= i, DTYPE, offset), d_queries * queries + by_keys * keys, DTYPE, PRECISION)
+        across = add_fine(across, ones(j < i, DTYPE, offset), by_writes * keys * betas, DTYPE, PRECISION)
         across += (passing * tl.exp2(tl.sum(log_decay, 0)))[None, :]
         d_queries += d_diagonal * betas * keys
         by_writes += d_diagonal * queries
@@ -164,7 +166,7 @@ def delta_channel_gradients(
             by_keys += tl.where(reads, for_keys, 0.0)
             by_writes += tl.where(reads, 0.0, for_queries + for_keys)
             worth = tl.where(reads, for_queries * queries + for_keys * keys, (for_queries + for_keys) * keys * betas)
-            across += matmul(tl.where(_towards_middle(j, i, size), 1.0, 0.0), worth, DTYPE, PRECISION)
+            across += matmul(ones(_towards_middle(j, i, size), DTYPE), worth, DTYPE, PRECISION)
             size *= 2
 
         store_tokens(d_decay, start, end, d_decay_token, n, across, K, TILE)
@@ -186,7 +188,7 @@ def _join(
     for member in range(bound(heads)):
         total += tokens(shares + (first_slot + member) * (2 * TILE * BLOCK_K), 0, TILE, BLOCK_K, n, K, TILE)
     if NORMALIZE:
-        total = before_norm(total, tokens(stored, start, end, stored_token, n, K, TILE))
+        total = before_norm(total, operands(stored, start, end, stored_token, n, K, TILE))
     store_tokens(gradient, start, end, gradient_token, n, total, K, TILE)
 
 

@@ -15,8 +15,6 @@ import triton.language as tl
 from ssm_megatron.ops.backends.triton.shared_kernels import bound, chunk_bounds, helper, matmul, rounded, spare
 from ssm_megatron.ops.delta.triton.shared_kernels import (
     BETA,
-    COARSE,
-    FINE,
     KEY_IN,
     KEY_NORM,
     KEY_OUT,
@@ -27,14 +25,16 @@ from ssm_megatron.ops.delta.triton.shared_kernels import (
     add_fine,
     before_norm,
     between,
-    block_of,
+    columns_from,
+    diagonal,
     each_token,
     factor,
     load_lower,
+    operands,
     position,
     store_lower,
     store_tokens,
-    tokens,
+    values_from,
 )
 
 # The rows of `paths` [slots,PATHS,TILE]. What a token reads from earlier ones of its tile; without its beta, what it
@@ -46,54 +46,52 @@ _READ, _FOR_LATER, _FOR_ITSELF, _QUERIED, PATHS = (tl.constexpr(row) for row in 
 @helper
 def _score_gradients(
     queries, keys, dy, dy_token, dv, dv_token, errors, error_remainders, dv_remainders, paths, factors, start, end,
-    first_slot, heads, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_V: tl.constexpr,
+    first_slot, heads, width, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_V: tl.constexpr,
     DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):
     # fmt: on
     """The gradients of q k' and k k'."""
     index = tl.arange(0, TILE)
     i, j = index[:, None], index[None, :]
-    query_scores = matmul(spare(queries), tl.trans(keys), DTYPE, PRECISION)
-    key_scores = matmul(spare(keys), tl.trans(keys), DTYPE, PRECISION)
     d_query_scores, d_key_scores = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
     for member in tl.range(bound(heads), disable_licm=True):
         slot = first_slot + member
+        weights, betas = between(factors, slot, i, j, TILE), factor(factors, slot, BETA, j, TILE)
+        query_norm, key_norm = factor(factors, slot, QUERY_NORM, i, TILE), factor(factors, slot, KEY_NORM, i, TILE)
         d_mixing, d_lower = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
-        for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
-            p = offset + tl.arange(0, BLOCK_V)
-            error = tl.load(block_of(errors, slot, p, index, WIDTH, TILE))
-            d_out = tokens(dy + member * V, start, end, dy_token, p, V, TILE)
-            d_values = tokens(dv + member * V, start, end, dv_token, p, V, TILE)
+        for offset in tl.range(0, bound(width), BLOCK_V, num_stages=STAGES, disable_licm=True):
+            error = columns_from(errors, slot, offset, index, WIDTH, TILE, BLOCK_V)
+            d_out = values_from(dy + member * V, start, end, dy_token, offset, V, TILE, BLOCK_V)
+            d_values = values_from(dv + member * V, start, end, dv_token, offset, V, TILE, BLOCK_V)
             if error_remainders is not None:
-                rest = tl.load(block_of(error_remainders, slot, p, index, WIDTH, TILE))
+                rest = columns_from(error_remainders, slot, offset, index, WIDTH, TILE, BLOCK_V)
                 d_mixing += matmul(d_out, rest, DTYPE, PRECISION)
                 d_lower += matmul(d_values, rest, DTYPE, PRECISION)
             if dv_remainders is not None:
-                rest = tl.load(block_of(dv_remainders, slot, p, index, WIDTH, TILE))
+                rest = columns_from(dv_remainders, slot, offset, index, WIDTH, TILE, BLOCK_V)
                 d_lower += matmul(tl.trans(rest), error, DTYPE, PRECISION)
             d_mixing += matmul(d_out, error, DTYPE, PRECISION)
             d_lower += matmul(d_values, error, DTYPE, PRECISION)
 
-        weights = between(factor(factors, slot, COARSE, index, TILE), factor(factors, slot, FINE, index, TILE), i, j)
-        weights *= factor(factors, slot, KEY_NORM, j, TILE)
-        d_mixing *= weights * factor(factors, slot, QUERY_NORM, i, TILE)
-        d_lower *= tl.where(j < i, weights * -factor(factors, slot, KEY_NORM, i, TILE), 0.0)
-        worth, betas = d_mixing * query_scores + d_lower * key_scores, factor(factors, slot, BETA, j, TILE)
+        d_mixing *= weights * query_norm
+        d_lower *= tl.where(j < i, weights * -key_norm, 0.0)
+        d_query_scores += d_mixing * betas
+        d_key_scores += d_lower * betas
+        worth = d_mixing * matmul(spare(queries, member), tl.trans(keys), DTYPE, PRECISION)
+        worth += d_lower * matmul(spare(keys, member), tl.trans(keys), DTYPE, PRECISION)
         across, sums = tl.where(j < i, worth, 0.0), paths + slot * (PATHS * TILE) + index
         tl.store(sums + _READ * TILE, tl.sum(across * betas, 1))
         tl.store(sums + _FOR_LATER * TILE, tl.sum(across, 0))
-        tl.store(sums + _FOR_ITSELF * TILE, tl.sum(tl.where(i == j, worth, 0.0), 1))
-        d_query_scores += d_mixing * betas
-        d_key_scores += d_lower * betas
+        tl.store(sums + _FOR_ITSELF * TILE, diagonal(worth))
     return d_query_scores, d_key_scores
 
 
 # fmt: off
 @helper
 def _add_state_queried(
-    d_queries, queries, dy, dy_token, tile_states, paths, factors, start, end, first_slot, heads, V: tl.constexpr,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, DTYPE: tl.constexpr,
-    PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    d_queries, q, q_token, dy, dy_token, tile_states, paths, factors, start, end, first_slot, heads, width,
+    K: tl.constexpr, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):
     # fmt: on
     """The part of dq that comes from reading the entering state."""
@@ -101,12 +99,12 @@ def _add_state_queried(
     for member in tl.range(bound(heads), disable_licm=True):
         slot = first_slot + member
         query_in, by_queries = factor(factors, slot, QUERY_IN, index, TILE), tl.zeros([TILE, BLOCK_K], tl.float32)
-        for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
-            p = offset + tl.arange(0, BLOCK_V)
-            state = tl.load(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K))
-            by_queries += matmul(tokens(dy + member * V, start, end, dy_token, p, V, TILE), state, DTYPE, PRECISION)
+        for offset in tl.range(0, bound(width), BLOCK_V, num_stages=STAGES, disable_licm=True):
+            state = columns_from(tile_states, slot, offset, n, WIDTH, BLOCK_K, BLOCK_V)
+            d_out = values_from(dy + member * V, start, end, dy_token, offset, V, TILE, BLOCK_V)
+            by_queries += matmul(d_out, state, DTYPE, PRECISION)
         d_queries += by_queries * query_in[:, None]
-        queried = tl.sum(by_queries * queries.to(tl.float32), 1) * query_in
+        queried = tl.sum(by_queries * operands(q, start, end, q_token, n, K, TILE).to(tl.float32), 1) * query_in
         tl.store(paths + (slot * PATHS + _QUERIED) * TILE + index, queried)
     return d_queries
 
@@ -114,13 +112,13 @@ def _add_state_queried(
 # fmt: off
 @helper
 def _add_states_keyed(
-    d_keys, keys, dv, dv_token, d_beta, d_beta_token, d_decay, d_decay_token, tile_states, d_tile_states, errors,
-    error_remainders, dv_remainders, paths, factors, start, end, first_slot, heads, V: tl.constexpr,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, DTYPE: tl.constexpr,
-    PRECISION: tl.constexpr, STAGES: tl.constexpr,
+    d_keys, k, k_token, dv, dv_token, d_beta, d_beta_token, d_decay, d_decay_token, tile_states, d_tile_states, errors,
+    error_remainders, dv_remainders, paths, factors, start, end, first_slot, heads, width, K: tl.constexpr,
+    V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
+    DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
 ):
     # fmt: on
-    """The part of dk that comes from reading and writing states. With it all paths are known, so this stores the rest."""
+    """The part of dk that comes from reading and writing states. All paths are then known, so this stores the rest."""
     n, index = tl.arange(0, BLOCK_K), tl.arange(0, TILE)
     i, valid = index[:, None], index < end - start
     for member in tl.range(bound(heads), disable_licm=True):
@@ -133,30 +131,29 @@ def _add_states_keyed(
         for_itself, queried = tl.load(sums + _FOR_ITSELF * TILE), tl.load(sums + _QUERIED * TILE)
 
         by_keys = tl.zeros([TILE, BLOCK_K], tl.float32)
-        for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
-            p = offset + tl.arange(0, BLOCK_V)
-            state = tl.load(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K))
-            by_keys += matmul(tokens(dv + member * V, start, end, dv_token, p, V, TILE), state, DTYPE, PRECISION)
+        for offset in tl.range(0, bound(width), BLOCK_V, num_stages=STAGES, disable_licm=True):
+            state = columns_from(tile_states, slot, offset, n, WIDTH, BLOCK_K, BLOCK_V)
+            d_values = values_from(dv + member * V, start, end, dv_token, offset, V, TILE, BLOCK_V)
+            by_keys += matmul(d_values, state, DTYPE, PRECISION)
             if dv_remainders is not None:
-                rest = tl.load(block_of(dv_remainders, slot, p, index, WIDTH, TILE))
+                rest = columns_from(dv_remainders, slot, offset, index, WIDTH, TILE, BLOCK_V)
                 by_keys += matmul(tl.trans(rest), state, DTYPE, PRECISION)
         d_keys -= by_keys * key_in[:, None]
-        read += queried - tl.sum(by_keys * keys.to(tl.float32), 1) * key_in
+        read += queried - tl.sum(by_keys * operands(k, start, end, k_token, n, K, TILE).to(tl.float32), 1) * key_in
 
-        by_writes, passing = tl.zeros([TILE, BLOCK_K], tl.float32), tl.zeros([BLOCK_V], tl.float32)
-        for offset in tl.range(0, WIDTH, BLOCK_V, num_stages=STAGES, disable_licm=True):
-            p = offset + tl.arange(0, BLOCK_V)
-            d_state = tl.load(block_of(d_tile_states, slot, p, n, WIDTH, BLOCK_K))
-            error = tl.load(block_of(errors, slot, p, index, WIDTH, TILE))
+        by_writes, passing = tl.zeros([TILE, BLOCK_K], tl.float32), tl.zeros([BLOCK_V, BLOCK_V], tl.float32)
+        for offset in tl.range(0, bound(width), BLOCK_V, num_stages=STAGES, disable_licm=True):
+            d_state = columns_from(d_tile_states, slot, offset, n, WIDTH, BLOCK_K, BLOCK_V)
+            error = columns_from(errors, slot, offset, index, WIDTH, TILE, BLOCK_V)
             by_writes += matmul(tl.trans(error), d_state, DTYPE, PRECISION)
             if error_remainders is not None:
-                rest = tl.load(block_of(error_remainders, slot, p, index, WIDTH, TILE))
+                rest = columns_from(error_remainders, slot, offset, index, WIDTH, TILE, BLOCK_V)
                 by_writes += matmul(tl.trans(rest), d_state, DTYPE, PRECISION)
             if d_decay is not None:
-                state = tl.load(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K))
-                passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+                state = columns_from(tile_states, slot, offset, n, WIDTH, BLOCK_K, BLOCK_V)
+                passing += matmul(state, tl.trans(d_state), DTYPE, PRECISION)
         d_keys += by_writes * (key_out * betas)[:, None]
-        written = tl.sum(by_writes * keys.to(tl.float32), 1) * key_out
+        written = tl.sum(by_writes * operands(k, start, end, k_token, n, K, TILE).to(tl.float32), 1) * key_out
 
         own = rounded(written + for_later + for_itself, d_beta.dtype.element_ty)
         tl.store(each_token(d_beta + member, start, d_beta_token, index), own, mask=valid)
@@ -164,7 +161,7 @@ def _add_states_keyed(
             # Of the paths within the tile, those across a token end from it on, and do not also start there.
             read -= for_later * betas
             across = tl.sum(tl.where(i >= index[None, :], read[:, None], (written * betas)[:, None]), 0)
-            across = rounded((across + tl.sum(passing, 0) * total) * remembers, d_decay.dtype.element_ty)
+            across = rounded((across + tl.sum(diagonal(passing), 0) * total) * remembers, d_decay.dtype.element_ty)
             tl.store(each_token(d_decay + member, start, d_decay_token, index), across, mask=valid)
     return d_keys
 
@@ -172,17 +169,18 @@ def _add_states_keyed(
 # fmt: off
 @triton.jit
 def delta_gradients(
-    q, q_row, q_token, k, k_row, k_token, dy, dy_row, dy_token, dv, dv_row, dv_token, dq, dq_row, dq_token,
-    dk, dk_row, dk_token, d_beta, d_beta_row, d_beta_token, d_decay, d_decay_row, d_decay_token,
-    tile_states, errors, error_remainders, d_tile_states, dv_remainders, d_scores, paths, factors, table, H,
-    heads_per_group, NORMALIZE: tl.constexpr, K: tl.constexpr, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    q, q_row, q_token, k, k_row, k_token, dy, dy_row, dy_token, dv, dv_row, dv_token, dq, dq_row, dq_token, dk, dk_row,
+    dk_token, d_beta, d_beta_row, d_beta_token, d_decay, d_decay_row, d_decay_token, tile_states, errors,
+    error_remainders, d_tile_states, dv_remainders, d_scores, paths, factors, width, table, H, heads_per_group,
+    NORMALIZE: tl.constexpr, K: tl.constexpr, V: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, STAGES: tl.constexpr,
     first_program,
 ):
     # fmt: on
     """A program sums over a key head's value heads. It passes over them three times, so that its sums fit in registers.
 
-    `d_scores` [tiles,G,2,TILE,TILE] and `paths` hand results from one pass to the next.
+    `d_scores` [tiles,G,2,TILE,TILE] and `paths` hand results from one pass to the next. `width` is WIDTH, but as a
+    constant it would unroll the loops, whose addresses would then spill.
     """
     groups = H // heads_per_group
     tile, group, _block = position(first_program, groups, 1)
@@ -196,34 +194,37 @@ def delta_gradients(
     d_beta += row * d_beta_row + head
     if d_decay is not None:
         d_decay += row * d_decay_row + head
-    queries, keys = tokens(q, start, end, q_token, n, K, TILE), tokens(k, start, end, k_token, n, K, TILE)
+    queries, keys = operands(q, start, end, q_token, n, K, TILE), operands(k, start, end, k_token, n, K, TILE)
 
     d_query_scores, d_key_scores = _score_gradients(
         queries, keys, dy, dy_token, dv, dv_token, errors, error_remainders, dv_remainders, paths, factors, start, end,
-        slot, heads_per_group, V, WIDTH, TILE, BLOCK_V, DTYPE, PRECISION, STAGES,
+        slot, heads_per_group, width, V, WIDTH, TILE, BLOCK_V, DTYPE, PRECISION, STAGES,
     )  # fmt: skip
     store_lower(d_scores, scores_slot, d_query_scores, TILE)
     store_lower(d_scores, scores_slot + 1, d_key_scores, TILE)
 
+    # q and k are loaded anew for each use, since holding them would spill registers.
+    keys = operands(k, start, end, k_token, n, K, TILE)
     d_queries = add_fine(tl.zeros([TILE, BLOCK_K], tl.float32), d_query_scores, keys, DTYPE, PRECISION)
     d_queries = _add_state_queried(
-        d_queries, queries, dy, dy_token, tile_states, paths, factors, start, end, slot, heads_per_group,
-        V, WIDTH, TILE, BLOCK_K, BLOCK_V, DTYPE, PRECISION, STAGES,
+        d_queries, q, q_token, dy, dy_token, tile_states, paths, factors, start, end, slot, heads_per_group, width,
+        K, V, WIDTH, TILE, BLOCK_K, BLOCK_V, DTYPE, PRECISION, STAGES,
     )  # fmt: skip
     if NORMALIZE:
-        d_queries = before_norm(d_queries, queries)
+        d_queries = before_norm(d_queries, operands(q, start, end, q_token, n, K, TILE))
     store_tokens(dq + row * dq_row + group * K, start, end, dq_token, n, d_queries, K, TILE)
 
     tl.debug_barrier()
+    queries, keys = operands(q, start, end, q_token, n, K, TILE), operands(k, start, end, k_token, n, K, TILE)
     d_key_scores = load_lower(d_scores, scores_slot + 1, TILE)
     d_keys = matmul(tl.trans(load_lower(d_scores, scores_slot, TILE)), queries, DTYPE, PRECISION)
     d_keys += matmul(spare(d_key_scores), keys, DTYPE, PRECISION)
     d_keys += matmul(tl.trans(d_key_scores), keys, DTYPE, PRECISION)
     d_keys = _add_states_keyed(
-        d_keys, keys, dv, dv_token, d_beta, d_beta_token, d_decay, d_decay_token, tile_states, d_tile_states, errors,
-        error_remainders, dv_remainders, paths, factors, start, end, slot, heads_per_group,
-        V, WIDTH, TILE, BLOCK_K, BLOCK_V, DTYPE, PRECISION, STAGES,
+        d_keys, k, k_token, dv, dv_token, d_beta, d_beta_token, d_decay, d_decay_token, tile_states, d_tile_states,
+        errors, error_remainders, dv_remainders, paths, factors, start, end, slot, heads_per_group, width,
+        K, V, WIDTH, TILE, BLOCK_K, BLOCK_V, DTYPE, PRECISION, STAGES,
     )  # fmt: skip
     if NORMALIZE:
-        d_keys = before_norm(d_keys, keys)
+        d_keys = before_norm(d_keys, operands(k, start, end, k_token, n, K, TILE))
     store_tokens(dk + row * dk_row + group * K, start, end, dk_token, n, d_keys, K, TILE)

@@ -22,6 +22,7 @@ No product takes the transpose of another's result, which Triton 3.4 to 3.7.0 ca
 import triton.language as tl
 
 from ssm_megatron.ops.backends.triton.shared_kernels import (
+    ASCEND,
     LOG2_E,
     helper,
     load_tile,
@@ -33,9 +34,10 @@ from ssm_megatron.ops.backends.triton.shared_kernels import (
 )
 from ssm_megatron.ops.delta.interface import NORM_EPS
 
-# The rows of `factors` [slots,FACTORS,TILE]. The norms are factors too, and the query's includes the scale. *_IN is a
-# norm times the opening decay, KEY_OUT the key's norm times the closing one, and WRITTEN that times beta. COARSE plus
-# FINE is the opening decay's logarithm in base 2. REMEMBERS is 0 at a token that forgets everything, and else 1.
+# The rows of `factors` [slots,FACTORS,TILE]. The norms are factors too, zero past the last token, and the query's
+# includes the scale. *_IN is a norm times the opening decay, KEY_OUT the key's norm times the closing one, and WRITTEN
+# that times beta. COARSE plus FINE is the opening decay's logarithm in base 2. REMEMBERS is 0 at a token that forgets
+# everything, and else 1.
 BETA, KEY_NORM, QUERY_NORM, KEY_IN, QUERY_IN, KEY_OUT, WRITTEN, TOTAL, COARSE, FINE, REMEMBERS, FACTORS = (
     tl.constexpr(row) for row in range(12)
 )
@@ -56,16 +58,28 @@ def position(first_program, heads, BLOCKS: tl.constexpr):
 
 
 @helper
-def _inside(first, end, channels, SIZE: tl.constexpr, TILE: tl.constexpr):
-    """Unlike `tile_mask` it always checks the channels, since a block of a padded buffer may lie wholly past SIZE."""
-    return (tl.arange(0, TILE) < end - first)[:, None] & (channels < SIZE)[None, :]
+def _inside(first, end, channels, size, TILE: tl.constexpr):
+    """Unlike `tile_mask` it always checks the channels, since a block of a padded buffer may lie wholly past `size`."""
+    return (tl.arange(0, TILE) < end - first)[:, None] & (channels < size)[None, :]
 
 
 @helper
-def tokens(pointer, first, end, token_stride, channels, SIZE: tl.constexpr, TILE: tl.constexpr):
-    """[TILE,channels], and zero from token `end` and channel SIZE on."""
+def tokens(pointer, first, end, token_stride, channels, size, TILE: tl.constexpr):
+    """[TILE,channels], and zero from token `end` and channel `size` on."""
     index = tl.arange(0, TILE)
-    return load_tile(pointer, first, token_stride, index, channels, _inside(first, end, channels, SIZE, TILE))
+    return load_tile(pointer, first, token_stride, index, channels, _inside(first, end, channels, size, TILE))
+
+
+@helper
+def operands(pointer, first, end, token_stride, channels, size, TILE: tl.constexpr):
+    """Like `tokens`, but a GPU repeats the last one, which is quicker than a mask. Their norms are zero past `end`."""
+    if ASCEND:
+        return tokens(pointer, first, end, token_stride, channels, size, TILE)
+    else:
+        index = tl.minimum(tl.arange(0, TILE), end - first - 1)
+        return load_tile(
+            pointer, first, token_stride, index, channels, channels[None, :] < tl.where(first < end, size, 0)
+        )
 
 
 @helper
@@ -83,6 +97,18 @@ def each_token(pointer, first, token_stride, index):
 def block_of(buffer, slot, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Pointers into a buffer [slots,ROWS,COLUMNS]. Those between the kernels are padded, and need no masks."""
     return buffer + slot * (ROWS * COLUMNS) + (rows[:, None] * COLUMNS + columns[None, :])
+
+
+@helper
+def columns_from(buffer, slot, offset, n, WIDTH: tl.constexpr, SIZE: tl.constexpr, BLOCK_V: tl.constexpr):
+    """[BLOCK_V,n] of a buffer [slots,WIDTH,SIZE]. All blocks share one tensor of offsets, which saves registers."""
+    return tl.load(block_of(buffer + offset * SIZE, slot, tl.arange(0, BLOCK_V), n, WIDTH, SIZE))
+
+
+@helper
+def values_from(pointer, first, end, token_stride, offset, V: tl.constexpr, TILE: tl.constexpr, BLOCK_V: tl.constexpr):
+    """The `operands` [TILE,BLOCK_V] that go with those."""
+    return operands(pointer + offset, first, end, token_stride, tl.arange(0, BLOCK_V), V - offset, TILE)
 
 
 @helper
@@ -148,32 +174,59 @@ def in_base_2(log_decay):
 
 
 @helper
-def between(coarse, fine, i, j):
-    """D, from the two parts of a running log decay."""
-    log_decay = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
-    return tl.exp2(tl.where(j <= i, log_decay, float("-inf")))
+def between(factors, slot, i, j, TILE: tl.constexpr):
+    """D times the writers' norms."""
+    log_decay = factor(factors, slot, COARSE, i, TILE) - factor(factors, slot, COARSE, j, TILE)
+    log_decay += factor(factors, slot, FINE, i, TILE) - factor(factors, slot, FINE, j, TILE)
+    return tl.exp2(tl.where(j <= i, log_decay, float("-inf"))) * factor(factors, slot, KEY_NORM, j, TILE)
+
+
+@helper
+def diagonal(matrix):
+    index = tl.arange(0, matrix.shape[0])
+    return tl.sum(tl.where(index[:, None] == index[None, :], matrix, 0.0), 1)
 
 
 @helper
 def across_halves(i, j, size):
     """Whether i and j lie in different halves of one aligned run of 2 * size tokens. Any two do at exactly one size."""
-    return ((i ^ j) >= size) & ((i ^ j) < 2 * size)
+    return ((i & -size) ^ (j & -size)) == size
+
+
+@helper
+def _nearest(values, DTYPE: tl.constexpr):
+    if DTYPE == tl.bfloat16:  # Veltkamp's split. A cast there and back takes a GPU several times as long
+        return (values * 65536.0 + values) - values * 65536.0
+    else:
+        return values.to(DTYPE).to(tl.float32)
+
+
+@helper
+def nearest(values, DTYPE: tl.constexpr):
+    """`rounded`, for values whose `remainder` is taken too. The two may break a tie differently."""
+    if values.dtype == DTYPE:
+        return values
+    else:
+        return rounded(_nearest(values, DTYPE), DTYPE)
 
 
 @helper
 def remainder(values, DTYPE: tl.constexpr):
-    return values - rounded(values, DTYPE).to(tl.float32)
+    return values - _nearest(values, DTYPE)
 
 
 @helper
 def add_fine(total, a, b, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
     """total + a b. An operand that bfloat16 would round keeps 16 bits, through a further product with its remainder."""
-    total += matmul(spare(a), b, DTYPE, PRECISION)
-    if DTYPE != tl.float32:
+    if DTYPE == tl.float32:
+        total += matmul(spare(a), b, DTYPE, PRECISION)
+    else:
+        left, right = nearest(a, DTYPE), nearest(b, DTYPE)
+        total += matmul(left, right, DTYPE, PRECISION)
         if a.dtype != DTYPE:
-            total += matmul(remainder(a, DTYPE), b, DTYPE, PRECISION)
+            total += matmul(remainder(a, DTYPE), right, DTYPE, PRECISION)
         if b.dtype != DTYPE:
-            total += matmul(a, remainder(b, DTYPE), DTYPE, PRECISION)
+            total += matmul(left, remainder(b, DTYPE), DTYPE, PRECISION)
     return total
 
 
@@ -183,10 +236,11 @@ def fine_matmul(a, b, DTYPE: tl.constexpr, PRECISION: tl.constexpr):
 
 
 @helper
+def ones(chosen, DTYPE: tl.constexpr, turn=None):
+    return rounded(spare(tl.where(chosen, 1.0, 0.0), turn), DTYPE)
+
+
+@helper
 def decay_over(chosen, log_decay, DTYPE: tl.constexpr, PRECISION: tl.constexpr, turn=None):
     """For each row of the mask `chosen`, each channel's decay over those tokens. No term of such a sum cancels."""
-    ones = tl.where(chosen, 1.0, 0.0)
-    total = matmul(spare(ones, turn), log_decay, DTYPE, PRECISION)
-    if DTYPE != tl.float32:
-        total += matmul(ones, remainder(log_decay, DTYPE), DTYPE, PRECISION)
-    return tl.exp2(total)
+    return tl.exp2(fine_matmul(ones(chosen, DTYPE, turn), log_decay, DTYPE, PRECISION))

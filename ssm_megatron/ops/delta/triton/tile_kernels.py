@@ -30,10 +30,15 @@ from ssm_megatron.ops.delta.triton.shared_kernels import (
     between,
     copy_at,
     decay_over,
+    diagonal,
     each_token,
+    factor,
     fine_matmul,
     in_base_2,
     inverse_norm,
+    nearest,
+    ones,
+    operands,
     position,
     remainder,
     square_slot,
@@ -75,12 +80,13 @@ def _inverse(lower, i, j, LEVELS: tl.constexpr, DTYPE: tl.constexpr, PRECISION: 
         row, column = tl.arange(0, 16)[None, :, None], tl.arange(0, 16)[None, None, :]
         blocks = _joined(_of_pairs(blocks, row, column), blocks, row, column, 2, 3, DTYPE, PRECISION)
         inverse = tl.reshape(tl.where(on_diagonal, blocks[:, :, None, :], 0.0), [64, 64])
-        return _joined(inverse, lower, i, j, 16, 2, DTYPE, PRECISION)
+        inverse = _joined(inverse, lower, i, j, 16, 1, DTYPE, PRECISION)  # apart, since constant masks cost little
+        return _joined(inverse, lower, i, j, 32, 1, DTYPE, PRECISION)
 
 
 @helper
 def _store_square(squares, slot, PART: tl.constexpr, values, TILE: tl.constexpr, DTYPE: tl.constexpr):
-    store_lower(squares, square_slot(slot, PART, DTYPE), values, TILE)
+    store_lower(squares, square_slot(slot, PART, DTYPE), nearest(values, DTYPE), TILE)
     if DTYPE != tl.float32:
         store_lower(squares, square_slot(slot, PART + REMAINDER, DTYPE), remainder(values, DTYPE), TILE)
 
@@ -98,10 +104,7 @@ def _add_decayed_scores(
     for _ in range(LEVELS):
         in_half = (i ^ j) < size
         opening = decay_over(in_half & (j <= i), log_decay, DTYPE, PRECISION)
-        later = tl.where(in_half & (j < i), 1.0, 0.0)
-        closing = matmul(spare(tl.trans(log_decay), size), later, DTYPE, PRECISION)
-        if DTYPE != tl.float32:
-            closing += matmul(tl.trans(remainder(log_decay, DTYPE)), later, DTYPE, PRECISION)
+        closing = fine_matmul(spare(tl.trans(log_decay), size), ones(in_half & (j < i), DTYPE), DTYPE, PRECISION)
         writers, pairs = tl.trans(keys) * tl.exp2(closing), across_halves(i, j, size)
         query_scores += tl.where(pairs, fine_matmul(queries * opening, writers, DTYPE, PRECISION), 0.0)
         key_scores += tl.where(pairs, fine_matmul(keys * opening, writers, DTYPE, PRECISION), 0.0)
@@ -135,10 +138,14 @@ def delta_prepare(
     query_squares, key_squares = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
     for offset in range(0, K, BLOCK_C):
         n = offset + tl.arange(0, BLOCK_C)
-        queries, keys = tokens(q, start, end, q_token, n, K, TILE), tokens(k, start, end, k_token, n, K, TILE)
+        queries, keys = operands(q, start, end, q_token, n, K, TILE), operands(k, start, end, k_token, n, K, TILE)
         if NORMALIZE:
-            query_squares += tl.sum(queries.to(tl.float32) * queries.to(tl.float32), 1)
-            key_squares += tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1)
+            if by_channel is None and DTYPE == tl.bfloat16:  # only these products are both quick and exact
+                query_squares += diagonal(matmul(queries, tl.trans(queries), DTYPE, PRECISION))
+                key_squares += diagonal(matmul(keys, tl.trans(keys), DTYPE, PRECISION))
+            else:
+                query_squares += tl.sum(queries.to(tl.float32) * queries.to(tl.float32), 1)
+                key_squares += tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1)
         if by_channel is None:
             query_scores += matmul(queries, tl.trans(keys), DTYPE, PRECISION)
             key_scores += matmul(spare(keys), tl.trans(keys), DTYPE, PRECISION)
@@ -148,10 +155,11 @@ def delta_prepare(
                 query_scores, key_scores, queries, keys, in_base_2(own), i, j, LEVELS, DTYPE, PRECISION
             )
 
-    betas, key_norm = betas.to(tl.float32), tl.full([TILE], 1.0, tl.float32)
+
+    betas, key_norm = betas.to(tl.float32), tl.where(valid, 1.0, 0.0)
     query_norm = key_norm * scale
     if NORMALIZE:
-        query_norm, key_norm = inverse_norm(query_squares) * scale, inverse_norm(key_squares)
+        query_norm, key_norm = query_norm * inverse_norm(query_squares), key_norm * inverse_norm(key_squares)
     # Sums of the coarse terms are exact, so a large term costs later differences nothing.
     coarse_terms = tl.floor(log_decay * 16 + 0.5) / 16
     fine_terms = log_decay - coarse_terms
@@ -172,7 +180,8 @@ def delta_prepare(
     tl.store(entries + FINE * TILE, fine)
     tl.store(entries + REMEMBERS * TILE, tl.where(log_decay <= FORGETS, 0.0, 1.0))
 
-    weights = between(coarse, fine, i, j) * (key_norm * betas)[None, :]
+    tl.debug_barrier()  # factors that are read back come in the products' own layout
+    weights = between(factors, slot, i, j, TILE) * factor(factors, slot, BETA, j, TILE)
     _store_square(squares, slot, MIXING, query_scores * query_norm[:, None] * weights, TILE, DTYPE)
     inverse = _inverse(tl.where(j < i, key_scores * key_norm[:, None] * weights, 0.0), i, j, LEVELS, DTYPE, PRECISION)
     _store_square(squares, slot, INVERSE, inverse, TILE, DTYPE)
@@ -191,8 +200,8 @@ def delta_decay_channels(
     row, start, end, _ = chunk_bounds(table, tile)
     slot, index, n = tile * H + head, tl.arange(0, TILE), block * BLOCK_C + tl.arange(0, BLOCK_C)
     group = head // heads_per_group
-    queries = tokens(q + row * q_row + group * K, start, end, q_token, n, K, TILE).to(tl.float32)
-    keys = tokens(k + row * k_row + group * K, start, end, k_token, n, K, TILE).to(tl.float32)
+    queries = operands(q + row * q_row + group * K, start, end, q_token, n, K, TILE).to(tl.float32)
+    keys = operands(k + row * k_row + group * K, start, end, k_token, n, K, TILE).to(tl.float32)
     by_channel += row * by_channel_row + head * K
     log_decay = in_base_2(tokens(by_channel, start, end, by_channel_token, n, K, TILE))
 
@@ -201,7 +210,7 @@ def delta_decay_channels(
     tl.store(copy_at(decayed, slot, OPENED_QUERIES, n, TILE, BLOCK_K), rounded(queries * opening, DTYPE))
     for part in tl.static_range(OPENED_KEYS, CLOSED_KEYS + 1):
         copy = keys * (opening if part == OPENED_KEYS else closing)
-        tl.store(copy_at(decayed, slot, part, n, TILE, BLOCK_K), rounded(copy, DTYPE))
+        tl.store(copy_at(decayed, slot, part, n, TILE, BLOCK_K), nearest(copy, DTYPE))
         if DTYPE != tl.float32:
             tl.store(copy_at(decayed, slot, part + REMAINDER, n, TILE, BLOCK_K), rounded(remainder(copy, DTYPE), DTYPE))
     tl.store(totals + slot * BLOCK_K + n, tl.exp2(tl.sum(log_decay, 0)))

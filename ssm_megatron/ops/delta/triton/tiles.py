@@ -62,14 +62,18 @@ def delta_candidates(tiles: DeltaTiles, by_channel: bool, shared_kib: int) -> Ta
 
     block = tiles.block if by_channel or not has_room else tiles.keys
     walks = launches(*((4, stages) for stages in range(3 if shared_kib > 99 and not by_channel else 2, 0, -1)))
+    prepare = [{"num_warps": 4, "BLOCK_C": size} for size in (block, block // 2) if size >= 16]
+    if has_room and not by_channel and not torch.version.hip:
+        prepare[0]["maxnreg"] = 168  # with which three programs share a multiprocessor
     table = {
-        "delta_prepare": [{"num_warps": 4, "BLOCK_C": size} for size in (block, block // 2) if size >= 16],
-        "delta_walk": walks[1:] if by_channel and has_room else walks,
+        "delta_prepare": prepare,
+        "delta_walk": walks[-1:] if by_channel and has_room else walks,  # two stages of the copies would not fit
         "delta_walk_back": walks,
     }
     if by_channel:
         return table | {"delta_channel_gradients": launches((4, 3), (4, 2), (4, 1))}
-    return table | {"delta_gradients": launches((4, 3), (4, 4), (4, 2))}
+    wide = [{"num_warps": 4, "STAGES": 2, "BLOCK_V": tiles.values}] * (has_room and shared_kib > 99)
+    return table | {"delta_gradients": wide + launches((4, 2), (4, 3))}
 
 
 def walks_in_pairs(programs: int) -> bool:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from ssm_megatron.ops.backends.triton.shared_kernels import (
+    ASCEND,
     bound,
     chunk_bounds,
     helper,
@@ -37,12 +38,13 @@ from ssm_megatron.ops.delta.triton.shared_kernels import (
     copy_at,
     factor,
     load_lower,
+    nearest,
+    operands,
     position,
     remainder,
     square_slot,
     state_block,
     store_tokens,
-    tokens,
 )
 
 _FIRST_PART = tl.constexpr(72)  # percent of a chunk, at which both programs of a pair take equally long
@@ -80,7 +82,7 @@ def _keys(
     # fmt: on
     """The keys that read the entering state, those that write the leaving one, and the decay between the two states."""
     if decayed is None:
-        keys = tokens(k, first, end, k_token, n, K, TILE)
+        keys = operands(k, first, end, k_token, n, K, TILE)
         return keys, keys, factor(factors, slot, TOTAL, 0, TILE)
     else:
         opened = _copy(decayed, slot, OPENED_KEYS, n, TILE, BLOCK_K)
@@ -91,17 +93,9 @@ def _keys(
 @helper
 def _queries(q, q_token, decayed, slot, first, end, n, K: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr):
     if decayed is None:
-        return tokens(q, first, end, q_token, n, K, TILE)
+        return operands(q, first, end, q_token, n, K, TILE)
     else:
         return _copy(decayed, slot, OPENED_QUERIES, n, TILE, BLOCK_K)
-
-
-@helper
-def _square(squares, slot, PART: tl.constexpr, TRANSPOSED: tl.constexpr, TILE: tl.constexpr, DTYPE: tl.constexpr):
-    square = load_lower(squares, square_slot(slot, PART, DTYPE), TILE)
-    if TRANSPOSED:
-        square = tl.trans(square)
-    return square
 
 
 # fmt: off
@@ -112,9 +106,13 @@ def _add_by_square(
 ):
     # fmt: on
     """`total` plus `values` times P or X."""
+    square = load_lower(squares, square_slot(slot, PART, DTYPE), TILE)
+    if TRANSPOSED:
+        square = tl.trans(square)
     if DTYPE != tl.float32:
-        total += matmul(values, _square(squares, slot, PART + REMAINDER, TRANSPOSED, TILE, DTYPE), DTYPE, PRECISION)
-    return add_fine(total, values, _square(squares, slot, PART, TRANSPOSED, TILE, DTYPE), DTYPE, PRECISION)
+        rest = load_lower(squares, square_slot(slot, PART + REMAINDER, DTYPE), TILE)
+        total += matmul(nearest(values, DTYPE), tl.trans(rest) if TRANSPOSED else rest, DTYPE, PRECISION)
+    return add_fine(total, values, square, DTYPE, PRECISION)
 
 
 # fmt: off
@@ -127,11 +125,13 @@ def _walk_tiles(
 ):
     # fmt: on
     n, index, zero = tl.arange(0, BLOCK_K), tl.arange(0, TILE), tl.zeros([BLOCK_V, TILE], tl.float32)
-    identity = rounded(tl.where(tl.arange(0, BLOCK_V)[:, None] == tl.arange(0, BLOCK_V)[None, :], 1.0, 0.0), DTYPE)
+    if DTYPE != tl.float32:
+        identity = tl.where(tl.arange(0, BLOCK_V)[:, None] == tl.arange(0, BLOCK_V)[None, :], 1.0, 0.0)
+        identity = rounded(matmul(identity, identity, DTYPE, PRECISION), DTYPE)  # a product's result stays in registers
     for tile in tl.range(bound(first_tile), bound(end_tile), num_stages=STAGES, disable_licm=True):
         first, slot, t = start + tile * TILE, first_slot + tile * H, index[None, :]
         opened, closed, total = _keys(k, k_token, decayed, totals, factors, slot, first, end, n, K, TILE, BLOCK_K)
-        values = tl.trans(tokens(v, first, end, v_token, p, V, TILE))
+        values = tl.trans(operands(v, first, end, v_token, p, V, TILE))
         operand = rounded(state, DTYPE)
         guesses = matmul(spare(operand), tl.trans(opened), DTYPE, PRECISION)
         if decayed is not None and DTYPE != tl.float32:
@@ -146,7 +146,7 @@ def _walk_tiles(
 
         if tile_states is not None:
             tl.store(block_of(tile_states, slot, p, n, WIDTH, BLOCK_K), operand)
-            tl.store(block_of(errors, slot, p, index, WIDTH, TILE), rounded(error, DTYPE))
+            tl.store(block_of(errors, slot, p, index, WIDTH, TILE), nearest(error, DTYPE))
         if error_remainders is not None:
             tl.store(block_of(error_remainders, slot, p, index, WIDTH, TILE), rounded(remainder(error, DTYPE), DTYPE))
         if y is not None:
@@ -158,7 +158,8 @@ def _walk_tiles(
         written = error * factor(factors, slot, WRITTEN, t, TILE)
         state = add_fine(state * total, written, closed, DTYPE, PRECISION)
         if decayed is not None and DTYPE != tl.float32:
-            state += matmul(written, _copy(decayed, slot, CLOSED_KEYS + REMAINDER, n, TILE, BLOCK_K), DTYPE, PRECISION)
+            rest = _copy(decayed, slot, CLOSED_KEYS + REMAINDER, n, TILE, BLOCK_K)
+            state += matmul(nearest(written, DTYPE), rest, DTYPE, PRECISION)
     return state
 
 
@@ -182,7 +183,8 @@ def delta_walk(
     that part for the state alone, and stores the rest.
     """
     chunk, head, block = position(first_program, H, (COLUMNS + BLOCK_V - 1) // BLOCK_V)
-    chunk, stops_early = chunk >> paired, (chunk & paired) != 0
+    if y is not None and not ASCEND:
+        chunk, stops_early = chunk >> paired, (chunk & paired) != 0
     row, start, end, _ = chunk_bounds(table, chunk)
     p, n = block * BLOCK_V + tl.arange(0, BLOCK_V), tl.arange(0, BLOCK_K)
     q += row * q_row + head // heads_per_group * K
@@ -191,11 +193,14 @@ def delta_walk(
     first_slot = tiles_before(table, chunk) * H + head
 
     state = tl.trans(_first_state(entering, chunk * H + head, present, n, p, K, V, COLUMNS))
-    tiles = _tiles_to_walk(table, chunk, start, end, whole, TILE)
-    handover = tiles * _FIRST_PART // 100 * paired
-    first_tile, end_tile = tl.where(stops_early, 0, handover), tl.where(stops_early, handover, tiles)
+    end_tile = _tiles_to_walk(table, chunk, start, end, whole, TILE)
+    first_tile, columns = end_tile * 0, COLUMNS
     if y is not None:
         y += row * y_row + head * V
+    if y is not None and not ASCEND:
+        handover = end_tile * _FIRST_PART // 100 * paired
+        first_tile, end_tile = tl.where(stops_early, 0, handover), tl.where(stops_early, handover, end_tile)
+        columns = tl.where(stops_early, 0, COLUMNS)
         state = _walk_tiles(
             state, first_tile * 0, first_tile, q, q_token, k, k_token, v, v_token, None, 0, None, None, None,
             factors, squares, decayed, totals, start, end, first_slot, H, p,
@@ -208,7 +213,7 @@ def delta_walk(
     )  # fmt: skip
 
     if leaving is not None:
-        pointers, mask = state_block(leaving, chunk * H + head, n, p, K, COLUMNS, tl.where(stops_early, 0, COLUMNS))
+        pointers, mask = state_block(leaving, chunk * H + head, n, p, K, COLUMNS, columns)
         tl.store(pointers, tl.trans(state), mask=mask)
 
 
@@ -251,7 +256,7 @@ def delta_walk_back(
         first, slot, t = start + tile * TILE, first_slot + tile * H, index[None, :]
         opened, closed, total = _keys(k, k_token, decayed, totals, factors, slot, first, end, n, K, TILE, BLOCK_K)
         queries = _queries(q, q_token, decayed, slot, first, end, n, K, TILE, BLOCK_K)
-        d_out = tl.trans(tokens(dy, first, end, dy_token, p, V, TILE))
+        d_out = tl.trans(operands(dy, first, end, dy_token, p, V, TILE))
         operand = rounded(d_state, DTYPE)
         d_error = matmul(spare(operand), tl.trans(closed), DTYPE, PRECISION)
         if decayed is not None and DTYPE != tl.float32:
@@ -263,7 +268,8 @@ def delta_walk_back(
 
         if dv is not None:
             tl.store(block_of(d_tile_states, slot, p, n, WIDTH, BLOCK_K), operand)
-            store_tokens(dv + row * dv_row + head * V, first, end, dv_token, p, tl.trans(d_values), V, TILE)
+            stored = tl.trans(nearest(d_values, dv.dtype.element_ty))
+            store_tokens(dv + row * dv_row + head * V, first, end, dv_token, p, stored, V, TILE)
         if dv_remainders is not None:
             rest = remainder(d_values, dv.dtype.element_ty)
             tl.store(block_of(dv_remainders, slot, p, index, WIDTH, TILE), rounded(rest, DTYPE))
