@@ -72,6 +72,18 @@ def test_only_a_gpu_that_would_idle_gets_chunks():
     assert (chunks(64, 32768), chunks(8, 32768), chunks(8, 1024), chunks(8, *[4096] * 8)) == (1, 16, 1, 1)
 
 
+@triton_targets
+def test_a_pair_of_programs_gives_what_one_does(target, monkeypatch):
+    problem = delta_problem(H=1, documents=[97, 0]).rounded(torch.float32)
+    inputs = {name: t.to(target.device) for name, t in (problem.tokens | problem.shared).items()}
+    found = []
+    for paired in (False, True):
+        monkeypatch.setattr(tiles, "walks_in_pairs", lambda programs, paired=paired: paired)
+        found.append(problem.operator(**inputs, **problem.options, backend="triton"))
+    assert found[0][0].all()
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def _repeating(decay, beta, spread, rate, names="k", length=256, K=32):
     problem = delta_problem(1, length, 1, 32, 1, K, decay=decay)
     for name in names:
@@ -91,6 +103,7 @@ REPEATS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.thorough("*undecayed*", "*long*")
 @triton_targets
 @with_decay
