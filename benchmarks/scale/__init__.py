@@ -12,7 +12,6 @@ CASES = [
     Case("nemotron-h-8b", ("parallel.context=32", "data.sequence_length=1048576", "training.recompute=true")),
     Case("qwen3-next-80b-a3b", ("parallel={pipeline: 4, virtual_pipeline: 2, expert: 64}",), micro_batches=4),
     Case("evo2-7b", ("training.optimizer=muon",)),
-    Case("mamba2-370m-1m-context", ()),
 ]
 _TOY = "model.layers=MEME", "parallel={tensor: 2, sequence: true, pipeline: 2, virtual_pipeline: 2, expert: 2}"
 TOY_CASE = Case("tiny-moe", (*_TOY, "parallel.context=2", "training.optimizer=muon"), micro_batches=2)

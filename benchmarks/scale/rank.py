@@ -5,6 +5,7 @@ weight is drawn, and no tensor is written. It changes the process for good.
 """
 
 import contextlib
+import ctypes
 import io
 import tempfile
 import time
@@ -27,10 +28,12 @@ from ssm_megatron_launch.train.trainer import Trainer
 from ssm_megatron_patches.devices.meta import adapt_to_meta
 
 _ATEN = torch.ops.aten
+_MMAP_THRESHOLD = -3  # glibc's number for that setting
 _COMMON = (
     "data={path: 'builtin:python-stdlib', tokenizer: bytes, validation_fraction: 0}",
     "training={steps: 1, warmup_fraction: 0}",
     "kernels={transformer_engine: false, tuning: false}",
+    "speed={fused_loss: false, fused_activation: false}",  # which need a compiler
 )
 
 
@@ -74,8 +77,8 @@ class _Device(Meter):
 def simulate(case: Case, ranks: int) -> Costs:
     meta, device, times = platforms.META, _Device("start"), {}
     platforms.ALL, meta.is_available, meta.device_count = (meta,), lambda: True, lambda: ranks
-    meta.speed_switches = ()
     dist.Backend.backend_capability["fake"].append("meta")
+    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**17)  # or the routers' integers leave gigabytes of holes in the heap
     take_step = Trainer.step
 
     def step(trainer: Trainer, *arguments: Any) -> Any:
