@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 from benchmarks.figures import Figure, Record
 from benchmarks.scale.rank import Case, Costs, simulate
@@ -35,7 +36,8 @@ def run(record: Record) -> None:
         small, large = (in_a_new_process(case, ranks) for ranks in sizes)
         for field, (name, unit, growth) in _FIGURES.items():
             ours, theirs = (getattr(costs, field) / _UNITS[unit] for costs in (large, small))
-            title, target = f"{' '.join([case.recipe, *case.overrides])}, {sizes[1]:,} ranks", growth and ("<=", growth)
+            title = f"{' '.join([case.recipe, *case.overrides])}, {sizes[1]:,} ranks"
+            target: Any = growth and ("<=", growth)
             record.add(
                 Figure(f"Simulated {name}", title, unit, ours, f"{sizes[0]} ranks", theirs, "ours/theirs", target)
             )

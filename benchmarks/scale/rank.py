@@ -5,7 +5,6 @@ weight is drawn, and no tensor is written. It changes the process for good.
 """
 
 import contextlib
-import ctypes
 import io
 import tempfile
 import time
@@ -16,6 +15,7 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 from torch import Tensor
 
+from benchmarks.context.resident import return_freed_memory
 from ssm_megatron import platforms
 from ssm_megatron_launch.job.preflight import plan_job
 from ssm_megatron_launch.planning.estimate import estimate
@@ -28,7 +28,6 @@ from ssm_megatron_launch.train.trainer import Trainer
 from ssm_megatron_patches.devices.meta import adapt_to_meta
 
 _ATEN = torch.ops.aten
-_MMAP_THRESHOLD = -3  # glibc's number for that setting
 _COMMON = (
     "data={path: 'builtin:python-stdlib', tokenizer: bytes, validation_fraction: 0}",
     "training={steps: 1, warmup_fraction: 0}",
@@ -60,8 +59,8 @@ class _Device(Meter):
     saved = 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        first, options = arguments[0] if arguments else None, options or {}
-        is_blank = isinstance(first, Tensor) and first.is_meta
+        first: Any = arguments[0] if arguments else None
+        is_blank, options = isinstance(first, Tensor) and first.is_meta, options or {}
         if is_blank and operator is _ATEN._local_scalar_dense.default:
             return torch.ones((), dtype=first.dtype).item()
         if is_blank and operator is _ATEN._to_copy.default and options.get("device") == torch.device("cpu"):
@@ -76,9 +75,8 @@ class _Device(Meter):
 
 def simulate(case: Case, ranks: int) -> Costs:
     meta, device, times = platforms.META, _Device("start"), {}
-    platforms.ALL, meta.is_available, meta.device_count = (meta,), lambda: True, lambda: ranks
     dist.Backend.backend_capability["fake"].append("meta")
-    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**17)  # or the routers' integers leave gigabytes of holes in the heap
+    return_freed_memory()  # or the routers' integers leave gigabytes of holes in the heap
     take_step = Trainer.step
 
     def step(trainer: Trainer, *arguments: Any) -> Any:
@@ -91,7 +89,10 @@ def simulate(case: Case, ranks: int) -> Costs:
         device.part = "save"
         state.snapshot(saver._trainer, copy=True)
 
-    Trainer.step, Saver.save = step, save
+    replacements: list[Any] = [(platforms, "ALL", (meta,)), (Trainer, "step", step), (Saver, "save", save)]
+    replacements += [(meta, "is_available", lambda: True), (meta, "device_count", lambda: ranks)]
+    for owner, name, value in replacements:
+        setattr(owner, name, value)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         recipe = _recipe(case, ranks, folder)
         times["start"] = time.process_time()
@@ -103,7 +104,7 @@ def simulate(case: Case, ranks: int) -> Costs:
     resident = platforms.CPU.memory(torch.device("cpu")).peak
     with adapt_to_meta():
         planned = estimate(recipe, [0])[0].memory.total
-    sent = [device.sent[part].total() for part in ("start", "step")]
+    sent = device.sent["start"].total(), device.sent["step"].total()
     seconds = times["step"] - times["start"], times["end"] - times["step"]
     return Costs(int(times["peak"]), planned, resident, device.saved, *sent, *seconds)
 

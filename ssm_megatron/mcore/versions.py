@@ -8,7 +8,7 @@ from typing import Any
 import megatron.core
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.moe import experts
+from megatron.core.transformer.moe import experts, moe_utils
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron.core.transformer.transformer_block import _get_block_submodules
 from packaging.version import Version
@@ -115,6 +115,14 @@ def linear_arguments(pg_collection: Any, name: str | None) -> dict[str, Any]:
 def gradients_for_norm(optimizer: Any) -> list[Any]:
     """This rank's gradient shards, without those of which another rank counts a copy."""
     return (getattr(optimizer, "get_grads_for_grad_norm", None) or optimizer.get_main_grads_for_grad_norm)()
+
+
+def forget_router_losses() -> None:
+    """Megatron logs them in a global table, with the device and the depth of the first model that ran."""
+    if hasattr(moe_utils, "get_moe_metrics_tracker"):
+        moe_utils.get_moe_metrics_tracker().metrics.clear()
+    else:
+        moe_utils.get_moe_layer_wise_logging_tracker().clear()
 
 
 def stack_layouts(config: TransformerConfig) -> tuple[str, str]:

@@ -5,10 +5,14 @@ import itertools
 import math
 
 import pytest
+import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 from megatron.core import parallel_state
 
+from ssm_megatron_launch import doctor
 from ssm_megatron_launch.checkpointing.consensus import first_given, union_over_ranks
+from ssm_megatron_launch.doctor.results import compare, worst_of_ranks
 from ssm_megatron_patches.groups import skip_foreign_groups
 from support.ranks import run_ranks
 
@@ -24,9 +28,21 @@ def test_each_key_has_the_value_of_the_first_rank_that_has_it():
     assert run_ranks(3, _unite) == [({"all": 0, "late": 1, "last": 2}, {}, "rank 1")] * 3
 
 
-def _groups_of(rank, sizes, skipping):
-    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+def _test_in_pairs():
+    doctor.NEIGHBOURS = 2
+    doctor.self_test("torch", "fp32")
+    found = {"y": torch.ones(1) + (dist.get_rank() == 1)}
+    (outcome,) = worst_of_ranks([compare("sum", torch.float32, lambda: (found, {"y": torch.ones(1)}))], 2)
+    return outcome.passed or outcome.note
 
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_the_self_test_keeps_to_neighbours_however_few_are_left():
+    assert run_ranks(3, _test_in_pairs) == ["rank 1: wrong: y", "rank 1: wrong: y", True]
+
+
+def _groups_of(rank, sizes, skipping):
     tensor, pipeline, context, data = sizes
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=math.prod(sizes))
     try:

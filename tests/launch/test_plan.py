@@ -150,6 +150,8 @@ def test_overrides_replace_any_layout_with_one_that_train_accepts(plan):
     for entry in layouts:
         check_switches(recipe := load_recipe("tiny-moe", [*own, *entry["overrides"]], world_size=2))
         assert (recipe.parallel.expert, recipe.training.recompute) == (entry["expert"], False)
+    text = plan("tiny-moe", *own, "parallel.data=3", devices=2, as_json=False)  # which is impossible, and replaced
+    assert _pasted(text)[:-1] == [entry["overrides"] for entry in layouts]
 
 
 def test_short_of_memory_it_spreads_the_experts_and_recomputes_some_kinds(plan):
@@ -160,6 +162,11 @@ def test_short_of_memory_it_spreads_the_experts_and_recomputes_some_kinds(plan):
     (found,) = {tuple(words) for words in _pasted(text) if "parallel.data=2" in words}
     pasted = plan("tiny-moe", *own, *found)
     assert (pasted["expert"], len(pasted["recomputed_kinds"])) == (2, 1) and pasted["memory"] <= 0.9 * too_little
+
+
+@pytest.mark.each_megatron
+def test_a_plan_leaves_nothing_behind_for_a_deeper_model(plan):
+    assert plan("tiny-moe", "model.layers=E")["memory"] < plan("tiny-moe", "model.layers=M-SYE")["memory"]
 
 
 def test_times_and_host_memory(plan):

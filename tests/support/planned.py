@@ -7,6 +7,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ssm_megatron.mcore import loss
 from ssm_megatron.ops.backends.torch import blocks
 from ssm_megatron_launch.job.groups import megatron_groups
 from ssm_megatron_launch.train.trainer import Trainer
@@ -72,10 +73,11 @@ def real_step(recipe):
 def real_memory(recipe, in_cpu_blocks=False):
     """This rank's stage, and the most that torch's allocator holds from the model's creation through two steps.
 
-    `plan` is for accelerators, so by default the torch backend takes their sizes of block and chunk.
+    `plan` is for accelerators, so by default the torch backend and the loss take their sizes of block and piece.
     """
     if not in_cpu_blocks:
         blocks._SIZED_FOR_A_CACHE.clear()
+        loss.PIECE_LOGITS["host"] = loss.PIECE_LOGITS["accelerator"]
     with megatron_groups(recipe):
         with profiling() as profiler:
             trainer = Trainer(recipe)

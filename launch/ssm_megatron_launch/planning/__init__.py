@@ -41,7 +41,8 @@ def print_plan(
     memory_bytes = None if memory is None else parse_memory(memory)
     hide_broken_packages()
     hide_unusable_apex()
-    loaded = load_recipe(recipe, overrides, needs_data=False)
+    own_layout = as_json or devices is None
+    loaded = load_recipe(recipe, overrides, needs_data=False, needs_layout=own_layout)
     with loaded.citing():
         # A tokenizer on the hub is fetched only if the vocabulary is left to it.
         if loaded.data.tokenizer == "bytes" or os.path.exists(os.path.expanduser(loaded.data.tokenizer)):
@@ -53,7 +54,7 @@ def print_plan(
         machine = Machine.of(loaded.training.precision, tflops, node_devices, network)
         if not as_json and (devices or memory or top):
             top, memory_bytes = top or _FIRST_FEW, memory_bytes or _USUAL_MEMORY
-        plan = make_plan(loaded, machine, devices, memory_bytes, top, own_layout=as_json or devices is None)
+        plan = make_plan(loaded, machine, devices, memory_bytes, top, own_layout)
     print(json.dumps(plan, indent=2) if as_json else describe(plan, loaded))
 
 

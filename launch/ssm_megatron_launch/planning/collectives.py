@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import FakeWork  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import FakeWork
 
 from ssm_megatron_launch.planning.shape_only import tensors_in
 

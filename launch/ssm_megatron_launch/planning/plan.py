@@ -21,8 +21,10 @@ def make_plan(
 ) -> dict[str, Any]:
     """`memory` is in bytes. With it or `top` alone, layouts are sought for the recipe's own number of ranks."""
     with adapt_to_meta():
-        plan = {"version": _VERSION, "parameters": whole_parameters(recipe), **_settings(recipe), **_work(recipe)}
-        plan |= {"machine": machine._asdict()} | (_own_layout(recipe, machine) if own_layout else {})
+        plan = {"version": _VERSION, "parameters": whole_parameters(recipe), **_work(recipe)}
+        plan["machine"] = machine._asdict()
+        if own_layout:
+            plan |= _settings(recipe) | _own_layout(recipe, machine)
         if devices is None and memory is None and top is None:
             return plan
         devices, flops = devices or recipe.parallel.ranks, plan["flops"]["step"]

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from ssm_megatron import platforms
 from ssm_megatron.apex import ApexOptions
 from ssm_megatron.mcore.muon.matrices import Matrix, matrices_of
+from ssm_megatron.mcore.versions import forget_router_losses
 from ssm_megatron.mixers.flops import multiply_adds
 from ssm_megatron.ops.backends import BackendError
 from ssm_megatron_launch.errors import UserError
@@ -108,8 +109,10 @@ def _fake_job(tensor: int, context: int, experts: _Experts, context_rank: int) -
                 create_gloo_process_groups=False,
             )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
+        forget_router_losses()
         yield
     finally:
+        forget_router_losses()
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
 

@@ -25,11 +25,17 @@ def shipped_recipes() -> list[str]:
 
 
 def load_recipe(
-    name: str | Path, overrides: Sequence[str] = (), world_size: int | None = None, *, needs_data: bool = True
+    name: str | Path,
+    overrides: Sequence[str] = (),
+    world_size: int | None = None,
+    *,
+    needs_data: bool = True,
+    needs_layout: bool = True,
 ) -> Recipe:
     """`name` is a path or a shipped recipe. `world_size`, that of a running job, sets `parallel.data`.
 
-    Without `needs_data`, a placeholder stands in for a missing `data.path`.
+    Without `needs_data`, a placeholder stands in for a missing `data.path`. Without `needs_layout`, the parallel sizes
+    need not fit the rest.
     """
     path = _locate(str(name), Path())
     files = _read_with_bases(path)
@@ -50,8 +56,9 @@ def load_recipe(
             raise SettingsError(locations.cite(str(error), "parallel")) from None
         locations += Locations(({"parallel.data": Location(f"a job of {world_size} ranks")},))
     recipe._locations = locations
-    with recipe.citing():
-        check_layout(recipe)
+    if needs_layout:
+        with recipe.citing():
+            check_layout(recipe)
     return recipe
 
 
