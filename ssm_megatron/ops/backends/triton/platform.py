@@ -81,6 +81,14 @@ def shared_kib(device: torch.device) -> int:
     return 227 if 90 <= target.arch < 120 else 163 if target.arch == 80 else 99
 
 
+def has_tensor_memory(device: torch.device) -> bool:
+    """Whether products of 64 rows keep their operands and results there, as on sm_100."""
+    if ASCEND or INTERPRETED or not launches_on(device):
+        return False
+    target = triton.runtime.driver.active.get_current_target()
+    return bool(target.backend == "cuda" and 100 <= target.arch < 120)
+
+
 @contextlib.contextmanager
 def _without_thread_transposes() -> Iterator[None]:
     """On gfx942, that pass of Triton 3.6 fails on a product whose operand is scaled by a loaded row."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ssm_megatron.ops.backends.interface import Gradients, Relay
-from ssm_megatron.ops.backends.triton.platform import ASCEND, grid, shared_kib
+from ssm_megatron.ops.backends.triton.platform import ASCEND, grid, has_tensor_memory, shared_kib
 from ssm_megatron.ops.backends.triton.tables import (
     chunk_table,
     contiguous,
@@ -39,7 +39,8 @@ class _Launcher:
         self.log_decay = None if inputs.log_decay is None else with_adjacent_channels(inputs.log_decay)
         self.by_channel = inputs.log_decay is not None and inputs.log_decay.dim() == 4
 
-        self.tiles = own = tiles.delta_tiles(self.key_size, tiles.product_dtype(inputs))
+        dtype = tiles.product_dtype(inputs)
+        self.tiles = own = tiles.delta_tiles(self.key_size, dtype, has_tensor_memory(self.v.device))
         named = {"x" if name == "v" else name: tensor for name, tensor in inputs._asdict().items()}
         candidates = tiles.delta_candidates(own, self.by_channel, shared_kib(self.v.device))
         self.choice = choose(tiles.DeltaTrial, candidates, named, normalize_qk=options.normalize_qk)

@@ -8,7 +8,7 @@ from ssm_megatron.ops.delta.triton.tiles import DeltaTiles
 MAX_STATE_SIZE = 128
 
 
-def delta_tiles(key_size: int, dtype: torch.dtype) -> DeltaTiles:
+def delta_tiles(key_size: int, dtype: torch.dtype, tensor_memory: bool = False) -> DeltaTiles:
     """Products are float32. Remainders would take as much memory, and send each operand to the vector unit and back."""
     return DeltaTiles(16, block(key_size), 16, 16, torch.float32)
 

@@ -36,9 +36,10 @@ def product_dtype(inputs: DeltaInputs) -> torch.dtype:
 
 
 @per_compiler
-def delta_tiles(key_size: int, dtype: torch.dtype) -> DeltaTiles:
+def delta_tiles(key_size: int, dtype: torch.dtype, tensor_memory: bool = False) -> DeltaTiles:
+    """With 64 rows, the products of a walk would need more `tensor_memory` than a GPU has."""
     keys = max(64, power_of_2(key_size))  # a Hopper product has at least 64 rows
-    side = 64 // (1 + (dtype == torch.float32)) // (1 + (keys > 128))
+    side = (32 if dtype == torch.float32 or tensor_memory else 64) // (1 + (keys > 128))
     return DeltaTiles(side, keys, side, min(32, side), dtype)
 
 
@@ -55,25 +56,26 @@ def delta_candidates(tiles: DeltaTiles, by_channel: bool, shared_kib: int) -> Ta
     """Each part is a kernel. STAGES are those of its pipeline; a walk loads while it multiplies from 3 on."""
     has_room = tiles.dtype == torch.bfloat16 and tiles.keys <= 128 and shared_kib > 64
 
-    def launches(*pairs: tuple[int, int]) -> list[dict[str, int]]:
-        warps = pairs[0][0]
-        chosen = pairs if has_room else ((warps, 1), (4 if warps == 8 else 8, 1))
-        return [{"num_warps": warps, "STAGES": stages} for warps, stages in chosen]
+    def launches(*stages: int) -> list[dict[str, int]]:
+        pairs = [(4, count) for count in stages] if has_room and stages[0] > 1 else [(4, 1), (8, 1)]
+        return [{"num_warps": warps, "STAGES": count} for warps, count in pairs]
 
+    # A stage of a walk takes 72 KiB, or up to 120 with the copies that a decay for each channel needs.
+    if by_channel:
+        walks, walks_back = launches(1), launches(2, 1) if shared_kib > 99 else launches(1)
+    else:
+        walks = walks_back = launches(3, 2, 1) if shared_kib > 163 else launches(2, 1)
     block = tiles.block if by_channel or not has_room else tiles.keys
-    walks = launches(*((4, stages) for stages in range(3 if shared_kib > 99 and not by_channel else 2, 0, -1)))
     prepare = [{"num_warps": 4, "BLOCK_C": size} for size in (block, block // 2) if size >= 16]
     if has_room and not by_channel and not torch.version.hip:
         prepare[0]["maxnreg"] = 168  # with which three programs share a multiprocessor
-    table = {
-        "delta_prepare": prepare,
-        "delta_walk": walks[-1:] if by_channel and has_room else walks,  # two stages of the copies would not fit
-        "delta_walk_back": walks,
-    }
+    table = {"delta_prepare": prepare, "delta_walk": walks, "delta_walk_back": walks_back}
     if by_channel:
-        return table | {"delta_channel_gradients": launches((4, 3), (4, 2), (4, 1))}
-    wide = [{"num_warps": 4, "STAGES": 2, "BLOCK_V": tiles.values}] * (has_room and shared_kib > 99)
-    return table | {"delta_gradients": wide + launches((4, 2), (4, 3))}
+        return table | {"delta_channel_gradients": launches(3, 2, 1)}
+    gradients = launches(2, 3)
+    if has_room and tiles.values > tiles.block and shared_kib > 99:
+        gradients.insert(0, gradients[0] | {"BLOCK_V": tiles.values})
+    return table | {"delta_gradients": gradients}
 
 
 def walks_in_pairs(programs: int) -> bool:
