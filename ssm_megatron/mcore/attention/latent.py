@@ -152,7 +152,8 @@ class LatentAttention(MegatronModule):
 
     def _attend_across_ranks(self, query: Tensor, entries: Tensor, pieces: Pieces, placement: Placement) -> Tensor:
         """Expands a few heads at a time. The projection's matrix is its image of the identity, adapters included."""
-        identity = torch.eye(self.entry_parts[0], dtype=entries.dtype, device=entries.device)
+        channels = torch.arange(self.entry_parts[0], device=entries.device)
+        identity = (channels[:, None] == channels).to(entries)
         matrix = self.linear_kv_up_proj(identity[:, None])[0].view(len(identity), self.heads, -1)
 
         def attend(seen: Tensor, query: Tensor, matrix: Tensor) -> Tensor:

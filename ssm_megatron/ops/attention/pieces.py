@@ -54,7 +54,8 @@ def in_bands(
     if window is None or keys <= window:
         return attend(query, key, value, dropout, None)
     banded = min(count, keys - window + 1)  # the queries that have a whole window of keys
-    block = min(banded, max(_LEAST_BLOCK, window // 4))
+    blocks = -(-banded // max(_LEAST_BLOCK, window // 4))
+    block = -(-banded // blocks)  # evenly, since the kernel's results are kept with their padding
 
     def as_rows(x: Tensor, overlap: int) -> Tensor:
         x = F.pad(x[:, -banded - overlap :].transpose(0, 1), (0, 0, 0, 0, 0, 0, 0, -banded % block))
