@@ -112,6 +112,22 @@ def test_results_and_memory(device, dtypes):
     run_ranks(2, _on_a_device, device, dtypes, device=device)
 
 
+def _at_a_million_tokens():
+    """A rank of Nemotron-H 8B at TP2 x CP32."""
+    _as_one_of(32)
+    with Storages() as storages:
+        own = [torch.empty(1, 2**15, heads, 128, dtype=torch.bfloat16, device="meta") for heads in (16, 4, 4)]
+        own, size = [tensor.requires_grad_() for tensor in own], storages.held
+        y = causal_attention(*own, locate_tokens(own[0], None, ContextParallel(dist.group.WORLD)))
+        kept = storages.held
+        y.backward(y.detach())
+    assert kept <= 3 * size and storages.peak < 4 * 2**30
+
+
+def test_at_a_million_tokens():
+    run_ranks(1, _at_a_million_tokens)
+
+
 def _kept_by_a_layer(attention, ranks):
     """By the whole layer, with its projections and norms."""
     settings = [*QUICK, "model={layers: [attention], hidden_size: 16}", f"model.attention={attention}"]
