@@ -17,9 +17,9 @@ from ssm_megatron_launch.job.model import model_of, transformer_config
 from ssm_megatron_launch.recipes import load_recipe
 from ssm_megatron_launch.train.trainer import Trainer
 from support import apex_stand_in
-from support.allocations import Storages
 from support.ranks import run_ranks
 from support.runs import QUICK, layout
+from support.storages import Storages
 
 SMALL = [
     *QUICK,

@@ -6,9 +6,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from ssm_megatron.mcore import loss
-from support.allocations import held_bytes
 from support.problems import assert_agree
 from support.ranks import run_ranks
+from support.storages import Storages
 
 # Each allows one rounding to the type, so that a gradient which passed through bfloat16 fails the other two.
 TOLERANCE = {torch.float32: 1e-6, torch.float16: 5e-4, torch.bfloat16: 4e-3}
@@ -85,7 +85,9 @@ def _peaks():
     def peak(tokens):
         hidden, weight = torch.randn(tokens, 1, 8, requires_grad=True), torch.randn(4096, 8, requires_grad=True)
         labels = torch.zeros(1, tokens, dtype=torch.long)
-        return max(held_bytes(lambda: _losses(hidden, weight, labels).sum().backward()))
+        with Storages() as storages:
+            _losses(hidden, weight, labels).sum().backward()
+        return storages.peak
 
     return peak(2048), peak(8192)
 

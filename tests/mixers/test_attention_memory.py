@@ -20,12 +20,12 @@ from ssm_megatron.parallel import ContextParallel
 from ssm_megatron.parallel.context import locate_tokens
 from ssm_megatron_launch.job.model import model_of, transformer_config
 from ssm_megatron_launch.recipes import load_recipe
-from support.allocations import Storages
 from support.attention import LAYOUTS, Kernels, check, problems_for
 from support.problems import TOLERANCE, assert_agree
 from support.ranks import run_ranks
 from support.runs import QUICK, layout
 from support.simulator import collectives
+from support.storages import Storages
 
 RANKS, LENGTH = 8, 32
 PACKED = [0, 16, 224, 256]
