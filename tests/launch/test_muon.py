@@ -226,7 +226,7 @@ def _assert_same_state(found, expected, tolerance=1e-5):
         pytest.param(
             HYBRID,
             layout(tensor=2, data=2, expert=2, sequence=True),
-            layout(pipeline=2, virtual_pipeline=2, data=2, expert=2),
+            layout(pipeline=2, virtual_pipeline=2, context=2, expert=2),
             id="experts-split",
         ),
         pytest.param(
