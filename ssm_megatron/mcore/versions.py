@@ -118,7 +118,8 @@ def gradients_for_norm(optimizer: Any) -> list[Any]:
 
 
 def forget_router_losses() -> None:
-    """Megatron logs them in a global table, with the device and the depth of the first model that ran."""
+    """Megatron keeps their scale and their log in globals, with the device and depth of the first model that ran."""
+    moe_utils.MoEAuxLossAutoScaler.main_loss_backward_scale = None
     if hasattr(moe_utils, "get_moe_metrics_tracker"):
         moe_utils.get_moe_metrics_tracker().metrics.clear()
     else:
