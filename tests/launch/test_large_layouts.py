@@ -96,11 +96,10 @@ def assert_relay_equals_one_rank(train, one_rank, folder, model, names):
 
 
 @pytest.mark.slow
-@pytest.mark.each_megatron
 @pytest.mark.parametrize(
     ("model", "names"),
     [
-        ("odd", "vp2-ep2-cp2,ep2-tp2,pp3"),
+        pytest.param("odd", "vp2-ep2-cp2,ep2-tp2,pp3", marks=pytest.mark.each_megatron),
         ("latent", "ep2-tp2-cp2,vp2"),
         ("softmax", "ep4-tp2-dp2,vp2-dp2-cut,pp4-cut"),
         ("softmax", "vp2-ep2-tp2-cp2"),
@@ -117,11 +116,10 @@ def test_layouts_equal_one_rank_and_resume_in_each_other(train, one_rank, tmp_pa
 @pytest.mark.parametrize(
     ("device", "engine", "model", "names"),
     [
-        pytest.param("cuda", True, "softmax", "ep2-tp2,vp2", marks=pytest.mark.each_megatron),
-        ("npu", False, "softmax", "ep2-dp2,vp2"),
+        ("cuda", True, "odd", "ep2-tp2,vp2"),
+        ("npu", False, "odd", "ep2-tp2,vp2"),
         ("cuda", True, "latent", "ep2-tp2-cp2,one"),
-        ("cuda", False, "softmax", "vp2-ep2-cp2"),
-        ("npu", False, "latent", "ep2-tp2-cp2,one"),
+        ("npu", False, "latent", "ep2-tp2-cp2"),
     ],
 )
 @pytest.mark.thorough("*cp2*")

@@ -36,6 +36,11 @@ def patches() -> list[Patch]:
             replace(property(lambda scaler: scaler.scale.reciprocal())),
             "it inverts the loss scale in float64",
         ),
+        Patch(
+            "megatron.core.transformer.moe.router:Router._apply",
+            _keeping_attributes,
+            "its weight starts on the host, and without its attributes the TP ranks would not sum its gradient",
+        ),
     ]
     if "torch_npu.contrib.transfer_to_npu" in sys.modules:
         return own
@@ -62,6 +67,20 @@ def _to_npu(to: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         return to(tensor, *arguments, **options)
 
     return move
+
+
+def _keeping_attributes(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """Unless a device says that it can take over a host tensor, torch moves a parameter to it by making a new one."""
+
+    @functools.wraps(apply)
+    def wrapper(module: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+        before = dict(module.named_parameters())
+        result = apply(module, *arguments, **options)
+        for name, parameter in module.named_parameters():
+            vars(parameter).update(vars(before[name]))
+        return result
+
+    return wrapper
 
 
 def _in_float32(all_reduce: Callable[..., Any]) -> Callable[..., Any]:
