@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from benchmarks.figures import Figure, Record
-from benchmarks.gpu import cases, conv, delta, shapes
+from benchmarks.gpu import cases, conv, delta, mamba3, shapes
 from benchmarks.gpu.cases import Case
 from ssm_megatron.mixers import GatedDeltaConfig
 
@@ -41,11 +41,11 @@ def _figures(case: Case, device: "Estimating") -> Iterator[Figure]:
 
 def _counts(case: Case, device: "Estimating") -> Iterator[Figure]:
     """Of the latest calls, torch's operators included."""
-    if delta.PEER in device.launches:
-        both = device.launches["ours"], device.launches[delta.PEER]
+    for peer in device.launches.keys() & {delta.PEER, mamba3.PEER}:
+        both = device.launches["ours"], device.launches[peer]
         ours, theirs = (sum(launch.facts.get("bytes", 0) for launch in own) / 1e6 for own in both)
-        yield Figure(f"{case.name}, bytes", case.label, "MB", ours, delta.PEER, theirs)
-        yield Figure(f"{case.name}, launches", case.label, "", len(both[0]), delta.PEER, len(both[1]))
+        yield Figure(f"{case.name}, bytes", case.label, "MB", ours, peer, theirs)
+        yield Figure(f"{case.name}, launches", case.label, "", len(both[0]), peer, len(both[1]))
 
 
 def run(record: Record) -> None:
@@ -61,7 +61,7 @@ def run(record: Record) -> None:
         for own in devices:
             for figure in _figures(case, own):
                 record.add(figure)
-        if case.function is delta.beside_fla:
+        if case.function in (delta.beside_fla, mamba3.beside_mamba_ssm):
             for figure in _counts(case, devices[0]):
                 record.add(figure)
     for own in devices:

@@ -48,10 +48,9 @@ def test_it_declines_states_that_do_not_fit(operator, largest):
     assert f"on-chip memory is {largest}, not {largest + 1}" in declines(operator, state_size=largest + 1)
 
 
-def test_it_declines_an_operator_without_tiles_for_ascend(tmp_path, monkeypatch):
-    (tmp_path / "untiled" / "triton").mkdir(parents=True)
-    monkeypatch.syspath_prepend(tmp_path)
-    assert "no tiles for Ascend" in platform.declines(Request("untiled", "npu"), "untiled")
+@pytest.mark.parametrize("operator", ["mamba3", "mamba3_update"])
+def test_it_declines_an_operator_without_tiles_for_ascend(operator):
+    assert "no tiles for Ascend" in declines(operator, state_size=16)
 
 
 class Recorder(TorchDispatchMode):
