@@ -141,6 +141,10 @@ def test_norm_offsets_beyond_32_bits(target):
     assert torch.equal(*found)
 
 
+def _poison(dtype):
+    return torch.nan if dtype.is_floating_point else -12345
+
+
 @triton_targets
 def test_bytes_around_the_buffers_are_untouched(target, monkeypatch):
     margin, guarded = 4096, []
@@ -149,7 +153,8 @@ def test_bytes_around_the_buffers_are_untouched(target, monkeypatch):
         if device:  # the interpreter's own call
             return torch.empty(shape, dtype=tensor.dtype, device=device)
         shape = torch.Size(shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape)
-        whole = torch.full((shape.numel() + 2 * margin,), torch.nan, dtype=dtype or tensor.dtype, device=tensor.device)
+        dtype = dtype or tensor.dtype
+        whole = torch.full((shape.numel() + 2 * margin,), _poison(dtype), dtype=dtype, device=tensor.device)
         guarded.append(whole)
         return whole[margin:-margin].view(shape).detach()
 
@@ -159,4 +164,6 @@ def test_bytes_around_the_buffers_are_untouched(target, monkeypatch):
     for make in SEQUENCE_PROBLEMS.values():
         make(documents=[0, 5, 0]).check(target)  # and nothing reads the NaNs that an empty document leaves
     assert len(guarded) > 15
-    assert all(whole[:margin].isnan().all() and whole[-margin:].isnan().all() for whole in guarded)
+    for whole in guarded:
+        around = torch.cat([whole[:margin], whole[-margin:]])
+        torch.testing.assert_close(around, torch.full_like(around, _poison(whole.dtype)), equal_nan=True)

@@ -85,12 +85,9 @@ class _Launcher(Launcher):
 
     def by_chunk(self, kernel: Any, tokens: Gradients, *arguments: Any, **constants: Any) -> None:
         chunks = self.spans if kernel is span_gradients else self.chunks
-        self.with_keys(
-            *(kernel, chunks.chunks * self.heads * self.blocks, chunks.entries, *strided(*tokens), *arguments, self.A),
-            **(product_type(self.tiles.dtype) | constants),
-            P=self.head_dim,
-            BLOCK_P=self.tiles.head,
-        )
+        programs = chunks.chunks * self.heads * self.blocks
+        constants |= {**product_type(self.tiles.dtype), "P": self.head_dim, "BLOCK_P": self.tiles.head}
+        self.with_keys(kernel, programs, chunks.entries, *strided(*tokens), *arguments, self.A, **constants)
 
     def span_states(self, tokens: Gradients, reaching: tuple[Any, ...], reverse: bool) -> Tensor:
         count = self.spans.chunks + reverse * len(self.segments)
@@ -153,7 +150,9 @@ def backward(
 
     d_dt, dA, d_trapezoid = (like(factor, segments) for factor in launcher.factors)
     launcher.by_span(
-        *(gather_token_gradients, HEAD_BLOCK, *strided(*launcher.factors, d_dt, dA, d_trapezoid)),
+        gather_token_gradients,
+        HEAD_BLOCK,
+        *strided(*launcher.factors, d_dt, dA, d_trapezoid),
         *(sums, through_angles, shares[:, -heads:], shares.shape[1]),
         H=heads,
         R=launcher.ranks,
