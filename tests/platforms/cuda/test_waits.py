@@ -26,10 +26,16 @@ EVERY_MIXER = ["model.layers=MYY*SYY-", "model.hyena.filter=[modal,short,medium,
 ONE_SHORT_ROW = ["training={global_batch_size: 1, micro_batch_size: 1}", "data.sequence_length=16"]
 
 
+def _passes_it_on(frame):
+    """The simulator does, and so does a dispatch mode with torch's frames around it."""
+    is_wrapper = frame.filename.endswith(("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py"))
+    return "simulator" in frame.filename or is_wrapper or frame.name == "__torch_dispatch__"
+
+
 def _count_blocking_upload(name, tensors):
     """A copy to the device waits for it too, unless the line that makes it says otherwise."""
     if name == "copy_" and len(tensors) == 1 and tensors[0].numel():
-        caller = next(frame for frame in traceback.extract_stack()[-2::-1] if "simulator" not in frame.filename)
+        caller = next(frame for frame in traceback.extract_stack()[-2::-1] if not _passes_it_on(frame))
         if "non_blocking=True" not in caller.line:
             device.note(device.READ)
 
