@@ -8,6 +8,7 @@ That optimizer gives each replica a flat range of the parameters. Here a range i
 under the keys and sizes of Megatron's `fully_reshardable` format. The weights are shared out by the same ranges.
 """
 
+import gc
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -129,11 +130,13 @@ class Snapshot:
     def write(self, folder: Path) -> list[WrittenFile]:
         """Lets go of the tensors, so it can be called only once."""
         (weights, state), self._pieces = _by_kind(self._pieces), []
-        return [
+        files = [
             write_pieces(folder / f"{kind}__{dist.get_rank()}_0.distcp", own, objects)
             for kind, own, objects in [("", weights, self._objects), (OPTIMIZER, state, {})]
             if own or objects
         ]
+        gc.collect(1)  # each `torch.save` leaves a class behind, and a training step seldom sets the collector off
+        return files
 
 
 def _by_kind(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
