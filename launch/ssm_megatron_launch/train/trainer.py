@@ -59,7 +59,9 @@ class Trainer:
         config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
 
     def _distributed(self, chunk: Any) -> Any:
+        sharers = self.recipe.parallel.data * self.recipe.parallel.context
         ddp_config = DistributedDataParallelConfig(
+            bucket_size=1_000_000 * max(40, sharers),  # Megatron's own rule, which would leave out the context ranks
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=True,
             use_distributed_optimizer=True,
