@@ -83,7 +83,8 @@ class Saver:
             return self._thread.submit(stage)
         done: Future[None] = Future()  # the tensors are still on the device, which belongs to this thread
         with self._consensus.together():
-            done.set_result(stage())
+            stage()
+        done.set_result(None)
         return done
 
     def _stages(self, snapshot: Snapshot, partial: Path, step: int, skipped_steps: int) -> Iterator[Stage]:
