@@ -51,6 +51,7 @@ def shrunk(recipe):
     "tiny-gated-attention",
     "tiny-kimi-delta",
     "tiny-latent-moe",
+    "tiny-moe",
 )
 def test_a_recipe_takes_two_steps(name, tmp_path, short_documents):
     places = [f"data.path={short_documents}", f"output={tmp_path}/run"]
