@@ -15,6 +15,7 @@ from torch import Tensor
 from ssm_megatron import platforms
 from ssm_megatron.mcore.vocabulary import hide_padding
 from ssm_megatron.ops.backends.derivatives import FirstOrder
+from ssm_megatron.ops.backends.torch.products import matmul
 
 PIECE_LOGITS = {"accelerator": 2**27, "host": 2**22}
 LEAST_PIECE_TOKENS = 128  # each piece passes over the whole weight and its gradient
@@ -72,14 +73,14 @@ class _CrossEntropy(FirstOrder):
             logits = _logits(hidden[piece], weight, ctx.shard, buffer) if piece.start else buffer
             if overwrite is not None:
                 overwrite(logits, columns[piece], largest[piece], total[piece], d_loss[piece])
-            torch.mm(logits, weight, out=d_hidden[piece])
+            matmul(logits, weight, out=d_hidden[piece])
             if not ctx.needs_input_grad[1]:
                 continue
             if d_weight is None:
-                d_weight = logits.T @ hidden[piece]
+                d_weight = matmul(logits.T, hidden[piece])
             else:  # a sum in 16 bits would lose the later pieces
                 d_weight = d_weight.float()
-                d_weight += logits.T @ hidden[piece]
+                d_weight += matmul(logits.T, hidden[piece])
         return d_hidden, None if d_weight is None else d_weight.to(weight.dtype), None, None
 
 
@@ -92,7 +93,7 @@ def _pieces(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _logits(hidden: Tensor, weight: Tensor, shard: _Shard, buffer: Tensor) -> Tensor:
-    logits = torch.mm(hidden, weight.T, out=buffer[: len(hidden)])
+    logits = matmul(hidden, weight.T, out=buffer[: len(hidden)])
     hide_padding(logits, shard.scored)
     return logits
 

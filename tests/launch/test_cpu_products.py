@@ -26,5 +26,5 @@ def _train(folder, is_faster):
 def test_a_run_is_the_same_with_either_library(tmp_path):
     assert not any(run_ranks(2, _train, tmp_path / "torch", False))
     for shapes in run_ranks(2, _train, tmp_path / "onednn", True):
-        assert {(2, 128, 640), (2, 640, 128), (640, 96, 128)} <= shapes  # the logits, and their two gradients
+        assert {(96, 128, 640), (96, 640, 128), (640, 96, 128)} <= shapes  # the logits, and their two gradients
     assert_same_run(metrics(tmp_path / "onednn"), metrics(tmp_path / "torch"), 1e-5)
