@@ -58,6 +58,7 @@ def well_equipped(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "transformer_engine_torch", binary)
     monkeypatch.setattr(ENGINE, lambda: True)
     monkeypatch.setattr(platforms, "current", lambda: platforms.CUDA)
+    monkeypatch.setattr(type(platforms.CUDA), "local_device", lambda _: torch.device("cpu"))  # where ranks agree
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     (tmp_path / "Python.h").touch()
     monkeypatch.setitem(sysconfig.get_config_vars(), "INCLUDEPY", str(tmp_path))
