@@ -59,6 +59,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_thorough(item):
+    is_repeat = item.config.option.markexpr == "each_megatron"
+    if is_repeat and any(mark.kwargs.get("thorough") for mark in item.iter_markers("each_megatron")):
+        return True
     marks = item.iter_markers("thorough")
     return any(not mark.args or any(fnmatchcase(item.callspec.id, ids) for ids in mark.args) for mark in marks)
 

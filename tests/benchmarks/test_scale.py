@@ -10,7 +10,7 @@ from benchmarks import figures
 
 
 @pytest.mark.slow
-@pytest.mark.each_megatron
+@pytest.mark.each_megatron(thorough=True)
 def test_a_rank_holds_and_sends_no_more_in_a_larger_job(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "scale", "--toy", "--here", "--output", tmp_path]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=600)

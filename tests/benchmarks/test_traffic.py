@@ -34,6 +34,7 @@ def test_the_meter_on_known_work():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_bytes_with_short_chunks(monkeypatch):
     monkeypatch.setattr(tiles, "ssd_splits", lambda spans, members: 1)  # as for a long sequence
     counted = scan.count(partial(scan.ours, 512), 1024)

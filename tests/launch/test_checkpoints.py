@@ -133,7 +133,7 @@ def test_another_run_is_refused(whole_run, change, message):
 
 
 @pytest.mark.slow
-@pytest.mark.each_megatron
+@pytest.mark.each_megatron(thorough=True)
 def test_hybrid_resumes_in_another_layout(tmp_path):
     settings = [
         "checkpoint.every=4",

@@ -28,6 +28,7 @@ assert not {"torch", "megatron"} & sys.modules.keys()
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_main_job_under_torchrun_on_triton(tmp_path):
     short = [*QUICK, "training.steps=2", "training.global_batch_size=1", "training.micro_batch_size=1"]
     short += ["model.hidden_size=32", "training.validation_samples=1"]

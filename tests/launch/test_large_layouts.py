@@ -122,7 +122,7 @@ def test_layouts_equal_one_rank_and_resume_in_each_other(train, one_rank, tmp_pa
         ("npu", False, "latent", "ep2-tp2-cp2"),
     ],
 )
-@pytest.mark.thorough("*cp2*", "cuda-*")
+@pytest.mark.thorough
 def test_so_they_do_on_a_simulated_device(train, one_rank, tmp_path, device, engine, model, names):
     backend = "torch" if device == "cuda" else "npu"  # Triton's interpreter is slow, and no kernel knows these layouts
     on_device = functools.partial(train, backend=backend, device=device, transformer_engine=engine)

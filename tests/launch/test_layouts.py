@@ -88,6 +88,7 @@ def test_half_precision_follows_float32(one_rank, tmp_path, precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["tiny-mamba1", "tiny-hyena"])
+@pytest.mark.thorough("tiny-hyena")
 def test_other_mixers_equal_one_rank(tmp_path, recipe):
     expected = run(tmp_path / "one", recipe=recipe)
     assert expected[-1]["loss"] < expected[0]["loss"] - 1
@@ -109,7 +110,7 @@ MOE = ["model.layers=ME*E", "model.moe={experts: 4, size: 64}", "model.attention
 
 
 @pytest.mark.slow
-@pytest.mark.each_megatron
+@pytest.mark.each_megatron(thorough=True)
 def test_moe_equals_one_rank(tmp_path):
     expected = run(tmp_path / "one", *MOE, recipe="tiny-hybrid")
     for index, sizes in enumerate([{"tensor": 2, "context": 2, "sequence": True}, {"pipeline": 2, "data": 2}]):

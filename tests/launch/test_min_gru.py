@@ -44,6 +44,7 @@ def trained(site, tmp_path_factory):
     return folder
 
 
+@pytest.mark.each_megatron(thorough=True)
 def test_four_ranks_give_one_ranks_losses_and_resume_its_run(trained, tmp_path):
     expected = metrics(trained)
     assert expected[-1]["loss"] < expected[0]["loss"] - 0.3
@@ -105,6 +106,7 @@ def test_it_converts_and_starts_another_run(trained, tmp_path):
 
 
 @pytest.mark.parametrize("model", ["", "--gpt"])
+@pytest.mark.thorough("--gpt")
 def test_it_is_grafted_onto_a_stock_script(site, tmp_path, model):
     flags = f"{model} --ssm-set layers.0=min_gru --ssm-set layers.2=released_gru --ssm-set min_gru.expand=3"
     scripts.assert_same_figures(scripts.train(flags, tp=2, cp=2), scripts.train(f"{flags} --save {tmp_path}"))

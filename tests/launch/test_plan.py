@@ -44,7 +44,7 @@ def _on_each(measure, recipes):
 
 
 @pytest.mark.slow
-@pytest.mark.each_megatron
+@pytest.mark.each_megatron(thorough=True)
 def test_parameters_and_traffic_are_those_of_real_ranks(plan):
     cases = [
         [*EVERY_KIND, *layout(tensor=2, context=2, sequence=True)],

@@ -228,7 +228,7 @@ def _train_with_few_files(overrides, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.each_megatron
+@pytest.mark.each_megatron(thorough=True)
 def test_three_hundred_prefixes_train_with_1024_descriptors(tmp_path):
     prefixes = [from_megatron(tmp_path / f"c{n}", [[n % 100] * 8 + [255]] * 10) for n in range(300)]
     keys = [f"data.path=[{','.join(prefixes)}]", f"output={tmp_path / 'run'}", "training.steps=1"]

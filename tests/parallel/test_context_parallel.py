@@ -43,7 +43,7 @@ def _layouts_equal_one_rank(backend):
 @pytest.mark.slow
 @cpu_backends
 @pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.thorough("3-triton")
+@pytest.mark.thorough("3-triton", "3-npu", "3-reference")
 def test_layouts_equal_one_rank(backend, ranks):
     run_ranks(ranks, _layouts_equal_one_rank, backend)
 
@@ -80,6 +80,7 @@ def test_random_layouts_documents_and_masks(ranks):
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.thorough
 def test_random_layouts_on_triton():
     run_ranks(2, _random_cases, "triton", 4)
 

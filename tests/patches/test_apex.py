@@ -47,6 +47,7 @@ def test_parts_are_used_unless_switched_off_and_checkpoints_move(without_apex, t
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_python_only_apex_does_not_break_a_run(without_apex, tmp_path):
     site = apex_stand_in.write(tmp_path / "site", compiled=False)
     result = command(
@@ -58,6 +59,7 @@ def test_a_python_only_apex_does_not_break_a_run(without_apex, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["python-only", "unrelated"])
+@pytest.mark.thorough("unrelated")
 def test_a_script_that_imported_megatron_first_is_not_broken_either(kind, tmp_path):
     site = apex_stand_in.write(tmp_path, compiled=False)
     if kind == "unrelated":

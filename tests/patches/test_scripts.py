@@ -94,6 +94,7 @@ def test_layouts_give_one_ranks_loss(flags, more, sizes):
     ids=["letters", "gpt", "mindspeed"],
 )
 @pytest.mark.each_megatron
+@pytest.mark.thorough("mindspeed")
 def test_chosen_mixers_are_built_and_resume_in_another_layout(flags, present, tmp_path):
     first = train(f"{flags} --train-iters 3 --save {tmp_path}")
     stored = stored_tensors(tmp_path)
