@@ -107,7 +107,7 @@ def assert_relay_equals_one_rank(train, one_rank, folder, model, names):
         ("starved", "ep2-tp2-dp2,ep4-tp2-dp2"),
     ],
 )
-@pytest.mark.thorough("*dp2*", "*-vp2-ep2-tp2-cp2")
+@pytest.mark.thorough("*dp2*", "*ep2-tp2-cp2*")
 def test_layouts_equal_one_rank_and_resume_in_each_other(train, one_rank, tmp_path, model, names):
     assert_relay_equals_one_rank(train, one_rank, tmp_path, model, names)
 

@@ -110,7 +110,8 @@ MOE = ["model.layers=ME*E", "model.moe={experts: 4, size: 64}", "model.attention
 
 
 @pytest.mark.slow
-@pytest.mark.each_megatron(thorough=True)
+@pytest.mark.each_megatron
+@pytest.mark.thorough
 def test_moe_equals_one_rank(tmp_path):
     expected = run(tmp_path / "one", *MOE, recipe="tiny-hybrid")
     for index, sizes in enumerate([{"tensor": 2, "context": 2, "sequence": True}, {"pipeline": 2, "data": 2}]):

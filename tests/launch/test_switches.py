@@ -132,7 +132,7 @@ def _train_in_small_buckets(*runs):
 
 
 @pytest.mark.slow
-@pytest.mark.each_megatron
+@pytest.mark.each_megatron(thorough=True)
 def test_the_overlapped_gather_changes_no_bit(tmp_path):
     settings = ["model.layers=MYS*E-", "training.precision=fp16", "training.recompute=true", *layout(pipeline=2)]
     settings += ["training.steps=5", "training.validate_every=3", "checkpoint={every: 2, keep: null}"]

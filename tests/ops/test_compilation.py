@@ -38,6 +38,7 @@ def test_the_largest_tiles_fit_the_least_shared_memory():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_new_lengths_compile_nothing_and_hopper_gets_wgmma():
     reports = compiled("newest", "sm_90", "lengths")
     assert [report for report in reports if "fault" in report] == []
